@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/native/RNNScanMath.h>
+
+#include <array>
+
+namespace at::native::rnn {
+
+// The unknowns of NOTE [ RNN scan operators ], or their tangents or gradients.
+struct Sequences {
+  Tensor h, c, gates;
+};
+
+struct Weights {
+  Tensor w_ih, w_hh, b_ih, b_hh, w_hr;
+};
+
+// The tensor arguments of _rnn_scan, or their tangents or gradients.
+struct ScanInputs {
+  Tensor input, h0, c0;
+  Weights w;
+};
+
+TORCH_API Sequences scan(const ScanInputs& x, Mode mode, bool reverse);
+
+// The matrix I - L of NOTE [ RNN scan operators ].
+struct TORCH_API LinearScan {
+  Step cells;
+  Tensor w_hh, w_hr;
+  Timeline time;
+
+  Sequences solve(const Sequences& u, bool transpose) const;
+};
+
+// The gradients of _rnn_scan, whose results were z. `wanted` is in the order of its arguments.
+TORCH_API ScanInputs scan_backward(
+    const Sequences& grad,
+    const ScanInputs& x,
+    const Sequences& z,
+    Mode mode,
+    bool reverse,
+    std::array<bool, 8> wanted);
+
+} // namespace at::native::rnn

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/native/RNNCells.h>
+
+#include <optional>
+#include <vector>
+
+// The pieces of a recurrent step as differentiable tensor operations, for the scans' generic path
+// and their derivatives. Shapes are those of NOTE [ RNN scan operators ]. Throughout, an undefined
+// tensor stands for zero, both as an argument and as a result.
+
+namespace at::native::rnn {
+
+// The two ends of a cell. The gates are joined along the last dimension.
+struct StepInput {
+  Tensor gates;
+  Tensor carry;
+};
+using StepOutput = CellOutput<Tensor>;
+
+// A cell at the point x, and its first and second derivatives there.
+struct TORCH_API Step {
+  Mode mode;
+  StepInput x;
+
+  StepOutput value() const;
+  StepOutput jvp(const StepInput& dx) const;
+  StepInput vjp(const StepOutput& g) const;
+  // The rate of change of jvp(v) as x moves along dx.
+  StepOutput jvp_slope(const StepInput& v, const StepInput& dx) const;
+  // The rate of change of vjp(g) as x moves along dx and g.out along dg_out.
+  StepInput vjp_slope(const StepOutput& g, const StepInput& dx, const Tensor& dg_out) const;
+};
+
+// The time axis of [G, N, T, F] tensors, in the order in which a scan visits it.
+struct TORCH_API Timeline {
+  c10::SymInt steps;
+  bool reverse;
+
+  Timeline flipped() const {
+    return {steps, !reverse};
+  }
+  Tensor first(const Tensor& sequence) const;
+  Tensor last(const Tensor& sequence) const {
+    return flipped().first(sequence);
+  }
+  // The sequence that is `value` at the first step and zero afterwards.
+  Tensor impulse(const Tensor& value) const;
+  // At each step the value of the step before, and `initial` at the first.
+  Tensor previous(const Tensor& sequence, const Tensor& initial = {}) const;
+};
+
+// Rows [row, row + size) of w_ih feed the gates' columns from `column` on.
+struct InputSpan {
+  c10::SymInt row;
+  c10::SymInt column;
+  c10::SymInt size;
+};
+TORCH_API std::vector<InputSpan> input_spans(Mode mode, const c10::SymInt& hidden_size);
+
+// Place values that are ordered like the rows of w_ih, or of w_hh, among the gates.
+TORCH_API Tensor gates_from_input(Mode mode, const Tensor& x);
+TORCH_API Tensor gates_from_hidden(Mode mode, const Tensor& x);
+// The transpose of gates_from_hidden.
+TORCH_API Tensor hidden_gates(Mode mode, const Tensor& gates);
+
+TORCH_API Tensor plus(const Tensor& a, const Tensor& b);
+// x [G, ..., in] times the transpose of w [G, out, in].
+TORCH_API Tensor dense(const Tensor& x, const Tensor& w);
+// g [G, ..., out] times w [G, out, in].
+TORCH_API Tensor dense_transposed(const Tensor& g, const Tensor& w);
+// The gradient of dense(x, w) in w. It is one matrix product over all rows and steps, so under
+// vmap a per-sample gradient costs no more arithmetic than the summed one.
+TORCH_API Tensor dense_weight_grad(const Tensor& g, const Tensor& x);
+
+// An LSTM's projection and its transpose: the identity where w_hr is absent.
+inline Tensor project(const Tensor& x, const Tensor& w_hr) {
+  return w_hr.defined() ? dense(x, w_hr) : x;
+}
+inline Tensor project_transposed(const Tensor& g, const Tensor& w_hr) {
+  return w_hr.defined() ? dense_transposed(g, w_hr) : g;
+}
+
+// Which of the two states a cell carries; see NOTE [ Recurrent cells ].
+inline Tensor carry_of(Mode mode, const Tensor& h, const Tensor& c) {
+  return mode == Mode::Gru ? h : mode == Mode::Lstm ? c : Tensor();
+}
+
+inline Tensor only_for(Mode wanted, Mode mode, const Tensor& x) {
+  return mode == wanted ? x : Tensor();
+}
+
+inline Tensor or_undefined(const std::optional<Tensor>& x) {
+  return x.value_or(Tensor());
+}
+
+inline std::optional<Tensor> or_nullopt(const Tensor& x) {
+  return x.defined() ? std::make_optional(x) : std::nullopt;
+}
+
+inline Tensor conjugate(const Tensor& x) {
+  return x.defined() && x.is_complex() ? x.conj() : x;
+}
+
+} // namespace at::native::rnn

@@ -1,0 +1,173 @@
+#define TORCH_ASSERT_ONLY_METHOD_OPERATORS
+#include <torch/csrc/autograd/FunctionsRNN.h>
+
+namespace torch::autograd::generated::details {
+
+using at::Tensor;
+using namespace at::native::rnn;
+
+namespace {
+
+std::tuple<Tensor, Tensor, Tensor> as_tuple(Sequences z) {
+  return {std::move(z.h), std::move(z.c), std::move(z.gates)};
+}
+
+// What the cells receive when a linear scan's solution is z.
+StepInput cell_arguments(const LinearScan& system, const Sequences& z) {
+  return {z.gates, system.time.previous(carry_of(system.cells.mode, z.h, z.c))};
+}
+
+// The cotangents of the cells' results when a transposed scan's solution is m.
+StepOutput cell_cotangents(const LinearScan& system, const Sequences& m) {
+  return {project_transposed(m.h, system.w_hr), only_for(Mode::Lstm, system.cells.mode, m.c)};
+}
+
+Tensor over_rows_and_steps(const Tensor& bias) {
+  return bias.defined() ? bias.unsqueeze(1).unsqueeze(1) : bias;
+}
+
+} // namespace
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_scan_backward(
+    const Sequences& grad,
+    const Tensor& input,
+    const Tensor& h0,
+    const std::optional<Tensor>& c0,
+    const Tensor& w_ih,
+    const Tensor& w_hh,
+    const std::optional<Tensor>& w_hr,
+    const Sequences& z,
+    int64_t mode,
+    bool reverse,
+    std::array<bool, 8> wanted) {
+  const ScanInputs x{input, h0, or_undefined(c0), {w_ih, w_hh, {}, {}, or_undefined(w_hr)}};
+  const ScanInputs g = scan_backward(grad, x, z, to_mode(mode), reverse, wanted);
+  return {g.input, g.h0, g.c0, g.w.w_ih, g.w.w_hh, g.w.b_ih, g.w.b_hh, g.w.w_hr};
+}
+
+// z = F(z, x), so (I - L) dz = (dF/dx) dx.
+std::tuple<Tensor, Tensor, Tensor> rnn_scan_jvp(
+    const ScanInputs& tangent,
+    const Tensor& input,
+    const Tensor& h0,
+    const Tensor& c0,
+    const Tensor& w_ih,
+    const Tensor& w_hh,
+    const Tensor& w_hr,
+    const Sequences& z,
+    int64_t mode,
+    bool reverse) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Mode cell = to_mode(mode);
+  const Timeline time{input.sym_size(2), reverse};
+  const Tensor h_prev = time.previous(z.h, h0);
+  const Tensor carry = cell == Mode::Lstm ? time.previous(z.c, c0) : only_for(Mode::Gru, cell, h_prev);
+  const LinearScan system{{cell, {z.gates, carry}}, w_hh, w_hr, time};
+  const Weights& dw = tangent.w;
+
+  const Tensor from_input = plus(
+      plus(dense(input, dw.w_ih), over_rows_and_steps(dw.b_ih)), dense(tangent.input, w_ih));
+  const Tensor from_hidden = plus(
+      plus(dense(h_prev, dw.w_hh), over_rows_and_steps(dw.b_hh)),
+      time.impulse(dense(tangent.h0, w_hh)));
+  const StepOutput from_carry = Step{cell, {time.first(z.gates), time.first(carry)}}.jvp(
+      {Tensor(), carry_of(cell, tangent.h0, tangent.c0)});
+
+  Sequences u{
+      time.impulse(project(from_carry.out, w_hr)), time.impulse(from_carry.c),
+      plus(gates_from_input(cell, from_input), gates_from_hidden(cell, from_hidden))};
+  if (dw.w_hr.defined()) {
+    u.h = plus(u.h, dense(system.cells.value().out, dw.w_hr));
+  }
+  return as_tuple(system.solve(u, /*transpose=*/false));
+}
+
+// One more solve, in the other orientation, gives the gradient of u. Of the two solutions call the
+// untransposed one v and the transposed one m: the other gradients are those of m^T L v. In the
+// cells' point that is a Hessian applied to v, and so the slope of their vjp along v.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_backward(
+    const Sequences& grad,
+    const Tensor& gates,
+    const std::optional<Tensor>& carry,
+    const Tensor& w_hh,
+    const std::optional<Tensor>& w_hr,
+    const Sequences& z,
+    int64_t mode,
+    bool reverse,
+    bool transpose,
+    std::array<bool, 7> wanted) {
+  if (!grad.h.defined() && !grad.c.defined() && !grad.gates.defined()) {
+    return {};
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto [want_h, want_c, want_u_gates, want_gates, want_carry, want_w_hh, want_w_hr] = wanted;
+  const Mode cell = to_mode(mode);
+  // See NOTE [ Complex RNN gradients ]
+  const LinearScan system{
+      {cell, {conjugate(gates), conjugate(or_undefined(carry))}},
+      conjugate(w_hh),
+      conjugate(or_undefined(w_hr)),
+      {gates.sym_size(2), reverse}};
+  const Sequences saved{conjugate(z.h), conjugate(z.c), conjugate(z.gates)};
+  const Sequences grad_u = system.solve(grad, !transpose);
+  const Sequences& v = transpose ? grad_u : saved;
+  const Sequences& m = transpose ? saved : grad_u;
+
+  StepInput grad_point;
+  if (want_gates || want_carry) {
+    grad_point = system.cells.vjp_slope(cell_cotangents(system, m), cell_arguments(system, v), {});
+  }
+  return {
+      want_h ? grad_u.h : Tensor(),
+      want_c ? grad_u.c : Tensor(),
+      want_u_gates ? grad_u.gates : Tensor(),
+      grad_point.gates,
+      grad_point.carry,
+      want_w_hh ? dense_weight_grad(hidden_gates(cell, m.gates), system.time.previous(v.h))
+                : Tensor(),
+      want_w_hr ? dense_weight_grad(m.h, system.cells.jvp(cell_arguments(system, v)).out)
+                : Tensor()};
+}
+
+// (I - L) z = u, so (I - L) dz = du + dL z, and likewise for the transpose.
+std::tuple<Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
+    const Sequences& du,
+    const StepInput& dpoint,
+    const Tensor& dw_hh,
+    const Tensor& dw_hr,
+    const StepInput& point,
+    const Tensor& w_hh,
+    const Tensor& w_hr,
+    const Sequences& z,
+    int64_t mode,
+    bool reverse,
+    bool transpose) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Mode cell = to_mode(mode);
+  const LinearScan system{{cell, point}, w_hh, w_hr, {point.gates.sym_size(2), reverse}};
+  Sequences dl_z;
+  if (transpose) {
+    const StepInput slope =
+        system.cells.vjp_slope(cell_cotangents(system, z), dpoint, dense_transposed(z.h, dw_hr));
+    const Tensor to_h = plus(
+        dense_transposed(hidden_gates(cell, z.gates), dw_hh),
+        only_for(Mode::Gru, cell, slope.carry));
+    const Timeline backwards = system.time.flipped();
+    dl_z = {
+        backwards.previous(to_h), backwards.previous(only_for(Mode::Lstm, cell, slope.carry)),
+        slope.gates};
+  } else {
+    const StepInput v = cell_arguments(system, z);
+    const StepOutput slope = system.cells.jvp_slope(v, dpoint);
+    dl_z = {
+        project(slope.out, w_hr), slope.c,
+        gates_from_hidden(cell, dense(system.time.previous(z.h), dw_hh))};
+    if (dw_hr.defined()) {
+      dl_z.h = plus(dl_z.h, dense(system.cells.jvp(v).out, dw_hr));
+    }
+  }
+  return as_tuple(
+      system.solve({plus(du.h, dl_z.h), plus(du.c, dl_z.c), plus(du.gates, dl_z.gates)}, transpose));
+}
+
+} // namespace torch::autograd::generated::details

@@ -1,0 +1,143 @@
+#include <ATen/ATen.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/RNNLayers.h>
+#include <torch/library.h>
+
+// NOTE [ Recurrent layers under transforms ]
+// These operators are composites, which under vmap(grad(f)) are expanded before any batch rule can
+// see them: into a loop of in-place updates, or into a oneDNN or cuDNN call that has no forward
+// derivative and sums its weight gradients. So they are replaced at the front of the transform
+// stack, for every transform alike. Outside of transforms nothing here runs.
+
+namespace at::functorch {
+namespace {
+
+using namespace at::native::rnn;
+
+// Calls the operator outside of all transforms, on zeros of the logical shapes, so that bad
+// arguments raise what they raise in eager. `options` overrides those of the floating point ones.
+void raise_as_eager(const c10::OperatorHandle& op, torch::jit::Stack stack, TensorOptions options) {
+  const c10::impl::ExcludeDispatchKeyGuard outside(DispatchKeySet(
+      {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode}));
+  const auto stand_in = [&](const Tensor& t) {
+    const bool inexact = t.is_floating_point() || t.is_complex();
+    return at::zeros_symint(t.sym_sizes(), inexact ? t.options().merge_in(options) : t.options());
+  };
+  for (auto& argument : stack) {
+    if (argument.isTensorList()) {
+      argument = c10::fmap(argument.toTensorVector(), stand_in);
+    } else if (argument.isTensor() && argument.toTensor().defined()) {
+      argument = stand_in(argument.toTensor());
+    }
+  }
+  op.callBoxed(&stack);
+}
+
+// The arguments of one call, taken off the stack.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, torch::jit::Stack* stack)
+      : op_(op), stack_(stack), arguments_(torch::jit::pop(*stack, op.schema().arguments().size())) {}
+
+  bool has(const char* name) const {
+    return op_.schema().argumentIndexWithName(name).has_value();
+  }
+  const IValue& operator[](const char* name) const {
+    return arguments_[op_.schema().argumentIndexWithName(name).value()];
+  }
+  Tensor tensor(const char* name) const {
+    return or_undefined((*this)[name].toOptional<Tensor>());
+  }
+
+  LayerData with_states(Tensor sequence) const {
+    if (!(*this)["hx"].isTensorList()) {
+      return {std::move(sequence), tensor("hx"), {}};
+    }
+    const auto states = (*this)["hx"].toTensorVector();
+    TORCH_CHECK(
+        states.size() == 2, has("params") ? "lstm" : "lstm_cell", " expects two hidden states");
+    return {std::move(sequence), states[0], states[1]};
+  }
+
+  void check(const Layers& layers, const LayerData& x) const {
+    // Eager trusts batch_sizes, and oneDNN and cuDNN trust shapes: neither is tried with bad ones.
+    const auto explain = [&](const auto& check, TensorOptions options) {
+      try {
+        check();
+      } catch (const c10::Error&) {
+        if (layers.batch_sizes.empty()) {
+          raise_as_eager(op_, arguments_, options);
+        }
+        throw;
+      }
+    };
+    explain([&] { layers.check_shapes(x); }, TensorOptions(kCPU).dtype(kDouble));
+    explain([&] { layers.check_types(x); }, TensorOptions());
+  }
+
+  void push(std::initializer_list<Tensor> results) const {
+    for (const auto& result : results) {
+      if (result.defined()) {
+        stack_->emplace_back(result);
+      }
+    }
+  }
+
+ private:
+  const c10::OperatorHandle& op_;
+  torch::jit::Stack* stack_;
+  torch::jit::Stack arguments_;
+};
+
+template <Mode kMode>
+void layers_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  const bool packed = call.has("batch_sizes");
+  const auto by_time = [&](const Tensor& t) {
+    return !packed && call["batch_first"].toBool() ? t.transpose(0, 1) : t;
+  };
+  const LayerData x = call.with_states(by_time(call.tensor(packed ? "data" : "input")));
+  const Layers layers{
+      kMode,
+      unpack_parameters(
+          call["params"].toTensorVector(), call["has_biases"].toBool(), has_projection(x)),
+      call["num_layers"].toInt(),
+      directions(call["bidirectional"].toBool()),
+      call["train"].toBool() ? call["dropout"].toDouble() : 0,
+      packed ? read_batch_sizes(call.tensor("batch_sizes")) : std::vector<int64_t>()};
+  call.check(layers, x);
+  const LayerData y = layers.forward(x);
+  call.push({by_time(y.sequence), y.h, y.c});
+}
+
+// A cell is one layer over one step.
+template <Mode kMode>
+void cell_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call(op, stack);
+  const LayerData x = one_step(call.with_states(call.tensor("input")));
+  const Layers layers{
+      kMode,
+      {{call.tensor("w_ih"), call.tensor("w_hh"), call.tensor("b_ih"), call.tensor("b_hh"), {}}}};
+  call.check(layers, x);
+  const LayerData y = layers.forward(x, /*is_cell=*/true);
+  call.push({y.h.squeeze(0), y.c.defined() ? y.c.squeeze(0) : y.c});
+}
+
+template <Mode kMode, typename Library>
+void register_family(Library& m, const std::string& name) {
+  using torch::CppFunction;
+  m.impl((name + ".input").c_str(), CppFunction::makeFromBoxedFunction<layers_decomp<kMode>>());
+  m.impl((name + ".data").c_str(), CppFunction::makeFromBoxedFunction<layers_decomp<kMode>>());
+  m.impl((name + "_cell").c_str(), CppFunction::makeFromBoxedFunction<cell_decomp<kMode>>());
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  register_family<Mode::Relu>(m, "rnn_relu");
+  register_family<Mode::Tanh>(m, "rnn_tanh");
+  register_family<Mode::Gru>(m, "gru");
+  register_family<Mode::Lstm>(m, "lstm");
+}
+
+} // namespace at::functorch

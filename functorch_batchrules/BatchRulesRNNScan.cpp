@@ -1,0 +1,135 @@
+#include <ATen/functorch/BatchRulesHelper.h>
+
+// Rules for the operators in NOTE [ RNN scan operators ].
+
+namespace at::functorch {
+namespace {
+
+using BatchDim = std::optional<int64_t>;
+using OptionalTensor = std::optional<Tensor>;
+using ScanResult = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
+
+struct Operand {
+  OptionalTensor tensor;
+  BatchDim bdim;
+};
+
+// Samples that share their weights become more rows of one scan. Samples with weights of their own
+// become more groups.
+class Fold {
+ public:
+  // `rows.begin()` is a [G, N, ...] operand that is always present.
+  Fold(std::initializer_list<Operand> rows, std::initializer_list<Operand> weights) {
+    for (const auto& operand : rows) {
+      note_size(operand);
+    }
+    for (const auto& operand : weights) {
+      dim_ = note_size(operand) ? 0 : dim_;
+    }
+    const auto& [sequence, bdim] = *rows.begin();
+    TORCH_CHECK(
+        rankWithoutBatchDim(*sequence, bdim) == 4, "RNN scan: expected a 4-D sequence, but got ",
+        rankWithoutBatchDim(*sequence, bdim), "-D");
+    inner_size_ = moveBatchDimToFront(*sequence, bdim).sym_size(dim_ - 4);
+  }
+
+  Tensor rows(const Tensor& t, BatchDim bdim) const {
+    const auto batched = ensure_has_bdim(t, bdim.has_value(), batch_size_);
+    return batched.movedim(bdim.value_or(0), dim_).flatten(dim_, dim_ + 1);
+  }
+  OptionalTensor rows(const OptionalTensor& t, BatchDim bdim) const {
+    return t && t->defined() ? OptionalTensor(rows(*t, bdim)) : std::nullopt;
+  }
+
+  template <typename T>
+  T weight(const T& t, BatchDim bdim) const {
+    return dim_ == 0 ? rows(t, bdim) : t;
+  }
+
+  ScanResult unfold(const std::tuple<Tensor, Tensor, Tensor>& results) const {
+    const auto split = [&](const Tensor& t) {
+      auto sizes = t.sym_sizes().vec();
+      sizes[dim_] = inner_size_;
+      sizes.insert(sizes.begin() + dim_, batch_size_);
+      return t.view_symint(sizes);
+    };
+    const auto& [h, c, gates] = results;
+    return {split(h), dim_, split(c), dim_, split(gates), dim_};
+  }
+
+ private:
+  bool note_size(const Operand& operand) {
+    if (operand.bdim) {
+      batch_size_ = operand.tensor->sym_size(*operand.bdim);
+    }
+    return operand.bdim.has_value();
+  }
+
+  int64_t dim_ = 1;
+  c10::SymInt batch_size_;
+  c10::SymInt inner_size_;
+};
+
+ScanResult rnn_scan_batch_rule(
+    const Tensor& input,
+    BatchDim input_bdim,
+    const Tensor& h0,
+    BatchDim h0_bdim,
+    const OptionalTensor& c0,
+    BatchDim c0_bdim,
+    const Tensor& w_ih,
+    BatchDim w_ih_bdim,
+    const Tensor& w_hh,
+    BatchDim w_hh_bdim,
+    const OptionalTensor& b_ih,
+    BatchDim b_ih_bdim,
+    const OptionalTensor& b_hh,
+    BatchDim b_hh_bdim,
+    const OptionalTensor& w_hr,
+    BatchDim w_hr_bdim,
+    int64_t mode,
+    bool reverse) {
+  const Fold fold(
+      {{input, input_bdim}, {h0, h0_bdim}, {c0, c0_bdim}},
+      {{w_ih, w_ih_bdim}, {w_hh, w_hh_bdim}, {b_ih, b_ih_bdim}, {b_hh, b_hh_bdim}, {w_hr, w_hr_bdim}});
+  return fold.unfold(at::_rnn_scan(
+      fold.rows(input, input_bdim), fold.rows(h0, h0_bdim), fold.rows(c0, c0_bdim),
+      fold.weight(w_ih, w_ih_bdim), fold.weight(w_hh, w_hh_bdim), fold.weight(b_ih, b_ih_bdim),
+      fold.weight(b_hh, b_hh_bdim), fold.weight(w_hr, w_hr_bdim), mode, reverse));
+}
+
+ScanResult rnn_linear_scan_batch_rule(
+    const OptionalTensor& u_h,
+    BatchDim u_h_bdim,
+    const OptionalTensor& u_c,
+    BatchDim u_c_bdim,
+    const OptionalTensor& u_gates,
+    BatchDim u_gates_bdim,
+    const Tensor& gates,
+    BatchDim gates_bdim,
+    const OptionalTensor& carry,
+    BatchDim carry_bdim,
+    const Tensor& w_hh,
+    BatchDim w_hh_bdim,
+    const OptionalTensor& w_hr,
+    BatchDim w_hr_bdim,
+    int64_t mode,
+    bool reverse,
+    bool transpose) {
+  const Fold fold(
+      {{gates, gates_bdim}, {carry, carry_bdim}, {u_h, u_h_bdim}, {u_c, u_c_bdim}, {u_gates, u_gates_bdim}},
+      {{w_hh, w_hh_bdim}, {w_hr, w_hr_bdim}});
+  return fold.unfold(at::_rnn_linear_scan(
+      fold.rows(u_h, u_h_bdim), fold.rows(u_c, u_c_bdim), fold.rows(u_gates, u_gates_bdim),
+      fold.rows(gates, gates_bdim), fold.rows(carry, carry_bdim), fold.weight(w_hh, w_hh_bdim),
+      fold.weight(w_hr, w_hr_bdim), mode, reverse, transpose));
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  VMAP_SUPPORT(_rnn_scan, rnn_scan_batch_rule);
+  VMAP_SUPPORT(_rnn_linear_scan, rnn_linear_scan_batch_rule);
+}
+
+} // namespace at::functorch

@@ -1,0 +1,182 @@
+"""Generates what PyTorch's own build would, with the torchgen of the installed torch.
+
+usage: codegen.py OUT
+"""
+
+import json
+import re
+import runpy
+import sys
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchgen
+import yaml
+from torchgen import gen
+from torchgen.api.autograd import match_differentiability_info
+from torchgen.dest import compute_native_function_declaration
+from torchgen.gen_vmap_plumbing import gen_all_vmap_plumbing
+from torchgen.packaged.autograd import gen_autograd_functions, gen_variable_type
+from torchgen.packaged.autograd.load_derivatives import load_derivatives
+from torchgen.utils import Target
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGED = Path(torchgen.__file__).parent / "packaged"
+TAGS = str(PACKAGED / "ATen/native/tags.yaml")
+Entry = dict[str, Any]
+
+
+def write(path: Path, text: str) -> None:
+    """Leaves an unchanged file alone, so that nothing is recompiled."""
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def lines(items: Iterable[str | None]) -> str:
+    return "\n".join(item for item in items if item)
+
+
+def entries(path: Path, key: str) -> dict[str, Entry]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return {entry[key].split("(")[0]: entry for entry in yaml.load(path.read_text(), loader)}
+
+
+def describe_torch(out: Path) -> bool:
+    identity = runpy.run_path(str(ROOT / "overlay/torch_batchrules/_identity.py"))
+    write(out / "built_for.json", json.dumps(identity["running_torch"]()))
+    root = Path(torch.__file__).parent
+    loaded = re.findall(r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", Path("/proc/self/maps").read_text(), re.M)
+    config = (root / "share/cmake/Torch/TorchConfig.cmake").read_text()
+    standard = re.search(r"CXX_STANDARD (\d+)", config)
+    settings = {
+        "ROOT": root,
+        "IS_PATCHED": identity["is_patched"](),
+        "CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
+        "CXX_STANDARD": standard[1] if standard else 17,
+        "OPENMP": min(loaded, key=lambda path: not path.startswith(str(root)), default="gomp"),
+    }
+    write(out / "torch.cmake", lines(f'set(TORCH_{k} "{v}")' for k, v in settings.items()))
+    return bool(settings["IS_PATCHED"])
+
+
+def stage_headers(out: Path) -> None:
+    """Makes each header includable under its upstream path."""
+    folders = tomllib.loads((ROOT / "patches/manifest.toml").read_text("utf-8-sig"))["folders"]
+    for folder, upstream in folders.items():
+        for header in (ROOT / folder).rglob("*.h"):
+            staged = Path(upstream.removeprefix("aten/src/")) / header.relative_to(ROOT / folder)
+            write(out / "include" / staged, f'#include "{header}"\n')
+
+
+def generate_operators(out: Path, new: list[Any], backends: dict[Any, Any]) -> None:
+    kernels = [
+        (str(key), f, index)
+        for key, index in backends.items()
+        for f in new
+        if index.has_kernel(f)
+    ]
+    declarations = dict.fromkeys(
+        d for _, f, index in kernels for d in compute_native_function_declaration(f, index)
+    )
+    write(
+        out / "operators.h",
+        f"""#pragma once
+#include <ATen/core/Tensor.h>
+namespace at::_ops {{ {lines(map(gen.ComputeOperators(Target.DECLARATION, []), new))} }}
+namespace at {{ {lines(map(gen.ComputeFunction(), new))} }}
+namespace at::redispatch {{ {lines(map(gen.ComputeRedispatchFunction(), new))} }}
+namespace at::native {{ {lines(declarations)} }}
+""",
+    )
+    write(out / "plumbing.h", gen_all_vmap_plumbing(new))
+    registrations = lines(
+        f'TORCH_LIBRARY_IMPL(aten, {key}, m) {{ m.impl("{f.func.name}", '
+        f"TORCH_FN(at::native::{index.get_kernel(f).kernel})); }}"
+        for key, f, index in kernels
+    )
+    write(
+        out / "operators.cpp",
+        f"""namespace at::_ops {{ {lines(map(gen.ComputeOperators(Target.DEFINITION, []), new))} }}
+void torch_batchrules::define_operators(torch::Library& m) {{
+{lines(f"m.def({json.dumps(str(f.func))});" for f in new)}
+}}
+{registrations}
+""",
+    )
+
+
+def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
+    ours = entries(ROOT / "derivatives/derivatives.yaml", "name")
+    stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
+    merged = [stock.get(name, {}) | entry for name, entry in ours.items()]
+    write(out / "derivatives.yaml", yaml.safe_dump(merged, sort_keys=False))
+    infos, _ = load_derivatives(str(out / "derivatives.yaml"), str(native), TAGS)
+
+    # An entry that changes only forward formulas keeps the Node that libtorch already has.
+    def changes_backward(info: Any) -> bool:
+        keys = ours[str(info.func.func.name)]
+        return any(", ".join(d.var_names) in keys for d in info.derivatives)
+
+    nodes = list(
+        filter(changes_backward, gen_autograd_functions.get_infos_with_derivatives_list(infos))
+    )
+    node_source = lines(
+        gen_autograd_functions.process_function(info, template)
+        for template in (
+            gen_autograd_functions.FUNCTION_DECLARATION,
+            gen_autograd_functions.FUNCTION_DEFINITION,
+        )
+        for info in nodes
+    )
+    gen_variable_type.GRADIENT_IMPLEMENTED_FOR_COMPLEX.update(new_names)
+    wanted = [f for f in functions if str(f.func.name) in ours.keys() | new_names]
+    kernels = [
+        gen_variable_type.gen_variable_type_func(f)
+        for f in match_differentiability_info(wanted, infos)
+    ]
+
+    def part(name: str) -> str:
+        return lines(text for kernel in kernels for text in kernel[f"{name}_Default"])
+
+    # Our Nodes get a namespace of their own, since libtorch has some of the same names.
+    fields = {
+        "autograd_function_definitions": f"namespace overlay {{\n{node_source}\n}}",
+        "type_derived_method_definitions": lines(
+            [*(f"using generated::overlay::{n.op};" for n in nodes), part("type_derived_method_definitions")]
+        ),
+        "wrapper_registrations": (
+            f"TORCH_LIBRARY_IMPL(aten, Autograd, m) {{ {part('wrapper_registrations')} }}"
+        ),
+    }
+    source = lines(
+        [
+            "#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>",
+            *(f'#include "{header}"' for header in sorted((ROOT / "derivatives").glob("*.h"))),
+            (PACKAGED / "autograd/templates/Functions.cpp").read_text(),
+            (PACKAGED / "autograd/templates/VariableType.cpp").read_text(),
+        ]
+    )
+    write(out / "autograd.cpp", re.sub(r"\$\{(\w+)\}", lambda m: fields.get(m[1], ""), source))
+
+
+def main(out: Path) -> None:
+    if describe_torch(out):
+        return
+    stage_headers(out)
+    fragment = ROOT / "aten_native/native_functions.yaml"
+    native = out / "native_functions.yaml"
+    stock = (PACKAGED / "ATen/native/native_functions.yaml").read_text()
+    write(native, f"{stock}\n{fragment.read_text()}")
+    parsed = gen.parse_native_yaml(str(native), TAGS)
+    new_names = set(entries(fragment, "func"))
+    new = [f for f in parsed.native_functions if str(f.func.name) in new_names]
+    generate_operators(out, new, parsed.backend_indices)
+    generate_autograd(out, parsed.native_functions, new_names, native)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

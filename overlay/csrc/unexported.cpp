@@ -1,0 +1,38 @@
+// Helpers that PyTorch's headers declare but its libraries do not export. This is also the one place
+// for differences between releases.
+
+#include <ATen/functorch/BatchRulesHelper.h>
+#include <torch/csrc/autograd/generated/VariableType.h>
+
+namespace at::functorch {
+
+// Some releases take the tensor by value.
+using TensorToMove = c10::guts::typelist::head_t<
+    c10::guts::function_traits<decltype(moveBatchDimToFront)>::parameter_types>;
+
+Tensor moveBatchDimToFront(TensorToMove tensor, std::optional<int64_t> bdim) {
+  return bdim.value_or(0) == 0 ? tensor : tensor.movedim(*bdim, 0);
+}
+
+int64_t rankWithoutBatchDim(const Tensor& tensor, std::optional<int64_t> bdim) {
+  return tensor.dim() - bdim.has_value();
+}
+
+void vmap_check_escaped(const std::optional<DynamicLayer>& layer, const char* what) {
+  TORCH_CHECK(layer, what, ": got a tensor that has escaped from a function under vmap");
+}
+
+} // namespace at::functorch
+
+namespace torch::autograd::VariableType {
+
+const at::Tensor& unpack(const Tensor& t, const char* name, int pos) {
+  TORCH_CHECK(t.defined(), "Argument #", pos, " '", name, "' must be a tensor, but is None");
+  return t;
+}
+
+std::vector<at::Tensor> unpack(const at::ITensorListRef& tensors, const char* /*name*/, int /*pos*/) {
+  return {tensors.begin(), tensors.end()};
+}
+
+} // namespace torch::autograd::VariableType

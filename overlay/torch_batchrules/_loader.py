@@ -1,0 +1,53 @@
+"""Loads the compiled overlay, after checking that it fits the running torch."""
+
+import ctypes
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import _hooks
+from ._identity import is_patched, running_torch
+from ._overrides import OVERRIDES
+
+_HERE = Path(__file__).parent
+_REBUILD = "In a checkout, run: pip install --no-build-isolation --force-reinstall ."
+
+
+class Registration(NamedTuple):
+    #: "added", "replaced", "stock" (torch's own was kept) or "absent" (torch lacks the operator)
+    outcome: str
+    dispatch_key: str
+    operator: str
+
+
+def _describe(identity: dict[str, Any]) -> str:
+    return "torch {version} (commit {git_version:.12}, cxx11 ABI {cxx11_abi})".format(**identity)
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        built_for = json.loads((_HERE / "built_for.json").read_text())
+    except FileNotFoundError:
+        raise ImportError(f"torch_batchrules in {_HERE} is not compiled. {_REBUILD}") from None
+    if built_for != running_torch():
+        raise ImportError(
+            f"torch_batchrules was built for {_describe(built_for)}, "
+            f"but this is {_describe(running_torch())}. {_REBUILD}"
+        )
+    try:
+        return ctypes.CDLL(str(_HERE / "libbatchrules.so"))
+    except OSError as error:
+        raise ImportError(f"torch_batchrules cannot load its library: {error}. {_REBUILD}") from None
+
+
+def activate() -> tuple[Registration, ...]:
+    if is_patched():
+        return ()
+    register = _load().torch_batchrules_activate
+    register.restype = ctypes.c_char_p
+    allowed = (f"{key} {operator}" for key, names in OVERRIDES.items() for operator in names)
+    report: str = register("\n".join(allowed).encode()).decode()
+    if report.startswith("error "):
+        raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")
+    _hooks.install()
+    return tuple(Registration(*line.split()) for line in report.splitlines())

@@ -1,0 +1,94 @@
+"""Errors, folders, locks and subprocesses."""
+
+import fcntl
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+Command = Sequence[str | Path]
+
+
+class Refusal(Exception):
+    """Something that the user can mend. It is shown without a traceback."""
+
+
+def main(command: Callable[[], None]) -> None:
+    try:
+        command()
+    except (Refusal, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", flush=True)
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("TORCH_BATCHRULES_CACHE"):
+        return Path(folder).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch-batchrules"
+
+
+def read_text(path: Path) -> str:
+    """Reads a file that people edit: a byte-order mark and CRLF line ends mean nothing."""
+    try:
+        return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
+    except FileNotFoundError:
+        raise Refusal(f"{path} does not exist") from None
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def write_if_changed(path: Path, text: str) -> bool:
+    """Replaces the file in one step, so that an interruption leaves the old one or the new."""
+    if path.exists() and path.read_bytes() == text.encode():
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(text.encode())
+    partial.replace(path)
+    return True
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """Waits for others who work on `path`. Children that inherit the descriptor hold the lock too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(path.name + ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another run to finish with {path}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock.fileno()
+
+
+def capture(
+    command: Command,
+    *,
+    stdin: str = "",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Returns a command's output, byte for byte. If it fails, refuses with what it said."""
+    done = subprocess.run(
+        command, input=stdin.encode(errors="surrogateescape"), capture_output=True, cwd=cwd, env=env
+    )
+    if done.returncode:
+        said = (done.stderr or done.stdout).decode(errors="replace").strip()
+        raise Refusal(said or f"{shlex.join(map(str, command))} exited with {done.returncode}")
+    return done.stdout.decode(errors="surrogateescape")
+
+
+def run(command: Command, *, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> None:
+    """Runs a command with its output on the terminal."""
+    if status := subprocess.run(command, cwd=cwd, env=env).returncode:
+        raise Refusal(f"{shlex.join(map(str, command))} exited with {status}")

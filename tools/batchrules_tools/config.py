@@ -1,0 +1,95 @@
+"""pin.toml and patches/manifest.toml."""
+
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .common import Refusal, read_text
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        yield tomllib.loads(read_text(path))
+    except KeyError as error:
+        raise Refusal(f"{path}: {error} is missing") from None
+    except (tomllib.TOMLDecodeError, TypeError) as error:
+        raise Refusal(f"{path}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Archive:
+    pool: str
+    sha256: str
+    into: str = ""
+    member: str = "*"
+
+
+@dataclass(frozen=True)
+class BuildRecipe:
+    cc: str
+    cxx: str
+    linker: str
+    apt: list[str]
+    pip: list[str]
+    empty_folders: list[str]
+    off: list[str]
+    on: list[str]
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str
+    content_paths: list[str]
+    content_sha256: str
+    source: Archive
+    submodules: list[Archive]
+    build: BuildRecipe
+
+    @staticmethod
+    def load(root: Path) -> "Pin":
+        with _parsing(root / "pin.toml") as data:
+            return Pin(
+                data["version"],
+                data["content"]["paths"],
+                data["content"]["sha256"],
+                Archive(**data["source"]),
+                [Archive(**entry) for entry in data.get("submodules", [])],
+                BuildRecipe(**data["build"]),
+            )
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one patch takes from the source folders."""
+
+    files: list[str] = field(default_factory=list)
+    operators: list[str] = field(default_factory=list)
+    derivatives: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: Our folder -> upstream's.
+    folders: dict[str, str]
+    #: An upstream folder -> the list in build_variables.bzl that names its sources.
+    source_lists: dict[str, str]
+    patches: dict[str, Contents]
+
+    @staticmethod
+    def load(root: Path) -> "Manifest":
+        with _parsing(root / "patches/manifest.toml") as data:
+            patches = {name: Contents(**entry) for name, entry in data.get("patches", {}).items()}
+            return Manifest(data["folders"], data.get("source_lists", {}), patches)
+
+    def upstream_path(self, file: str) -> str:
+        folder, _, rest = file.partition("/")
+        if folder not in self.folders:
+            raise Refusal(f"patches/manifest.toml: {file} is in none of its [folders]")
+        return f"{self.folders[folder]}/{rest}"
+
+    def upstream_files(self) -> list[str]:
+        return [self.upstream_path(f) for entry in self.patches.values() for f in entry.files]

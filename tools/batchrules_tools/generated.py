@@ -1,0 +1,152 @@
+"""The parts of the patches that come from the source folders, by way of the manifest."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from .common import Refusal, read_text
+from .config import Manifest
+from .series import Change
+from .store import Store
+
+BUILD_VARIABLES = "build_variables.bzl"
+_SOURCE_SUFFIXES = (".cpp", ".h")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A YAML list of upstream's that we add entries to. It is edited as text, to keep its layout."""
+
+    kind: str
+    key: str
+    ours: str
+    upstream: str
+
+    def entries(self, text: str) -> dict[str, re.Match[str]]:
+        pattern = rf"^- {self.key}: ([\w.]+)\(.*\n(?: +.*\n)*"
+        return {match[1]: match for match in re.finditer(pattern, text, re.M)}
+
+    def put(self, text: str, name: str, entry: str | None) -> str:
+        """Replaces an entry where it stands, adds it at the end, or with None removes it."""
+        if old := self.entries(text).get(name):
+            start = old.start() - (entry is None and text[: old.start()].endswith("\n\n"))
+            return text[:start] + (entry or "") + text[old.end() :]
+        return f"{text}\n{entry}" if entry else text
+
+
+TABLES = (
+    Table("operators", "func", "aten_native/native_functions.yaml", "aten/src/ATen/native/native_functions.yaml"),
+    Table("derivatives", "name", "derivatives/derivatives.yaml", "tools/autograd/derivatives.yaml"),
+)
+
+
+def _fields(entry: str) -> dict[str, str]:
+    return {m[1]: m[0] for m in re.finditer(r"^[- ] (\S[^:\n]*):.*\n(?:   .*\n)*", entry, re.M)}
+
+
+def _extend(stock: str, ours: str) -> str:
+    """Our entry for a stock operator adds keys to upstream's, or replaces them."""
+    return "".join((_fields(stock) | _fields(ours)).values())
+
+
+def _list_source(text: str, variable: str, path: str, present: bool) -> str:
+    line = f'    "{path}",\n'
+    if not present:
+        return text.replace(line, "")
+    if line in text:
+        return text
+    block = re.search(rf"^{variable} = \[\n((?:.*\n)*?)\]", text, re.M)
+    if not block:
+        raise Refusal(f"patches/manifest.toml: {BUILD_VARIABLES} has no list named {variable}")
+    siblings = re.compile(rf'^    "{re.escape(str(PurePosixPath(path).parent))}/[^/\n]+\n', re.M)
+    earlier = [m for m in siblings.finditer(text, *block.span(1)) if m[0] < line]
+    at = max(earlier, key=lambda m: m[0]).end() if earlier else block.end(1)
+    return text[:at] + line + text[at:]
+
+
+class Generated:
+    def __init__(self, root: Path, manifest: Manifest, store: Store, base: str) -> None:
+        self.root, self.manifest, self.store, self.base = root, manifest, store, base
+        self.entries = {
+            table: {
+                name: match[0]
+                for name, match in table.entries(read_text(root / table.ours) + "\n").items()
+            }
+            for table in TABLES
+        }
+        self.stock = {t: t.entries(store.read(base, t.upstream) or "") for t in TABLES}
+
+    def problems(self, changes: list[Change]) -> list[str]:
+        """Everything in the source folders must be in exactly one patch of the series."""
+        on_disk = {
+            str(path.relative_to(self.root))
+            for folder in self.manifest.folders
+            for path in (self.root / folder).rglob("*")
+            if path.suffix in _SOURCE_SUFFIXES
+        }
+        names = {change.name for change in changes}
+        found = [f"{n} is not in the series" for n in self.manifest.patches if n not in names]
+        for kind, written in [("files", on_disk), *((t.kind, set(self.entries[t])) for t in TABLES)]:
+            listed = Counter(item for item, _ in self._listed(kind))
+            found += [f"no patch has {item} among its {kind}" for item in sorted(written - listed.keys())]
+            found += [f"{item} ({kind}) does not exist" for item in sorted(listed.keys() - written)]
+            found += [f"{item} ({kind}) is listed twice" for item, n in listed.items() if n > 1]
+        return [f"patches/manifest.toml: {problem}" for problem in found]
+
+    def refresh(self, changes: list[Change]) -> list[Change]:
+        """Puts each source into the tree of its patch and all later ones, and into no earlier one."""
+        if problems := self.problems(changes):
+            raise Refusal("\n".join(problems))
+        return [
+            replace(change, tree=self._refresh(change.tree, {c.name for c in changes[: i + 1]}))
+            for i, change in enumerate(changes)
+        ]
+
+    def stale(self, changes: list[Change]) -> list[str]:
+        """The sources that the series does not carry as they are now."""
+        if not changes:
+            return []
+        have, wanted = self._copies(changes[-1].tree), self._copies(self.refresh(changes)[-1].tree)
+        return [name for name in wanted if have[name] != wanted[name]]
+
+    def edited(self, before: str, after: str, wanted: str) -> list[str]:
+        """The sources whose copy differs between two trees, and is not that of a third either."""
+        old, new, fresh = (self._copies(tree) for tree in (before, after, wanted))
+        return [name for name, text in new.items() if text not in (old[name], fresh[name], None)]
+
+    def _listed(self, kind: str) -> Iterator[tuple[str, str]]:
+        for patch, contents in self.manifest.patches.items():
+            yield from ((item, patch) for item in getattr(contents, kind))
+
+    def _copies(self, tree: str) -> dict[str, str | None]:
+        copies = {
+            file: self.store.read(tree, self.manifest.upstream_path(file))
+            for file, _ in self._listed("files")
+        }
+        for table in TABLES:
+            entries = table.entries(self.store.read(tree, table.upstream) or "")
+            for name, _ in self._listed(table.kind):
+                copies[f"{name} in {table.ours}"] = entries[name][0] if name in entries else None
+        return copies
+
+    def _refresh(self, tree: str, applied: set[str]) -> str:
+        files: dict[str, str | None] = {}
+        lists = self.store.read(tree, BUILD_VARIABLES)
+        for file, patch in self._listed("files"):
+            path = self.manifest.upstream_path(file)
+            files[path] = read_text(self.root / file) if patch in applied else None
+            variable = self.manifest.source_lists.get(str(PurePosixPath(path).parent))
+            if lists and variable and path.endswith(".cpp"):
+                files[BUILD_VARIABLES] = lists = _list_source(lists, variable, path, patch in applied)
+        for table in TABLES:
+            text = self.store.read(tree, table.upstream) or ""
+            for name, patch in self._listed(table.kind):
+                stock = self.stock[table][name][0] if name in self.stock[table] else None
+                ours = self.entries[table][name]
+                entry = (_extend(stock, ours) if stock else ours) if patch in applied else stock
+                files[table.upstream] = text = table.put(text, name, entry)
+        with self.store.index(tree) as index:
+            index.update(files)
+            return index.tree()

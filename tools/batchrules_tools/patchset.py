@@ -1,0 +1,110 @@
+"""Keeps patches/, the source folders and the edit tree in step."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+
+from . import series
+from .common import Refusal
+from .config import Manifest, Pin
+from .edit_tree import EditTree
+from .generated import Generated
+from .source import import_archive
+from .store import Store
+
+
+class Patchset:
+    def __init__(self, root: Path, cache: Path) -> None:
+        self.root, self.cache = root, cache
+        self.folder = root / "patches"
+        self.pin = Pin.load(root)
+        self.manifest = Manifest.load(root)
+        self.patches = series.read_series(self.folder)
+        self.store = Store(cache / "store.git")
+        checkout = hashlib.sha256(bytes(root)).hexdigest()[:8]
+        self.tree = EditTree(cache / "edit" / f"{root.name}-{checkout}", self.store)
+
+    @cached_property
+    def base(self) -> str:
+        return import_archive(self.store, self.pin.source, self.cache)
+
+    @cached_property
+    def generated(self) -> Generated:
+        return Generated(self.root, self.manifest, self.store, self.base)
+
+    def edit(self) -> str:
+        """Brings the edit tree up to date, unless that would lose work. Says what it holds."""
+        if self.tree.exists() and (self.tree.unfinished() or self.tree.has_new_commits()):
+            if self._tree_is_behind():
+                raise self._diverged()
+            return "it holds work that is not exported yet, and was left as it is"
+        self._reset_tree(series.apply(self.store, self.base, self.patches))
+        return "one commit per patch, on top of the tag `pin`"
+
+    def export(self) -> list[str]:
+        """Returns the files of patches/ that changed."""
+        if self.tree.exists() and (state := self.tree.unfinished()):
+            raise Refusal(f"the edit tree {self.tree.path} has {state}: commit or undo that first")
+        if self.tree.exists() and self.tree.has_new_commits():
+            changes = self._changes_of_tree()
+        else:
+            changes = self.generated.refresh(series.apply(self.store, self.base, self.patches))
+        patches = series.format_patches(self.store, self.base, changes)
+        if taken := set(series.unlisted_files(self.folder, self.patches)) & {p.file for p in patches}:
+            raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
+        changed = series.write_series(self.folder, self.patches, patches)
+        self.patches = patches
+        if self.tree.exists():
+            self._reset_tree(changes)
+        return changed
+
+    def check(self) -> list[str]:
+        """Returns everything that is wrong with patches/."""
+        problems = [
+            f"patches/{file} is not listed in patches/series"
+            for file in series.unlisted_files(self.folder, self.patches)
+        ]
+        changes = series.apply(self.store, self.base, self.patches)
+        problems += [problem for change in changes for problem in change.problems()]
+        if incomplete := self.generated.problems(changes):
+            return problems + incomplete
+        as_applied = series.format_patches(self.store, self.base, changes)
+        fresh = series.format_patches(self.store, self.base, self.generated.refresh(changes))
+        for patch, applied, wanted in zip(self.patches, as_applied, fresh, strict=True):
+            if patch != applied:
+                why = "applies with an offset, or was written by hand"
+            elif patch != wanted:
+                why = "has drifted from the source folders"
+            else:
+                continue
+            problems.append(f"patches/{patch.file} {why}: run tools/patchset export")
+        return problems
+
+    def _changes_of_tree(self) -> list[series.Change]:
+        if self._tree_is_behind():
+            raise self._diverged()
+        head = self.tree.fetch()
+        changes = self.generated.refresh(series.read_commits(self.store, self.base, head))
+        wanted = changes[-1].tree if changes else self.base
+        if edited := self.generated.edited(self.tree.synced("head"), head, wanted):
+            raise Refusal(
+                f"the edit tree changes its copy of {', '.join(edited)}, which export would "
+                "overwrite. Make the same change in this checkout, then export again."
+            )
+        return changes
+
+    def _tree_is_behind(self) -> bool:
+        synced = self.tree.synced("base"), self.tree.synced("series")
+        return synced != (self.base, series.series_digest(self.patches))
+
+    def _diverged(self) -> Refusal:
+        return Refusal(
+            f"the edit tree {self.tree.path} has unexported work, but patches/ or the pin has "
+            "changed since it was made. Keep that work on a branch (git branch saved), go back "
+            f"(git reset --hard {self.tree.synced('head')[:12]}), run tools/patchset edit, and "
+            "cherry-pick from the branch."
+        )
+
+    def _reset_tree(self, changes: list[series.Change]) -> None:
+        commits = series.commit(self.store, self.base, changes, named=True)
+        self.tree.reset(self.base, [self.base, *commits][-1], series.series_digest(self.patches))

@@ -1,0 +1,144 @@
+"""Gets the pinned PyTorch into the store, from Debian's archives or from the user's own copy."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import urllib.parse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .common import Refusal, capture, locked, say
+from .config import Archive, Pin
+from .store import Store, git
+
+_APT_HELPER = "/usr/lib/apt/apt-helper"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _mirrors() -> list[str]:
+    if mirror := os.environ.get("TORCH_BATCHRULES_MIRROR"):
+        return [mirror]
+    listed = ""
+    if shutil.which("apt-get"):
+        listed = capture(["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"])
+    mirrors = [uri for uri in dict.fromkeys(listed.split()) if "security" not in uri]
+    if not mirrors:
+        raise Refusal("apt names no Debian mirror: set TORCH_BATCHRULES_MIRROR, or pass --source")
+    # Other vendors' repositories are asked only if nothing looks like Debian's own.
+    return [uri for uri in mirrors if uri.rstrip("/").endswith("debian")] or mirrors
+
+
+def _fetch(pool: str, target: Path) -> None:
+    """Downloads with apt's own transport, which knows the machine's proxies and credentials."""
+    failures = []
+    for mirror in _mirrors():
+        url = f"{mirror.rstrip('/')}/pool/{urllib.parse.quote(pool)}"
+        target.unlink(missing_ok=True)
+        try:
+            if url.startswith("file:"):
+                shutil.copyfile(urllib.parse.unquote(urllib.parse.urlparse(url).path), target)
+            else:
+                capture([_APT_HELPER, "-o", "APT::Sandbox::User=root", "download-file", url, target])
+            return
+        except (Refusal, OSError) as error:
+            failures.append(f"{url}: {error}")
+    raise Refusal(f"cannot download {Path(pool).name}:\n" + "\n".join(failures))
+
+
+def download(archive: Archive, cache: Path) -> Path:
+    path = cache / "downloads" / Path(archive.pool).name
+    with locked(path):
+        if not path.exists() or sha256_of(path) != archive.sha256:
+            say(f"Downloading {path.name}")
+            partial = path.with_name(path.name + ".partial")
+            _fetch(archive.pool, partial)
+            if (found := sha256_of(partial)) != archive.sha256:
+                partial.unlink()
+                raise Refusal(f"{path.name} has SHA-256 {found}, but pin.toml says {archive.sha256}")
+            partial.replace(path)
+    return path
+
+
+@contextmanager
+def _unpacked(archive: Path, member: str, scratch: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        try:
+            capture(["tar", "--extract", "--no-same-owner", "--file", archive, "-C", folder])
+        except Refusal as error:
+            raise Refusal(f"{archive} is not an archive that tar can read: {error}") from None
+        matches = [path for path in Path(folder).glob(member) if path.is_dir()]
+        yield matches[0] if len(matches) == 1 else Path(folder)
+
+
+def _files(folder: Path) -> list[str]:
+    if (folder / ".git").exists():
+        listing = git(
+            "-c", "safe.directory=*", "ls-files", "-z", "--recurse-submodules",
+            GIT_DIR=str(folder / ".git"), GIT_WORK_TREE=str(folder), cwd=folder,
+        )  # fmt: skip
+        paths = [folder / name for name in listing.split("\0")[:-1]]
+    else:
+        paths = [p for p in folder.rglob("*") if not {".git", "__pycache__"} & set(p.relative_to(folder).parts)]
+    return [str(p.relative_to(folder)) for p in paths if p.is_symlink() or p.is_file()]
+
+
+def import_archive(store: Store, archive: Archive, cache: Path) -> str:
+    """Returns a commit of the archive's files."""
+    ref = f"refs/archives/{archive.sha256}"
+    with locked(cache / "downloads" / archive.sha256):
+        if not (commit := store.resolve(ref)):
+            with _unpacked(download(archive, cache), archive.member, cache) as folder:
+                tree = store.snapshot(folder, _files(folder))
+            commit = store.commit(tree, None, Path(archive.pool).name + "\n")
+            store.git("update-ref", ref, commit)
+    return commit
+
+
+def content_digest(store: Store, tree: str, paths: list[str]) -> str:
+    """Leaves out file modes and git's own dot files, which archives do not all keep."""
+    digest = hashlib.sha256()
+    for record in store.git("ls-tree", "-r", "-z", tree, "--", *paths).split("\0")[:-1]:
+        if not Path(record.partition("\t")[2]).name.startswith(".git"):
+            digest.update(record.split(" ", 2)[2].encode(errors="surrogateescape") + b"\0")
+    return digest.hexdigest()
+
+
+def import_users_source(store: Store, pin: Pin, source: Path, cache: Path) -> str:
+    """Returns a commit of a checkout or archive, after verifying that it is the pin."""
+    if not source.exists():
+        raise Refusal(f"--source {source} does not exist")
+    say(f"Reading {source}")
+    if source.is_dir():
+        if not (source / "setup.py").exists():
+            raise Refusal(f"--source {source} is not a PyTorch tree: it has no setup.py")
+        tree = store.snapshot(source, _files(source))
+    else:
+        with _unpacked(source, "*", cache) as folder:
+            tree = store.snapshot(folder, _files(folder))
+    if (found := content_digest(store, tree, pin.content_paths)) != pin.content_sha256:
+        version = (store.read(tree, "version.txt") or "missing").strip()
+        raise Refusal(
+            f"--source {source} is not an unmodified PyTorch {pin.version}: its content has "
+            f"SHA-256 {found}, but pin.toml says {pin.content_sha256} (its version.txt: {version})"
+        )
+    return store.commit(tree, None, f"PyTorch {pin.version}\n")
+
+
+def has_submodules(store: Store, pin: Pin, tree: str) -> bool:
+    return all(store.resolve(f"{tree}:{archive.into}") for archive in pin.submodules)
+
+
+def with_debian_submodules(store: Store, pin: Pin, tree: str, cache: Path) -> str:
+    with store.index(tree) as index:
+        for archive in pin.submodules:
+            if not store.resolve(f"{tree}:{archive.into}"):
+                commit = import_archive(store, archive, cache)
+                index.git("read-tree", f"--prefix={archive.into}/", commit)
+        index.update({f"{folder}/.keep": "" for folder in pin.build.empty_folders})
+        return index.tree()

@@ -1,0 +1,101 @@
+# Adapts PyTorch's build to a profile without patching it. build_patched.sh passes this file as
+# CMAKE_PROJECT_Torch_INCLUDE, with
+#   BUILD_BATCHRULES_PROFILE    quick or release
+#   BUILD_BATCHRULES_OPTIMISED  a file that lists the sources which `quick` optimises
+
+# Debian 12's cpuinfo predates AMX. Without it PyTorch reports that the processor has none.
+function(batchrules_allow_old_cpuinfo)
+  include(CheckSymbolExists)
+  set(CMAKE_REQUIRED_LIBRARIES cpuinfo)
+  foreach(probe cpuinfo_has_x86_amx_tile cpuinfo_has_x86_amx_fp16)
+    check_symbol_exists(${probe} cpuinfo.h BATCHRULES_HAVE_${probe})
+    if(NOT BATCHRULES_HAVE_${probe})
+      set_property(SOURCE "${Torch_SOURCE_DIR}/aten/src/ATen/cpu/Utils.cpp"
+        TARGET_DIRECTORY torch_cpu APPEND PROPERTY COMPILE_OPTIONS "-D${probe}()=false")
+    endif()
+  endforeach()
+endfunction()
+
+# Most of a build is spent parsing headers. ATen's sources and those of torch/csrc read different
+# ones, and a target has one precompiled header, so the latter move to a library of their own.
+# Only that library depends on the list of operators.
+function(batchrules_precompile_headers optimised)
+  get_target_property(sources torch_cpu SOURCES)
+  set(csrc ${sources})
+  list(FILTER csrc INCLUDE REGEX "/torch/csrc/.*\\.cpp$")
+  list(REMOVE_ITEM csrc ${optimised})
+  list(REMOVE_ITEM sources ${csrc})
+  set_property(TARGET torch_cpu PROPERTY SOURCES ${sources})
+
+  add_library(torch_csrc OBJECT ${csrc})
+  foreach(property INCLUDE_DIRECTORIES SYSTEM_INCLUDE_DIRECTORIES COMPILE_DEFINITIONS COMPILE_OPTIONS)
+    set_property(TARGET torch_csrc PROPERTY ${property} "$<TARGET_PROPERTY:torch_cpu,${property}>")
+  endforeach()
+  get_target_property(libraries torch_cpu LINK_LIBRARIES)
+  target_link_libraries(torch_csrc PRIVATE ${libraries})
+  target_compile_definitions(torch_csrc PRIVATE torch_cpu_EXPORTS)
+  set_target_properties(torch_csrc PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  add_dependencies(torch_csrc generate-torch-sources ATEN_CPU_FILES_GEN_TARGET)
+  target_sources(torch_cpu PRIVATE $<TARGET_OBJECTS:torch_csrc>)
+  foreach(source IN LISTS csrc)
+    foreach(property COMPILE_FLAGS COMPILE_OPTIONS COMPILE_DEFINITIONS INCLUDE_DIRECTORIES GENERATED)
+      get_source_file_property(value "${source}" TARGET_DIRECTORY torch_cpu ${property})
+      if(value)
+        set_property(SOURCE "${source}" PROPERTY ${property} "${value}")
+      endif()
+    endforeach()
+  endforeach()
+
+  set(aten ATen/core/Tensor.h ATen/core/dispatch/Dispatcher.h ATen/TensorIterator.h torch/library.h)
+  set(jit ATen/ATen.h torch/library.h torch/csrc/autograd/function.h torch/csrc/jit/api/module.h
+    torch/csrc/jit/ir/ir.h)
+  set(python ${jit} torch/csrc/jit/python/pybind_utils.h torch/csrc/utils/python_arg_parser.h)
+  foreach(headers aten jit python)
+    list(TRANSFORM ${headers} REPLACE "(.+)" "$<$<COMPILE_LANGUAGE:CXX>:<\\1$<ANGLE-R>>")
+  endforeach()
+  target_precompile_headers(torch_cpu PRIVATE ${aten})
+  target_precompile_headers(torch_csrc PRIVATE ${jit})
+  target_precompile_headers(torch_python PRIVATE ${python})
+endfunction()
+
+# Upstream appends -O2 to each target, so the last word is had here.
+function(batchrules_compile_cheaply optimised)
+  get_target_property(kernels torch_cpu SOURCES)
+  set(portable ${kernels})
+  list(FILTER portable INCLUDE REGEX "\\.cpp\\.DEFAULT\\.cpp$")
+  set_source_files_properties(${portable} TARGET_DIRECTORY torch_cpu PROPERTIES COMPILE_OPTIONS -O0)
+  list(FILTER kernels INCLUDE REGEX "\\.cpp\\.AVX[0-9]+\\.cpp$")
+  foreach(source IN LISTS optimised)
+    file(RELATIVE_PATH name "${Torch_SOURCE_DIR}" "${source}")
+    list(APPEND kernels "${source}" "${Torch_BINARY_DIR}/${name}.DEFAULT.cpp")
+  endforeach()
+  foreach(target torch_cpu torch_python functorch onnx onnx_proto)
+    if(TARGET ${target})
+      target_compile_options(${target} PRIVATE "SHELL:-O0 -w")
+    endif()
+  endforeach()
+  # Clang wants a precompiled header and its users to agree on whether they optimise.
+  set_source_files_properties(${kernels} TARGET_DIRECTORY torch_cpu
+    PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+
+function(batchrules_apply_profile)
+  if(USE_SYSTEM_CPUINFO)
+    batchrules_allow_old_cpuinfo()
+  endif()
+  if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${BUILD_BATCHRULES_OPTIMISED}")
+    file(STRINGS "${BUILD_BATCHRULES_OPTIMISED}" optimised)
+    list(TRANSFORM optimised PREPEND "${Torch_SOURCE_DIR}/")
+    batchrules_compile_cheaply("${optimised}")
+    batchrules_precompile_headers("${optimised}")
+  endif()
+endfunction()
+
+if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
+  # Fail upstream's probe for AVX512: a third copy of every kernel would add a quarter to the build.
+  foreach(attempt 1 2 3)
+    set(CXX_HAS_AVX512_${attempt} FALSE CACHE INTERNAL "")
+  endforeach()
+endif()
+cmake_language(DEFER CALL batchrules_apply_profile)
