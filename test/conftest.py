@@ -1,0 +1,28 @@
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import os
+
+# BATCHRULES_TEST_STOCK=1 leaves the overlay off, to see which tests fail without it.
+if not os.environ.get("BATCHRULES_TEST_STOCK"):
+    import torch_batchrules  # noqa: F401
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch._C._functorch._set_vmap_fallback_enabled(False)
+torch._C._debug_only_display_vmap_fallback_warnings(True)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_loops():
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        # The vmap behind is_grads_batched cannot be told not to loop, but it warns.
+        warnings.filterwarnings("error", message="There is a performance drop")
+        warnings.filterwarnings("ignore", message="LSTM with projections is not supported")
+        yield
