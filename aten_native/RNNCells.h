@@ -33,6 +33,17 @@ inline Mode to_mode(int64_t mode) {
   return static_cast<Mode>(mode);
 }
 
+// Something for each of the sequences that a scan computes; see NOTE [ RNN scan operators ].
+template <typename T>
+struct Unknowns {
+  T h, c, gates, out;
+
+  template <typename F>
+  auto map(const F& f) const -> Unknowns<decltype(f(h))> {
+    return {f(h), f(c), f(gates), f(out)};
+  }
+};
+
 template <typename V, int kGates>
 struct CellInput {
   std::array<V, kGates> gates;

@@ -1,5 +1,6 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
+#include <ATen/native/HugePages.h>
 #include <ATen/native/RNNScanKernel.h>
 #include <ATen/native/RNNScanMath.h>
 #include <c10/util/irange.h>
@@ -10,6 +11,7 @@
 #else
 #include <ATen/ops/_rnn_linear_scan_native.h>
 #include <ATen/ops/_rnn_scan_native.h>
+#include <ATen/ops/_rnn_weight_grad_native.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #endif
@@ -17,25 +19,32 @@
 // NOTE [ RNN scan operators ]
 // _rnn_scan runs one direction of one recurrent layer, for G independent sets of weights:
 //
-//   gates_t    = w_ih x_t + b_ih + w_hh h_{t-1} + b_hh
-//   (out, c_t) = cell(gates_t, carry_{t-1})                  see NOTE [ Recurrent cells ]
-//   h_t        = w_hr out, or out itself without w_hr
+//   gates_t      = w_ih x_t + b_ih + w_hh h_{t-1} + b_hh
+//   (out_t, c_t) = cell(gates_t, carry_{t-1})                see NOTE [ Recurrent cells ]
+//   h_t          = w_hr out_t, or out_t itself without w_hr
 //
 //   input [G, N, T, I]    w_ih [G, K * H, I]    b_ih, b_hh [G, K * H]    h     [G, N, T, P]
-//   h0    [G, N, P]       w_hh [G, K * H, P]    w_hr       [G, P, H]     c     [G, N, T, H or 0]
+//   h0    [G, N, P]       w_hh [G, K * H, P]    w_hr       [G, P, H]     c     [G, N, T, H]
 //   c0    [G, N, H]                                                      gates [G, N, T, gates * H]
+//                                                                        out   [G, N, T, H]
 //
-// Write these equations as z = F(z) for z = (h, c, gates), and let L be F's Jacobian in z with the
+// Only an LSTM has c, and only one with w_hr has out; otherwise their last dimension is 0.
+//
+// Write these equations as z = F(z) for z = (h, c, gates, out), and let L be F's Jacobian in z with the
 // initial state held fixed. _rnn_linear_scan solves (I - L) z = u, or with `transpose`
 // (I - L^T) z = u, where L is taken at the given gates and carries (`carry` holds carry_{t-1} at
 // step t). The first is forward mode through _rnn_scan and the second is backpropagation through
 // time. The derivatives of a linear solve are solves with the same matrix, so the two operators are
 // closed under differentiation, and all of their outputs are differentiable.
+//
+// _rnn_weight_grad(grad [G, R, out], input [G, R, in]) is bmm(grad.mT, input). Per-sample gradients
+// make G large, R short and the result the largest tensor of all, which BLAS handles poorly.
 
 namespace at::native {
 
 DEFINE_DISPATCH(rnn_scan_stub);
 DEFINE_DISPATCH(rnn_linear_scan_stub);
+DEFINE_DISPATCH(rnn_weight_grad_stub);
 
 namespace rnn {
 namespace {
@@ -66,6 +75,7 @@ class ScanShape {
     weight_rows = hidden * weight_gate_count(mode);
     h_size = w_hr.defined() ? w_hh.sym_size(2) : hidden;
     c_size = mode == Mode::Lstm ? hidden : 0;
+    out_size = w_hr.defined() ? hidden : 0;
     gates_size = hidden * gate_count(mode);
     check("w_hh", w_hh, {groups, weight_rows, h_size});
     check("w_hr", w_hr, {groups, h_size, hidden});
@@ -88,26 +98,37 @@ class ScanShape {
     check(name, t, {groups, rows, steps, size});
   }
 
-  std::tuple<Tensor, Tensor, Tensor> empty_results() const {
+  std::tuple<Tensor, Tensor, Tensor, Tensor> empty_results() const {
     const auto sequence = [&](const c10::SymInt& size) {
       return at::empty_symint({groups, rows, steps, size}, options_);
     };
-    return {sequence(h_size), sequence(c_size), sequence(gates_size)};
+    return {sequence(h_size), sequence(c_size), sequence(gates_size), sequence(out_size)};
   }
 
-  c10::SymInt groups, rows, steps, hidden, weight_rows, h_size, c_size, gates_size;
+  c10::SymInt groups, rows, steps, hidden, weight_rows, h_size, c_size, gates_size, out_size;
 
  private:
   const char* op_;
   TensorOptions options_;
 };
 
-bool has_fused_kernel(const Tensor& t) {
+bool has_kernels(const Tensor& t) {
   return t.is_cpu() && (t.scalar_type() == kFloat || t.scalar_type() == kDouble);
 }
 
-Tensor packed(const Tensor& t) {
+// The fused scans repack the weights, which a large matrix repays only if several rows meet it.
+bool use_fused_scan(const Tensor& sequence, const Tensor& w_hh) {
+  return has_kernels(sequence) &&
+      (sequence.size(1) * sequence.size(2) >= 8 || w_hh.size(1) * w_hh.size(2) <= 1 << 15);
+}
+
+TensorBase packed(const Tensor& t) {
   return t.defined() ? t.contiguous() : t;
+}
+
+TensorBase for_writing(const Tensor& t) {
+  prefer_huge_pages(t);
+  return t;
 }
 
 Tensor at_step(const Tensor& sequence, int64_t t) {
@@ -118,63 +139,58 @@ void store(const Tensor& sequence, int64_t t, const Tensor& value) {
   value.defined() ? sequence.select(2, t).copy_(value) : sequence.select(2, t).zero_();
 }
 
-// The generic counterparts of the fused kernels, for any device and dtype.
+// The counterparts of the fused kernels, for any device and dtype.
 struct GenericScan {
   Mode mode;
   bool reverse;
-  Tensor w_hh, w_hr, h, c, gates;
+  Tensor w_hh, w_hr;
+  Sequences result;
 
+  // `step` maps the time and the unknowns of the step before to those of this one.
   template <typename F>
-  void for_each_step(bool backwards, F&& f) const {
-    const auto steps = h.size(2);
+  void run(bool backwards, Sequences z, F&& step) const {
+    const auto steps = result.h.size(2);
     for (const auto i : c10::irange(steps)) {
-      f(backwards ? steps - 1 - i : i);
+      const auto t = backwards ? steps - 1 - i : i;
+      z = step(t, z);
+      store(result.h, t, z.h);
+      store(result.c, t, z.c);
+      store(result.gates, t, z.gates);
+      store(result.out, t, z.out);
     }
   }
 
-  void forward(const Tensor& bias, Tensor h_prev, Tensor carry) const {
-    if (mode == Mode::Gru) {
-      gates.chunk(4, -1)[2].zero_();
-    }
-    if (bias.defined()) {
-      gates.add_(bias.unsqueeze(1).unsqueeze(1));
-    }
-    for_each_step(reverse, [&](int64_t t) {
-      const Tensor gates_t = gates.select(2, t);
-      hidden_gates(mode, gates_t).add_(dense(h_prev, w_hh));
-      const auto y = Step{mode, {gates_t, carry}}.value();
-      h_prev = project(y.out, w_hr);
-      carry = carry_of(mode, h_prev, y.c);
-      store(h, t, h_prev);
-      store(c, t, y.c);
+  // The end of a step forwards, from the cell's results.
+  Sequences finish(const Tensor& gates, const StepOutput& y, const Sequences& u) const {
+    Sequences z = plus(from_cell(y, w_hr), u);
+    z.h = plus(z.h, dense(z.out, w_hr));
+    z.gates = gates;
+    return z;
+  }
+
+  void forward(const Tensor& from_input, const Tensor& h0, const Tensor& c0) const {
+    run(reverse, {h0, c0, {}, {}}, [&](int64_t t, const Sequences& z) {
+      const Tensor gates = from_input.select(2, t).add(gates_from_hidden(mode, dense(z.h, w_hh)));
+      return finish(gates, Step{mode, {gates, carry_of(mode, z.h, z.c)}}.value(), {});
     });
   }
 
-  void linear(
-      const Tensor& u_h,
-      const Tensor& u_c,
-      const Tensor& u_gates,
-      const StepInput& point,
-      bool transpose) const {
-    Tensor z_h, z_c, z_gates, z_carry;
-    for_each_step(reverse != transpose, [&](int64_t t) {
+  void linear(const Sequences& all_u, const StepInput& point, bool transpose) const {
+    Tensor g_carry;
+    run(reverse != transpose, {}, [&](int64_t t, const Sequences& before) {
       const Step step{mode, {at_step(point.gates, t), at_step(point.carry, t)}};
-      if (transpose) {
-        z_h = plus(at_step(u_h, t), dense_transposed(hidden_gates(mode, z_gates), w_hh));
-        z_h = plus(z_h, only_for(Mode::Gru, mode, z_carry));
-        z_c = only_for(Mode::Lstm, mode, plus(at_step(u_c, t), z_carry));
-        const auto g = step.vjp({project_transposed(z_h, w_hr), z_c});
-        z_gates = plus(at_step(u_gates, t), g.gates);
-        z_carry = g.carry;
-      } else {
-        z_gates = plus(at_step(u_gates, t), gates_from_hidden(mode, dense(z_h, w_hh)));
-        const auto dy = step.jvp({z_gates, carry_of(mode, z_h, z_c)});
-        z_h = plus(at_step(u_h, t), project(dy.out, w_hr));
-        z_c = only_for(Mode::Lstm, mode, plus(at_step(u_c, t), dy.c));
+      const Sequences u = all_u.map([&](const Tensor& x) { return at_step(x, t); });
+      if (!transpose) {
+        const Tensor gates = plus(u.gates, gates_from_hidden(mode, dense(before.h, w_hh)));
+        return finish(gates, step.jvp({gates, carry_of(mode, before.h, before.c)}), u);
       }
-      store(h, t, z_h);
-      store(c, t, z_c);
-      store(gates, t, z_gates);
+      Sequences z = plus(u, from_carry(mode, g_carry));
+      z.h = plus(z.h, dense_transposed(hidden_gates(mode, before.gates), w_hh));
+      z.out = plus(z.out, dense_transposed(z.h, w_hr));
+      const StepInput g = step.vjp(cell_part(mode, z, w_hr));
+      z.gates = plus(z.gates, g.gates);
+      g_carry = g.carry;
+      return z;
     });
   }
 };
@@ -184,7 +200,7 @@ struct GenericScan {
 
 // The Meta kernels check the arguments and allocate the results, for every device.
 
-std::tuple<Tensor, Tensor, Tensor> _rnn_scan_meta(
+std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan_meta(
     const Tensor& input,
     const Tensor& h0,
     const std::optional<Tensor>& c0,
@@ -209,10 +225,11 @@ std::tuple<Tensor, Tensor, Tensor> _rnn_scan_meta(
   return s.empty_results();
 }
 
-std::tuple<Tensor, Tensor, Tensor> _rnn_linear_scan_meta(
+std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan_meta(
     const std::optional<Tensor>& u_h,
     const std::optional<Tensor>& u_c,
     const std::optional<Tensor>& u_gates,
+    const std::optional<Tensor>& u_out,
     const Tensor& gates,
     const std::optional<Tensor>& carry,
     const Tensor& w_hh,
@@ -229,12 +246,13 @@ std::tuple<Tensor, Tensor, Tensor> _rnn_linear_scan_meta(
   s.check_sequence("u_h", or_undefined(u_h), s.h_size);
   s.check_sequence("u_c", or_undefined(u_c), s.c_size);
   s.check_sequence("u_gates", or_undefined(u_gates), s.gates_size);
+  s.check_sequence("u_out", or_undefined(u_out), s.out_size);
   s.check_sequence("gates", gates, s.gates_size);
   s.check_sequence("carry", or_undefined(carry), s.hidden);
   return s.empty_results();
 }
 
-std::tuple<Tensor, Tensor, Tensor> _rnn_scan(
+std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan(
     const Tensor& input,
     const Tensor& h0,
     const std::optional<Tensor>& c0,
@@ -248,34 +266,29 @@ std::tuple<Tensor, Tensor, Tensor> _rnn_scan(
   using namespace rnn;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   auto results = _rnn_scan_meta(input, h0, c0, w_ih, w_hh, b_ih, b_hh, w_hr, mode, reverse);
-  const auto& [h, c, gates] = results;
-  if (gates.numel() == 0) {
+  const Sequences z = as_sequences(results);
+  if (z.gates.numel() == 0) {
     return results;
   }
   const Mode cell = to_mode(mode);
-  const Tensor inputs = input.flatten(1, 2);
-  for (const auto& span : input_spans(cell, gates.size(3) / gate_count(cell))) {
-    Tensor columns = gates.flatten(1, 2).narrow_symint(2, span.column, span.size);
-    at::bmm_out(columns, inputs, w_ih.narrow_symint(1, span.row, span.size).mT());
-  }
   const Tensor bias = plus(
       gates_from_input(cell, or_undefined(b_ih)), gates_from_hidden(cell, or_undefined(b_hh)));
-  const Tensor carry0 = carry_of(cell, h0, or_undefined(c0));
-  const Tensor projection = or_undefined(w_hr);
-  if (has_fused_kernel(input)) {
+  if (use_fused_scan(input, w_hh)) {
     rnn_scan_stub(
-        kCPU, ScanBuffers{cell, reverse, w_hh, projection, h, c, gates}, packed(bias),
-        packed(dense(h0, w_hh)), packed(carry0));
+        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing), input,
+        packed(h0), packed(or_undefined(c0)), w_ih, packed(bias));
   } else {
-    GenericScan{cell, reverse, w_hh, projection, h, c, gates}.forward(bias, h0, carry0);
+    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
+        plus(gates_from_input(cell, dense(input, w_ih)), over_rows_and_steps(bias)), h0, or_undefined(c0));
   }
   return results;
 }
 
-std::tuple<Tensor, Tensor, Tensor> _rnn_linear_scan(
+std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan(
     const std::optional<Tensor>& u_h,
     const std::optional<Tensor>& u_c,
     const std::optional<Tensor>& u_gates,
+    const std::optional<Tensor>& u_out,
     const Tensor& gates,
     const std::optional<Tensor>& carry,
     const Tensor& w_hh,
@@ -285,25 +298,46 @@ std::tuple<Tensor, Tensor, Tensor> _rnn_linear_scan(
     bool transpose) {
   using namespace rnn;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  auto results =
-      _rnn_linear_scan_meta(u_h, u_c, u_gates, gates, carry, w_hh, w_hr, mode, reverse, transpose);
-  const auto& [z_h, z_c, z_gates] = results;
+  auto results = _rnn_linear_scan_meta(
+      u_h, u_c, u_gates, u_out, gates, carry, w_hh, w_hr, mode, reverse, transpose);
   if (gates.numel() == 0) {
     return results;
   }
+  const Sequences z = as_sequences(results);
+  const Sequences u = Unknowns<std::optional<Tensor>>{u_h, u_c, u_gates, u_out}.map(
+      [](const auto& t) { return t && t->defined() && t->numel() > 0 ? *t : Tensor(); });
   const Mode cell = to_mode(mode);
-  const Tensor projection = or_undefined(w_hr);
-  if (has_fused_kernel(gates)) {
+  if (use_fused_scan(gates, w_hh)) {
     rnn_linear_scan_stub(
-        kCPU, ScanBuffers{cell, reverse, w_hh, projection, z_h, z_c, z_gates},
-        packed(or_undefined(u_h)), packed(or_undefined(u_c)), packed(or_undefined(u_gates)),
-        packed(gates), packed(or_undefined(carry)), transpose);
+        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing),
+        u.map(packed), packed(gates), packed(or_undefined(carry)), transpose);
   } else {
-    GenericScan{cell, reverse, w_hh, projection, z_h, z_c, z_gates}.linear(
-        or_undefined(u_h), or_undefined(u_c), or_undefined(u_gates), {gates, or_undefined(carry)},
-        transpose);
+    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.linear(u, {gates, or_undefined(carry)}, transpose);
   }
   return results;
+}
+
+Tensor _rnn_weight_grad_meta(const Tensor& grad, const Tensor& input) {
+  TORCH_CHECK(
+      grad.dim() == 3 && input.dim() == 3 && grad.sym_sizes().slice(0, 2) == input.sym_sizes().slice(0, 2),
+      "_rnn_weight_grad: expected 3-D tensors that agree in two dimensions, but got ",
+      grad.sym_sizes(), " and ", input.sym_sizes());
+  TORCH_CHECK(
+      grad.dtype() == input.dtype() && grad.device() == input.device() &&
+          grad.layout() == kStrided && input.layout() == kStrided,
+      "_rnn_weight_grad: expected strided tensors of one dtype on one device");
+  return at::empty_symint({grad.sym_size(0), grad.sym_size(2), input.sym_size(2)}, grad.options());
+}
+
+Tensor _rnn_weight_grad(const Tensor& grad, const Tensor& input) {
+  Tensor result = _rnn_weight_grad_meta(grad, input);
+  // The kernel does not cut up R, so it wants a sample's input to stay in cache.
+  const bool fits = grad.size(1) > 0 && grad.size(1) * input.size(2) * input.element_size() <= 1 << 19;
+  if (result.numel() > 0 && rnn::has_kernels(grad) && fits) {
+    rnn_weight_grad_stub(kCPU, rnn::for_writing(result), grad, input);
+    return result;
+  }
+  return at::bmm_out(result, grad.mT(), input);
 }
 
 } // namespace at::native

@@ -12,18 +12,16 @@
 namespace at::native::rnn {
 
 Sequences scan(const ScanInputs& x, Mode mode, bool reverse) {
-  auto [h, c, gates] = at::_rnn_scan(
+  return as_sequences(at::_rnn_scan(
       x.input, x.h0, or_nullopt(x.c0), x.w.w_ih, x.w.w_hh, or_nullopt(x.w.b_ih),
-      or_nullopt(x.w.b_hh), or_nullopt(x.w.w_hr), static_cast<int64_t>(mode), reverse);
-  return {std::move(h), std::move(c), std::move(gates)};
+      or_nullopt(x.w.b_hh), or_nullopt(x.w.w_hr), static_cast<int64_t>(mode), reverse));
 }
 
 Sequences LinearScan::solve(const Sequences& u, bool transpose) const {
-  auto [h, c, gates] = at::_rnn_linear_scan(
-      or_nullopt(u.h), or_nullopt(u.c), or_nullopt(u.gates), cells.x.gates,
+  return as_sequences(at::_rnn_linear_scan(
+      or_nullopt(u.h), or_nullopt(u.c), or_nullopt(u.gates), or_nullopt(u.out), cells.x.gates,
       or_nullopt(cells.x.carry), w_hh, or_nullopt(w_hr), static_cast<int64_t>(cells.mode),
-      time.reverse, transpose);
-  return {std::move(h), std::move(c), std::move(gates)};
+      time.reverse, transpose));
 }
 
 // With z = F(z, x), the multipliers m = (I - L^T)^-1 grad give the gradient (dF/dx)^T m.
@@ -39,7 +37,7 @@ ScanInputs scan_backward(
     Mode mode,
     bool reverse,
     std::array<bool, 8> wanted) {
-  if (!grad.h.defined() && !grad.c.defined() && !grad.gates.defined()) {
+  if (!any_defined(grad)) {
     return {};
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -93,16 +91,16 @@ ScanInputs scan_backward(
     }
   }
   if (want_w_hr) {
-    result.w.w_hr = dense_weight_grad(m.h, system.cells.value().out);
+    result.w.w_hr = dense_weight_grad(m.h, conjugate(z.out));
   }
   if (want_h0) {
     result.h0 = dense_transposed(hidden_gates(mode, time.first(m.gates)), system.w_hh);
   }
   if (mode == Mode::Gru ? want_h0 : want_c0) {
     const Step first{mode, {time.first(system.cells.x.gates), time.first(system.cells.x.carry)}};
-    const Tensor g_out = project_transposed(time.first(m.h), system.w_hr);
+    const Sequences m_first = m.map([&](const Tensor& t) { return time.first(t); });
     Tensor& initial = mode == Mode::Gru ? result.h0 : result.c0;
-    initial = plus(initial, first.vjp({g_out, only_for(Mode::Lstm, mode, time.first(m.c))}).carry);
+    initial = plus(initial, first.vjp(cell_part(mode, m_first, system.w_hr)).carry);
   }
   return result;
 }

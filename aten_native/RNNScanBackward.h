@@ -6,10 +6,9 @@
 
 namespace at::native::rnn {
 
-// The unknowns of NOTE [ RNN scan operators ], or their tangents or gradients.
-struct Sequences {
-  Tensor h, c, gates;
-};
+inline bool any_defined(const Sequences& z) {
+  return z.h.defined() || z.c.defined() || z.gates.defined() || z.out.defined();
+}
 
 struct Weights {
   Tensor w_ih, w_hh, b_ih, b_hh, w_hr;

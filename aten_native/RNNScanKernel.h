@@ -4,42 +4,42 @@
 #include <ATen/native/DispatchStub.h>
 #include <ATen/native/RNNCells.h>
 
-// The time loops behind _rnn_scan and _rnn_linear_scan; see NOTE [ RNN scan operators ].
-// Every tensor but the weights is contiguous, and absent ones are undefined.
+// The CPU kernels of the operators in NOTE [ RNN scan operators ]. Weights and `input` have any
+// strides, all other tensors are contiguous, and absent ones are undefined.
 
 namespace at::native {
 namespace rnn {
 
-struct ScanBuffers {
+struct Recurrence {
   Mode mode;
   bool reverse;
-  const TensorBase& w_hh;
-  const TensorBase& w_hr;
-  // The results.
-  const TensorBase& h;
-  const TensorBase& c;
-  const TensorBase& gates;
+  TensorBase w_hh, w_hr;
 };
 
 } // namespace rnn
 
-// On entry `out.gates` holds the input's product with w_ih; a GRU's n_h, which has none, is unset.
-// `bias` is [G, gates * H], `first_product` is h0's product with w_hh, `carry0` the first carry.
+// `bias` is both biases in the order of the gates.
 using rnn_scan_fn = void (*)(
-    const rnn::ScanBuffers& out,
-    const TensorBase& bias,
-    const TensorBase& first_product,
-    const TensorBase& carry0);
+    const rnn::Recurrence& recurrence,
+    const rnn::Unknowns<TensorBase>& z,
+    const TensorBase& input,
+    const TensorBase& h0,
+    const TensorBase& c0,
+    const TensorBase& w_ih,
+    const TensorBase& bias);
 DECLARE_DISPATCH(rnn_scan_fn, rnn_scan_stub)
 
 using rnn_linear_scan_fn = void (*)(
-    const rnn::ScanBuffers& out,
-    const TensorBase& u_h,
-    const TensorBase& u_c,
-    const TensorBase& u_gates,
+    const rnn::Recurrence& recurrence,
+    const rnn::Unknowns<TensorBase>& z,
+    const rnn::Unknowns<TensorBase>& u,
     const TensorBase& gates,
     const TensorBase& carry,
     bool transpose);
 DECLARE_DISPATCH(rnn_linear_scan_fn, rnn_linear_scan_stub)
+
+// Both arguments have any strides.
+using rnn_weight_grad_fn = void (*)(const TensorBase& result, const TensorBase& grad, const TensorBase& input);
+DECLARE_DISPATCH(rnn_weight_grad_fn, rnn_weight_grad_stub)
 
 } // namespace at::native

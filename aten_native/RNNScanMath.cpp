@@ -6,6 +6,7 @@
 #ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
 #else
+#include <ATen/ops/_rnn_weight_grad.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/rsub.h>
 #include <ATen/ops/threshold_backward.h>
@@ -123,11 +124,11 @@ StepOutput Step::jvp_slope(const StepInput& v, const StepInput& dx) const {
   });
 }
 
-StepInput Step::vjp_slope(const StepOutput& g, const StepInput& dx, const Tensor& dg_out) const {
+StepInput Step::vjp_slope(const StepOutput& g, const StepInput& dx) const {
   return dispatch_cell(mode, [&](auto cell) {
     using Cell = decltype(cell);
     const auto point = split_gates<Cell>(x);
-    const CellOutput<Dual<Term>> moving_g{{{g.out}, {dg_out}}, {{g.c}, {}}};
+    const CellOutput<Dual<Term>> moving_g{{{g.out}, {}}, {{g.c}, {}}};
     return join_gates(
         Cell::vjp(moving(point, split_gates<Cell>(dx)), moving_g), point.gates[0].t,
         [](const Dual<Term>& v) { return v.slope.t; });
@@ -209,7 +210,7 @@ Tensor dense_transposed(const Tensor& g, const Tensor& w) {
 }
 
 Tensor dense_weight_grad(const Tensor& g, const Tensor& x) {
-  return g.defined() && x.defined() ? as_matrices(g).mT().bmm(as_matrices(x)) : Tensor();
+  return g.defined() && x.defined() ? at::_rnn_weight_grad(as_matrices(g), as_matrices(x)) : Tensor();
 }
 
 } // namespace at::native::rnn

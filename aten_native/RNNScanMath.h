@@ -12,6 +12,12 @@
 
 namespace at::native::rnn {
 
+using Sequences = Unknowns<Tensor>;
+
+inline Sequences as_sequences(const std::tuple<Tensor, Tensor, Tensor, Tensor>& z) {
+  return std::apply([](const auto&... t) { return Sequences{t...}; }, z);
+}
+
 // The two ends of a cell. The gates are joined along the last dimension.
 struct StepInput {
   Tensor gates;
@@ -29,8 +35,8 @@ struct TORCH_API Step {
   StepInput vjp(const StepOutput& g) const;
   // The rate of change of jvp(v) as x moves along dx.
   StepOutput jvp_slope(const StepInput& v, const StepInput& dx) const;
-  // The rate of change of vjp(g) as x moves along dx and g.out along dg_out.
-  StepInput vjp_slope(const StepOutput& g, const StepInput& dx, const Tensor& dg_out) const;
+  // The rate of change of vjp(g) as x moves along dx.
+  StepInput vjp_slope(const StepOutput& g, const StepInput& dx) const;
 };
 
 // The time axis of [G, N, T, F] tensors, in the order in which a scan visits it.
@@ -66,6 +72,14 @@ TORCH_API Tensor gates_from_hidden(Mode mode, const Tensor& x);
 TORCH_API Tensor hidden_gates(Mode mode, const Tensor& gates);
 
 TORCH_API Tensor plus(const Tensor& a, const Tensor& b);
+inline Sequences plus(const Sequences& a, const Sequences& b) {
+  return {plus(a.h, b.h), plus(a.c, b.c), plus(a.gates, b.gates), plus(a.out, b.out)};
+}
+
+inline Tensor over_rows_and_steps(const Tensor& bias) {
+  return bias.defined() ? bias.unsqueeze(1).unsqueeze(1) : bias;
+}
+
 // x [G, ..., in] times the transpose of w [G, out, in].
 TORCH_API Tensor dense(const Tensor& x, const Tensor& w);
 // g [G, ..., out] times w [G, out, in].
@@ -74,21 +88,20 @@ TORCH_API Tensor dense_transposed(const Tensor& g, const Tensor& w);
 // vmap a per-sample gradient costs no more arithmetic than the summed one.
 TORCH_API Tensor dense_weight_grad(const Tensor& g, const Tensor& x);
 
-// An LSTM's projection and its transpose: the identity where w_hr is absent.
-inline Tensor project(const Tensor& x, const Tensor& w_hr) {
-  return w_hr.defined() ? dense(x, w_hr) : x;
+// A cell's results among the unknowns, and back. Without a projection its output is h itself.
+inline Sequences from_cell(const StepOutput& y, const Tensor& w_hr) {
+  return w_hr.defined() ? Sequences{{}, y.c, {}, y.out} : Sequences{y.out, y.c, {}, {}};
 }
-inline Tensor project_transposed(const Tensor& g, const Tensor& w_hr) {
-  return w_hr.defined() ? dense_transposed(g, w_hr) : g;
+inline StepOutput cell_part(Mode mode, const Sequences& z, const Tensor& w_hr) {
+  return {w_hr.defined() ? z.out : z.h, mode == Mode::Lstm ? z.c : Tensor()};
 }
 
-// Which of the two states a cell carries; see NOTE [ Recurrent cells ].
+// Likewise the state that a cell carries; see NOTE [ Recurrent cells ].
+inline Sequences from_carry(Mode mode, const Tensor& carry) {
+  return mode == Mode::Gru ? Sequences{carry, {}, {}, {}} : Sequences{{}, carry, {}, {}};
+}
 inline Tensor carry_of(Mode mode, const Tensor& h, const Tensor& c) {
   return mode == Mode::Gru ? h : mode == Mode::Lstm ? c : Tensor();
-}
-
-inline Tensor only_for(Mode wanted, Mode mode, const Tensor& x) {
-  return mode == wanted ? x : Tensor();
 }
 
 inline Tensor or_undefined(const std::optional<Tensor>& x) {

@@ -8,22 +8,13 @@ using namespace at::native::rnn;
 
 namespace {
 
-std::tuple<Tensor, Tensor, Tensor> as_tuple(Sequences z) {
-  return {std::move(z.h), std::move(z.c), std::move(z.gates)};
+std::tuple<Tensor, Tensor, Tensor, Tensor> as_tuple(Sequences z) {
+  return {std::move(z.h), std::move(z.c), std::move(z.gates), std::move(z.out)};
 }
 
 // What the cells receive when a linear scan's solution is z.
 StepInput cell_arguments(const LinearScan& system, const Sequences& z) {
   return {z.gates, system.time.previous(carry_of(system.cells.mode, z.h, z.c))};
-}
-
-// The cotangents of the cells' results when a transposed scan's solution is m.
-StepOutput cell_cotangents(const LinearScan& system, const Sequences& m) {
-  return {project_transposed(m.h, system.w_hr), only_for(Mode::Lstm, system.cells.mode, m.c)};
-}
-
-Tensor over_rows_and_steps(const Tensor& bias) {
-  return bias.defined() ? bias.unsqueeze(1).unsqueeze(1) : bias;
 }
 
 } // namespace
@@ -46,7 +37,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_s
 }
 
 // z = F(z, x), so (I - L) dz = (dF/dx) dx.
-std::tuple<Tensor, Tensor, Tensor> rnn_scan_jvp(
+std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_scan_jvp(
     const ScanInputs& tangent,
     const Tensor& input,
     const Tensor& h0,
@@ -61,7 +52,7 @@ std::tuple<Tensor, Tensor, Tensor> rnn_scan_jvp(
   const Mode cell = to_mode(mode);
   const Timeline time{input.sym_size(2), reverse};
   const Tensor h_prev = time.previous(z.h, h0);
-  const Tensor carry = cell == Mode::Lstm ? time.previous(z.c, c0) : only_for(Mode::Gru, cell, h_prev);
+  const Tensor carry = cell == Mode::Lstm ? time.previous(z.c, c0) : carry_of(cell, h_prev, {});
   const LinearScan system{{cell, {z.gates, carry}}, w_hh, w_hr, time};
   const Weights& dw = tangent.w;
 
@@ -70,22 +61,19 @@ std::tuple<Tensor, Tensor, Tensor> rnn_scan_jvp(
   const Tensor from_hidden = plus(
       plus(dense(h_prev, dw.w_hh), over_rows_and_steps(dw.b_hh)),
       time.impulse(dense(tangent.h0, w_hh)));
-  const StepOutput from_carry = Step{cell, {time.first(z.gates), time.first(carry)}}.jvp(
-      {Tensor(), carry_of(cell, tangent.h0, tangent.c0)});
+  const Step first{cell, {time.first(z.gates), time.first(carry)}};
+  const StepOutput from_start = first.jvp({Tensor(), carry_of(cell, tangent.h0, tangent.c0)});
 
-  Sequences u{
-      time.impulse(project(from_carry.out, w_hr)), time.impulse(from_carry.c),
-      plus(gates_from_input(cell, from_input), gates_from_hidden(cell, from_hidden))};
-  if (dw.w_hr.defined()) {
-    u.h = plus(u.h, dense(system.cells.value().out, dw.w_hr));
-  }
+  Sequences u = from_cell({time.impulse(from_start.out), time.impulse(from_start.c)}, w_hr);
+  u.gates = plus(gates_from_input(cell, from_input), gates_from_hidden(cell, from_hidden));
+  u.h = plus(u.h, dense(z.out, dw.w_hr));
   return as_tuple(system.solve(u, /*transpose=*/false));
 }
 
 // One more solve, in the other orientation, gives the gradient of u. Of the two solutions call the
 // untransposed one v and the transposed one m: the other gradients are those of m^T L v. In the
 // cells' point that is a Hessian applied to v, and so the slope of their vjp along v.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_backward(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_backward(
     const Sequences& grad,
     const Tensor& gates,
     const std::optional<Tensor>& carry,
@@ -95,12 +83,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_linear_sc
     int64_t mode,
     bool reverse,
     bool transpose,
-    std::array<bool, 7> wanted) {
-  if (!grad.h.defined() && !grad.c.defined() && !grad.gates.defined()) {
+    std::array<bool, 8> wanted) {
+  if (!any_defined(grad)) {
     return {};
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto [want_h, want_c, want_u_gates, want_gates, want_carry, want_w_hh, want_w_hr] = wanted;
+  const auto [want_h, want_c, want_u_gates, want_out, want_gates, want_carry, want_w_hh, want_w_hr] = wanted;
   const Mode cell = to_mode(mode);
   // See NOTE [ Complex RNN gradients ]
   const LinearScan system{
@@ -108,29 +96,30 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_linear_sc
       conjugate(w_hh),
       conjugate(or_undefined(w_hr)),
       {gates.sym_size(2), reverse}};
-  const Sequences saved{conjugate(z.h), conjugate(z.c), conjugate(z.gates)};
+  const Sequences saved = z.map(conjugate);
   const Sequences grad_u = system.solve(grad, !transpose);
   const Sequences& v = transpose ? grad_u : saved;
   const Sequences& m = transpose ? saved : grad_u;
 
   StepInput grad_point;
   if (want_gates || want_carry) {
-    grad_point = system.cells.vjp_slope(cell_cotangents(system, m), cell_arguments(system, v), {});
+    grad_point = system.cells.vjp_slope(cell_part(cell, m, system.w_hr), cell_arguments(system, v));
   }
   return {
       want_h ? grad_u.h : Tensor(),
       want_c ? grad_u.c : Tensor(),
       want_u_gates ? grad_u.gates : Tensor(),
+      want_out ? grad_u.out : Tensor(),
       grad_point.gates,
       grad_point.carry,
       want_w_hh ? dense_weight_grad(hidden_gates(cell, m.gates), system.time.previous(v.h))
                 : Tensor(),
-      want_w_hr ? dense_weight_grad(m.h, system.cells.jvp(cell_arguments(system, v)).out)
+      want_w_hr ? dense_weight_grad(m.h, v.out)
                 : Tensor()};
 }
 
 // (I - L) z = u, so (I - L) dz = du + dL z, and likewise for the transpose.
-std::tuple<Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
+std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
     const Sequences& du,
     const StepInput& dpoint,
     const Tensor& dw_hh,
@@ -147,27 +136,18 @@ std::tuple<Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
   const LinearScan system{{cell, point}, w_hh, w_hr, {point.gates.sym_size(2), reverse}};
   Sequences dl_z;
   if (transpose) {
-    const StepInput slope =
-        system.cells.vjp_slope(cell_cotangents(system, z), dpoint, dense_transposed(z.h, dw_hr));
-    const Tensor to_h = plus(
-        dense_transposed(hidden_gates(cell, z.gates), dw_hh),
-        only_for(Mode::Gru, cell, slope.carry));
-    const Timeline backwards = system.time.flipped();
-    dl_z = {
-        backwards.previous(to_h), backwards.previous(only_for(Mode::Lstm, cell, slope.carry)),
-        slope.gates};
+    const StepInput slope = system.cells.vjp_slope(cell_part(cell, z, w_hr), dpoint);
+    dl_z = from_carry(cell, slope.carry);
+    dl_z.h = plus(dl_z.h, dense_transposed(hidden_gates(cell, z.gates), dw_hh));
+    dl_z = dl_z.map([&](const Tensor& t) { return system.time.flipped().previous(t); });
+    dl_z.gates = slope.gates;
+    dl_z.out = dense_transposed(z.h, dw_hr);
   } else {
-    const StepInput v = cell_arguments(system, z);
-    const StepOutput slope = system.cells.jvp_slope(v, dpoint);
-    dl_z = {
-        project(slope.out, w_hr), slope.c,
-        gates_from_hidden(cell, dense(system.time.previous(z.h), dw_hh))};
-    if (dw_hr.defined()) {
-      dl_z.h = plus(dl_z.h, dense(system.cells.jvp(v).out, dw_hr));
-    }
+    dl_z = from_cell(system.cells.jvp_slope(cell_arguments(system, z), dpoint), w_hr);
+    dl_z.h = plus(dl_z.h, dense(z.out, dw_hr));
+    dl_z.gates = gates_from_hidden(cell, dense(system.time.previous(z.h), dw_hh));
   }
-  return as_tuple(
-      system.solve({plus(du.h, dl_z.h), plus(du.c, dl_z.c), plus(du.gates, dl_z.gates)}, transpose));
+  return as_tuple(system.solve(plus(du, dl_z), transpose));
 }
 
 } // namespace torch::autograd::generated::details

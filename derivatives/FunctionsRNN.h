@@ -22,7 +22,7 @@ rnn_scan_backward(
     bool reverse,
     std::array<bool, 8> wanted);
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> rnn_scan_jvp(
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rnn_scan_jvp(
     const at::native::rnn::ScanInputs& tangent,
     const at::Tensor& input,
     const at::Tensor& h0,
@@ -34,7 +34,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> rnn_scan_jvp(
     int64_t mode,
     bool reverse);
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
 rnn_linear_scan_backward(
     const at::native::rnn::Sequences& grad,
     const at::Tensor& gates,
@@ -45,9 +45,9 @@ rnn_linear_scan_backward(
     int64_t mode,
     bool reverse,
     bool transpose,
-    std::array<bool, 7> wanted);
+    std::array<bool, 8> wanted);
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> rnn_linear_scan_jvp(
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rnn_linear_scan_jvp(
     const at::native::rnn::Sequences& du,
     const at::native::rnn::StepInput& dpoint,
     const at::Tensor& dw_hh,

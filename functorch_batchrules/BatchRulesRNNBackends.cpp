@@ -50,7 +50,7 @@ Gradients backpropagate(const Layers& layers, const LayerData& x, const LayerDat
         tape.pop_back();
         const Weights& w = record.x.w;
         const ScanInputs g = scan_backward(
-            {plus(grad_outputs[i], at_end(grad_h[index])), at_end(grad_c[index]), {}}, record.x,
+            {plus(grad_outputs[i], at_end(grad_h[index])), at_end(grad_c[index]), {}, {}}, record.x,
             record.z, layers.mode, reverse,
             {true, true, x.c.defined(), true, true, w.b_ih.defined(), w.b_hh.defined(),
              w.w_hr.defined()});

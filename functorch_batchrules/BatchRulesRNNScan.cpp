@@ -7,7 +7,7 @@ namespace {
 
 using BatchDim = std::optional<int64_t>;
 using OptionalTensor = std::optional<Tensor>;
-using ScanResult = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
+using ScanResult = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
 
 struct Operand {
   OptionalTensor tensor;
@@ -46,15 +46,15 @@ class Fold {
     return dim_ == 0 ? rows(t, bdim) : t;
   }
 
-  ScanResult unfold(const std::tuple<Tensor, Tensor, Tensor>& results) const {
+  ScanResult unfold(const std::tuple<Tensor, Tensor, Tensor, Tensor>& results) const {
     const auto split = [&](const Tensor& t) {
       auto sizes = t.sym_sizes().vec();
       sizes[dim_] = inner_size_;
       sizes.insert(sizes.begin() + dim_, batch_size_);
       return t.view_symint(sizes);
     };
-    const auto& [h, c, gates] = results;
-    return {split(h), dim_, split(c), dim_, split(gates), dim_};
+    const auto& [h, c, gates, out] = results;
+    return {split(h), dim_, split(c), dim_, split(gates), dim_, split(out), dim_};
   }
 
  private:
@@ -105,6 +105,8 @@ ScanResult rnn_linear_scan_batch_rule(
     BatchDim u_c_bdim,
     const OptionalTensor& u_gates,
     BatchDim u_gates_bdim,
+    const OptionalTensor& u_out,
+    BatchDim u_out_bdim,
     const Tensor& gates,
     BatchDim gates_bdim,
     const OptionalTensor& carry,
@@ -117,12 +119,29 @@ ScanResult rnn_linear_scan_batch_rule(
     bool reverse,
     bool transpose) {
   const Fold fold(
-      {{gates, gates_bdim}, {carry, carry_bdim}, {u_h, u_h_bdim}, {u_c, u_c_bdim}, {u_gates, u_gates_bdim}},
+      {{gates, gates_bdim}, {carry, carry_bdim}, {u_h, u_h_bdim}, {u_c, u_c_bdim}, {u_gates, u_gates_bdim}, {u_out, u_out_bdim}},
       {{w_hh, w_hh_bdim}, {w_hr, w_hr_bdim}});
   return fold.unfold(at::_rnn_linear_scan(
-      fold.rows(u_h, u_h_bdim), fold.rows(u_c, u_c_bdim), fold.rows(u_gates, u_gates_bdim),
+      fold.rows(u_h, u_h_bdim), fold.rows(u_c, u_c_bdim), fold.rows(u_gates, u_gates_bdim), fold.rows(u_out, u_out_bdim),
       fold.rows(gates, gates_bdim), fold.rows(carry, carry_bdim), fold.weight(w_hh, w_hh_bdim),
       fold.weight(w_hr, w_hr_bdim), mode, reverse, transpose));
+}
+
+std::tuple<Tensor, BatchDim> rnn_weight_grad_batch_rule(
+    const Tensor& grad,
+    BatchDim grad_bdim,
+    const Tensor& input,
+    BatchDim input_bdim) {
+  TORCH_CHECK(
+      rankWithoutBatchDim(grad, grad_bdim) == 3 && rankWithoutBatchDim(input, input_bdim) == 3,
+      "_rnn_weight_grad: expected 3-D tensors");
+  const auto samples = grad_bdim ? grad.sym_size(*grad_bdim) : input.sym_size(*input_bdim);
+  const auto batched = [&](const Tensor& t, BatchDim bdim) {
+    return ensure_has_bdim(moveBatchDimToFront(t, bdim), bdim.has_value(), samples);
+  };
+  const auto g = batched(grad, grad_bdim);
+  const auto result = at::_rnn_weight_grad(g.flatten(0, 1), batched(input, input_bdim).flatten(0, 1));
+  return {result.view_symint({samples, g.sym_size(1), result.sym_size(1), result.sym_size(2)}), 0};
 }
 
 } // namespace
@@ -130,6 +149,7 @@ ScanResult rnn_linear_scan_batch_rule(
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(_rnn_scan, rnn_scan_batch_rule);
   VMAP_SUPPORT(_rnn_linear_scan, rnn_linear_scan_batch_rule);
+  VMAP_SUPPORT(_rnn_weight_grad, rnn_weight_grad_batch_rule);
 }
 
 } // namespace at::functorch

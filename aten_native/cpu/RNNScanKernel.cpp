@@ -20,11 +20,14 @@ namespace {
 constexpr int64_t kBlockRows = 48;
 // The fewest gates that are worth a thread.
 constexpr int64_t kGrain = 4096;
+// The smallest hidden size at which prefetching pays.
+constexpr int64_t kPrefetchFrom = 64;
 
 // A contiguous tensor, seen as rows of its last dimension. An undefined one has null rows.
 template <typename T>
 class Rows {
  public:
+  Rows() = default;
   explicit Rows(const TensorBase& t) {
     if (t.defined() && t.numel() > 0) {
       if constexpr (std::is_const_v<T>) {
@@ -38,6 +41,9 @@ class Rows {
   T* operator[](int64_t row) const {
     return data_ + row * size_;
   }
+  void expect(int64_t row, Upcoming& upcoming) const {
+    upcoming.add((*this)[row], size_ * sizeof(T));
+  }
 
  private:
   T* data_ = nullptr;
@@ -47,9 +53,11 @@ class Rows {
 // One buffer of a block. It starts as zeros.
 template <typename T>
 struct Scratch {
-  // The extra panel keeps rows of a power-of-two length out of each other's cache sets.
+  // An odd number of cache lines per row keeps the rows out of each other's cache sets.
+  static constexpr int64_t kLine = 64 / sizeof(T);
+
   Scratch(int64_t rows, int64_t size)
-      : stride(PackedMatrix<T>::padded(size) + PackedMatrix<T>::kPanel), data(rows * stride) {}
+      : stride((divup(size, kLine) | 1) * kLine), data(rows * stride) {}
   T* operator[](int64_t row) {
     return data.data() + row * stride;
   }
@@ -97,68 +105,89 @@ class Scan {
   using Output = CellOutput<Lanes<T>>;
 
  public:
-  // The right-hand side of a linear scan, and the point at which the cells are linearised.
-  struct Linearisation {
-    Rows<const T> u_h, u_c, u_gates, gates, carry;
-  };
+  using Given = Rows<const T>;
 
-  Scan(const ScanBuffers& out, bool transpose)
-      : groups_(out.h.size(0)),
-        rows_(out.h.size(1)),
-        steps_(out.h.size(2)),
-        hidden_(out.gates.size(3) / kGates),
-        h_size_(out.h.size(3)),
-        backwards_(out.reverse != transpose),
-        projected_(out.w_hr.defined()),
-        h_(out.h),
-        c_(out.c),
-        gates_(out.gates),
-        w_hh_(steps_ > 1 ? PackedMatrix<T>(out.w_hh, !transpose) : PackedMatrix<T>()),
-        w_hr_(projected_ ? PackedMatrix<T>(out.w_hr, !transpose) : PackedMatrix<T>()) {}
+  Scan(const Recurrence& recurrence, const Unknowns<TensorBase>& z, bool transpose, bool from_zero)
+      : groups_(z.h.size(0)),
+        rows_(z.h.size(1)),
+        steps_(z.h.size(2)),
+        hidden_(z.gates.size(3) / kGates),
+        h_size_(z.h.size(3)),
+        backwards_(recurrence.reverse != transpose),
+        projected_(recurrence.w_hr.defined()),
+        from_zero_(from_zero),
+        z_(z.map([](const TensorBase& t) { return Rows<T>(t); })),
+        w_hh_(steps_ > 1 || !from_zero ? PackedMatrix<T>(recurrence.w_hh, !transpose) : PackedMatrix<T>()),
+        w_hr_(projected_ ? PackedMatrix<T>(recurrence.w_hr, !transpose) : PackedMatrix<T>()) {}
 
-  void forward(Rows<const T> bias, Rows<const T> first_product, Rows<const T> carry0) const {
+  void forward(const TensorBase& input, Given h0, Given c0, const TensorBase& w_ih, Given bias) const {
+    const PackedMatrix<T> packed_w_ih(w_ih, /*transpose=*/true);
+    const int64_t features = input.size(3);
     for_each_block([&](Block& b) {
       for (int64_t r = 0; r < b.rows; ++r) {
-        std::copy_n(first_product[b.first + r], Cell::kWeightGates * hidden_, b.gates[r]);
-        if constexpr (kLstm || kGru) {
-          std::copy_n(carry0[b.first + r], hidden_, kLstm ? b.carry[r] : b.h[r]);
-        }
+        std::copy_n(h0[b.first + r], h_size_, b.h[r]);
+        std::copy_n(c0[b.first + r], kLstm ? hidden_ : 0, b.carry[r]);
       }
+      // The input does not wait for the state, so a block of few rows projects several steps at once.
+      const int64_t ahead = std::min(steps_, kBlockRows / b.rows);
+      Scratch<T> x(ahead * b.rows, features);
+      Scratch<T> projected(ahead * b.rows, Cell::kWeightGates * hidden_);
+      const auto project_from = [&](int64_t step) {
+        const int64_t count = std::min(ahead, steps_ - step) * b.rows;
+        const T* group = input.const_data_ptr<T>() + b.group * input.stride(0);
+        const int64_t row_stride = input.stride(1);
+        const Strided<const T> by_time{group + b.first % rows_ * row_stride, input.stride(2), input.stride(3)};
+        for (int64_t i = 0; i < count; ++i) {
+          auto row = by_time.at(time(step + i / b.rows), 0);
+          row.data += i % b.rows * row_stride;
+          gather_row(row, features, x[i]);
+        }
+        packed_w_ih.multiply(b.group, count, {x[0], x.stride, 1}, projected[0], projected.stride);
+      };
+
       const T* bias_row = bias[b.group];
-      sweep_forward(b, Rows<const T>(TensorBase()), [&](int64_t r, int64_t at, auto columns) {
-        Input x;
-        c10::ForcedUnroll<kGates>{}([&](auto k) {
-          x.gates[k] = columns.load(bias_row, k * hidden_);
-          if (!(kGru && k == 2)) {
-            x.gates[k] = x.gates[k] + columns.load(gates_[at], k * hidden_);
-          }
+      for (int64_t step = 0; step < steps_; ++step) {
+        if (step % ahead == 0) {
+          project_from(step);
+        }
+        expect(b, step);
+        const int64_t first_row = step % ahead * b.rows;
+        step_forward(b, step, Given(), [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+          Input in = load_input(columns, bias_row, nullptr);
+          c10::ForcedUnroll<Cell::kWeightGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE {
+            auto& gate = in.gates[kGru && k == 2 ? 3 : k];
+            gate = gate + columns.load(projected[first_row + r], k * hidden_);
+          });
+          complete_input(b, r, at, columns, in);
+          return Cell::forward(in);
         });
-        complete_input(b, r, at, columns, x);
-        return Cell::forward(x);
-      });
+      }
     });
   }
 
-  void tangent(const Linearisation& p) const {
+  void tangent(const Unknowns<Given>& u, Given gates, Given carry) const {
     for_each_block([&](Block& b) {
-      sweep_forward(b, p.u_h, [&](int64_t r, int64_t at, auto columns) {
-        Input dx = load_input(columns, p.u_gates[at], nullptr);
-        complete_input(b, r, at, columns, dx);
-        Output dy = cell_jvp<Cell>(load_input(columns, p.gates[at], p.carry[at]), dx);
-        dy.c = dy.c + columns.load(p.u_c[at]);
-        return dy;
-      });
+      for (int64_t step = 0; step < steps_; ++step) {
+        expect(b, step, u.h, u.gates, gates, carry);
+        step_forward(b, step, u.h, [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+          Input dx = load_input(columns, u.gates[at], nullptr);
+          complete_input(b, r, at, columns, dx);
+          const Output dy = cell_jvp<Cell>(load_input(columns, gates[at], carry[at]), dx);
+          return Output{dy.out + columns.load(u.out[at]), dy.c + columns.load(u.c[at])};
+        });
+      }
     });
   }
 
-  void adjoint(const Linearisation& p) const {
+  void adjoint(const Unknowns<Given>& u, Given gates, Given carry) const {
     for_each_block([&](Block& b) {
       for (int64_t step = 0; step < steps_; ++step) {
         if (step > 0) {
+          expect(b, step, u.h, u.gates, gates, carry);
           multiply(w_hh_, b, b.gates, b.h);
         }
         for (int64_t r = 0; r < b.rows; ++r) {
-          finish_h(b, r, position(b, r, step), p.u_h, kGru ? b.carry[r] : nullptr);
+          finish_h(b, r, position(b, r, step), u.h, kGru ? b.carry[r] : nullptr);
         }
         if (projected_) {
           multiply(w_hr_, b, b.h, b.out);
@@ -166,16 +195,16 @@ class Scan {
         for (int64_t r = 0; r < b.rows; ++r) {
           const int64_t at = position(b, r, step);
           const T* g_out = projected_ ? b.out[r] : b.h[r];
-          for_columns<T>(hidden_, [&](auto columns) {
+          for_columns<T>(hidden_, [&](auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
             Output g{columns.load(g_out), {}};
             if constexpr (kLstm) {
-              g.c = columns.load(p.u_c[at]) + columns.load(b.carry[r]);
-              columns.store(g.c, c_[at]);
+              g = {g.out + columns.load(u.out[at]), columns.load(u.c[at]) + columns.load(b.carry[r])};
+              store_lstm_output(columns, g, at);
             }
-            const Input dx = Cell::vjp(load_input(columns, p.gates[at], p.carry[at]), g);
-            c10::ForcedUnroll<kGates>{}([&](auto k) {
-              const auto gate = dx.gates[k] + columns.load(p.u_gates[at], k * hidden_);
-              columns.store(gate, gates_[at], k * hidden_);
+            const Input dx = Cell::vjp(load_input(columns, gates[at], carry[at]), g);
+            c10::ForcedUnroll<kGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE {
+              const auto gate = dx.gates[k] + columns.load(u.gates[at], k * hidden_);
+              columns.store(gate, z_.gates[at], k * hidden_);
               columns.store(gate, b.gates[r], k * hidden_);
             });
             columns.store(dx.carry, b.carry[r]);
@@ -191,6 +220,7 @@ class Scan {
     int64_t first; // among the rows of all groups
     int64_t rows;
     Scratch<T> gates, out, h, carry;
+    Upcoming upcoming = {};
   };
 
   template <typename F>
@@ -218,18 +248,35 @@ class Scan {
         });
   }
 
-  int64_t position(const Block& b, int64_t row, int64_t step) const {
-    return (b.first + row) * steps_ + (backwards_ ? steps_ - 1 - step : step);
+  int64_t time(int64_t step) const {
+    return backwards_ ? steps_ - 1 - step : step;
   }
 
-  static void multiply(const PackedMatrix<T>& w, const Block& b, Scratch<T>& x, Scratch<T>& out) {
-    w.multiply(b.group, b.rows, x[0], x.stride, out[0], out.stride);
+  int64_t position(const Block& b, int64_t row, int64_t step) const {
+    return (b.first + row) * steps_ + time(step);
+  }
+
+  static void multiply(const PackedMatrix<T>& w, Block& b, Scratch<T>& x, Scratch<T>& out) {
+    w.multiply(b.group, b.rows, {x[0], x.stride, 1}, out[0], out.stride, &b.upcoming);
+  }
+
+  // Has the next product fetch this step's rows of the results, and of `read`. Short rows follow
+  // each other closely enough in time for the processor to foresee them.
+  template <typename... Read>
+  void expect(Block& b, int64_t step, const Read&... read) const {
+    for (int64_t r = 0; r < b.rows && hidden_ >= kPrefetchFrom; ++r) {
+      const int64_t at = position(b, r, step);
+      for (const auto& result : {z_.h, z_.c, z_.gates, z_.out}) {
+        result.expect(at, b.upcoming);
+      }
+      (read.expect(at, b.upcoming), ...);
+    }
   }
 
   template <typename C>
   C10_ALWAYS_INLINE Input load_input(const C& columns, const T* gates, const T* carry) const {
     Input x;
-    c10::ForcedUnroll<kGates>{}([&](auto k) { x.gates[k] = columns.load(gates, k * hidden_); });
+    c10::ForcedUnroll<kGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE { x.gates[k] = columns.load(gates, k * hidden_); });
     x.carry = columns.load(carry);
     return x;
   }
@@ -238,19 +285,19 @@ class Scan {
   template <typename C>
   C10_ALWAYS_INLINE void complete_input(Block& b, int64_t r, int64_t at, const C& columns, Input& x)
       const {
-    c10::ForcedUnroll<kGates>{}([&](auto k) {
+    c10::ForcedUnroll<kGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE {
       if (k < Cell::kWeightGates) {
         x.gates[k] = x.gates[k] + columns.load(b.gates[r], k * hidden_);
       }
-      columns.store(x.gates[k], gates_[at], k * hidden_);
+      columns.store(x.gates[k], z_.gates[at], k * hidden_);
     });
     x.carry = columns.load(kLstm ? b.carry[r] : b.h[r]);
   }
 
   // Adds u_h and `extra` to the block's h, and stores it.
-  void finish_h(Block& b, int64_t r, int64_t at, Rows<const T> u_h, const T* extra) const {
+  void finish_h(Block& b, int64_t r, int64_t at, Given u_h, const T* extra) const {
     T* state = b.h[r];
-    T* result = h_[at];
+    T* result = z_.h[at];
     const T* u = u_h[at];
     for_columns<T>(h_size_, [&](auto columns) {
       const auto h = columns.load(state) + columns.load(u) + columns.load(extra);
@@ -259,69 +306,79 @@ class Scan {
     });
   }
 
-  // The time loop that values and tangents share; `cell` computes some columns of one row.
+  template <typename C>
+  C10_ALWAYS_INLINE void store_lstm_output(const C& columns, const Output& y, int64_t at) const {
+    columns.store(y.c, z_.c[at]);
+    if (projected_) {
+      columns.store(y.out, z_.out[at]);
+    }
+  }
+
+  // A step of values or of tangents; `cell` computes some columns of one row.
   template <typename F>
-  void sweep_forward(Block& b, Rows<const T> u_h, const F& cell) const {
-    for (int64_t step = 0; step < steps_; ++step) {
-      if (step > 0) {
-        multiply(w_hh_, b, b.h, b.gates);
-      }
-      for (int64_t r = 0; r < b.rows; ++r) {
-        const int64_t at = position(b, r, step);
-        T* out = projected_ ? b.out[r] : b.h[r];
-        for_columns<T>(hidden_, [&](auto columns) {
-          const Output y = cell(r, at, columns);
-          columns.store(y.out, out);
-          if constexpr (kLstm) {
-            columns.store(y.c, b.carry[r]);
-            columns.store(y.c, c_[at]);
-          }
-        });
-      }
-      if (projected_) {
-        multiply(w_hr_, b, b.out, b.h);
-      }
-      for (int64_t r = 0; r < b.rows; ++r) {
-        finish_h(b, r, position(b, r, step), u_h, nullptr);
-      }
+  void step_forward(Block& b, int64_t step, Given u_h, const F& cell) const {
+    if (step > 0 || !from_zero_) {
+      multiply(w_hh_, b, b.h, b.gates);
+    }
+    for (int64_t r = 0; r < b.rows; ++r) {
+      const int64_t at = position(b, r, step);
+      T* out = projected_ ? b.out[r] : b.h[r];
+      for_columns<T>(hidden_, [&](auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const Output y = cell(r, at, columns);
+        columns.store(y.out, out);
+        if constexpr (kLstm) {
+          columns.store(y.c, b.carry[r]);
+          store_lstm_output(columns, y, at);
+        }
+      });
+    }
+    if (projected_) {
+      multiply(w_hr_, b, b.out, b.h);
+    }
+    for (int64_t r = 0; r < b.rows; ++r) {
+      finish_h(b, r, position(b, r, step), u_h, nullptr);
     }
   }
 
   const int64_t groups_, rows_, steps_, hidden_, h_size_;
-  const bool backwards_, projected_;
-  const Rows<T> h_, c_, gates_;
+  const bool backwards_, projected_, from_zero_;
+  const Unknowns<Rows<T>> z_;
   const PackedMatrix<T> w_hh_, w_hr_;
 };
 
 void rnn_scan_kernel(
-    const ScanBuffers& out,
-    const TensorBase& bias,
-    const TensorBase& first_product,
-    const TensorBase& carry0) {
-  AT_DISPATCH_FLOATING_TYPES(out.h.scalar_type(), "rnn_scan", [&] {
-    using In = Rows<const scalar_t>;
-    dispatch_cell(out.mode, [&](auto cell) {
-      Scan<scalar_t, decltype(cell)>(out, /*transpose=*/false)
-          .forward(In(bias), In(first_product), In(carry0));
+    const Recurrence& recurrence,
+    const Unknowns<TensorBase>& z,
+    const TensorBase& input,
+    const TensorBase& h0,
+    const TensorBase& c0,
+    const TensorBase& w_ih,
+    const TensorBase& bias) {
+  AT_DISPATCH_FLOATING_TYPES(z.h.scalar_type(), "rnn_scan", [&] {
+    using Given = Rows<const scalar_t>;
+    dispatch_cell(recurrence.mode, [&](auto cell) {
+      Scan<scalar_t, decltype(cell)>(recurrence, z, /*transpose=*/false, /*from_zero=*/false)
+          .forward(input, Given(h0), Given(c0), w_ih, Given(bias));
     });
   });
 }
 
 void rnn_linear_scan_kernel(
-    const ScanBuffers& out,
-    const TensorBase& u_h,
-    const TensorBase& u_c,
-    const TensorBase& u_gates,
+    const Recurrence& recurrence,
+    const Unknowns<TensorBase>& z,
+    const Unknowns<TensorBase>& u,
     const TensorBase& gates,
     const TensorBase& carry,
     bool transpose) {
-  AT_DISPATCH_FLOATING_TYPES(out.h.scalar_type(), "rnn_linear_scan", [&] {
-    using In = Rows<const scalar_t>;
-    dispatch_cell(out.mode, [&](auto cell) {
-      using CellScan = Scan<scalar_t, decltype(cell)>;
-      const CellScan scan(out, transpose);
-      const typename CellScan::Linearisation p{In(u_h), In(u_c), In(u_gates), In(gates), In(carry)};
-      transpose ? scan.adjoint(p) : scan.tangent(p);
+  AT_DISPATCH_FLOATING_TYPES(z.h.scalar_type(), "rnn_linear_scan", [&] {
+    const auto given = [](const TensorBase& t) { return Rows<const scalar_t>(t); };
+    dispatch_cell(recurrence.mode, [&](auto cell) {
+      const Scan<scalar_t, decltype(cell)> scan(recurrence, z, transpose, /*from_zero=*/true);
+      if (transpose) {
+        scan.adjoint(u.map(given), given(gates), given(carry));
+      } else {
+        scan.tangent(u.map(given), given(gates), given(carry));
+      }
     });
   });
 }

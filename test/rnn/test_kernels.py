@@ -42,7 +42,7 @@ def test_activations_are_accurate_over_the_whole_range(mode, function):
         gates = torch.zeros(1, len(x), 1, 4)
         gates[0, :, 0, 1] = x
         ones = torch.ones_like(inputs)
-        got = torch.ops.aten._rnn_linear_scan(None, ones.repeat(1, 1, 2, 1), None, gates.repeat(1, 1, 2, 1),
+        got = torch.ops.aten._rnn_linear_scan(None, ones.repeat(1, 1, 2, 1), None, None, gates.repeat(1, 1, 2, 1),
             ones.repeat(1, 1, 2, 1), torch.zeros(1, 4, 1), None, mode, False, False)
         got = got[1][:, :, 1] - 1
     tolerance = {"rtol": 4e-7, "atol": 1e-38 if mode == TANH else 1.2e-7}
@@ -85,11 +85,12 @@ def scan_arguments(mode, projected=False):
 
 def linear_scan_arguments(mode, projected=False):
     forward = scan_arguments(mode, projected)
-    h, c, gates = torch.ops.aten._rnn_scan(**forward)
+    h, c, gates, out = torch.ops.aten._rnn_scan(**forward)
     return {
         "u_h": h,
         "u_c": c if mode == LSTM else None,
         "u_gates": gates,
+        "u_out": out if projected else None,
         "gates": gates,
         "carry": {LSTM: c, GRU: h}.get(mode),
         **{name: forward[name] for name in ("w_hh", "w_hr", "mode", "reverse")},
