@@ -16,8 +16,8 @@
 //
 //   cell   gates             carry
 //   Elman  a                 none
-//   GRU    r, z, n_h, n_i    h      (r scales only the recurrent half of n, so the halves stay apart)
-//   LSTM   i, f, g, o        c
+//   GRU    r, z, n_h, n_i    h      (r scales only the recurrent half of n, so the halves stay
+//   apart) LSTM   i, f, g, o        c
 //
 // The first kWeightGates gates receive the recurrent product, in the order of w_hh's rows.
 

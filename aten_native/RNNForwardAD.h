@@ -1,7 +1,7 @@
 #pragma once
 
-#include <ATen/native/RNNCells.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/native/RNNCells.h>
 
 #include <optional>
 #include <tuple>

@@ -128,7 +128,8 @@ std::vector<int64_t> read_batch_sizes(const Tensor& batch_sizes) {
 void Layers::check_shapes(const LayerData& x) const {
   const int64_t rank = batch_sizes.empty() ? 3 : 2;
   TORCH_CHECK(
-      x.sequence.dim() == rank, "RNN: expected a ", rank, "-D input, but got ", x.sequence.dim(), "-D");
+      x.sequence.dim() == rank, "RNN: expected a ", rank, "-D input, but got ", x.sequence.dim(),
+      "-D");
   const auto count = num_layers * static_cast<int64_t>(reversed.size());
   TORCH_CHECK(
       count > 0 && static_cast<int64_t>(weights.size()) == count,
@@ -161,7 +162,9 @@ void Layers::check_shapes(const LayerData& x) const {
 }
 
 void Layers::check_types(const LayerData& x) const {
-  const auto effective = [](const Tensor& t) { return autocast_dtype(t).value_or(t.scalar_type()); };
+  const auto effective = [](const Tensor& t) {
+    return autocast_dtype(t).value_or(t.scalar_type());
+  };
   const auto check = [&](const char* kind, const Tensor& t) {
     TORCH_CHECK(
         !t.defined() || t.device() == x.sequence.device(), "Input and ", kind,
@@ -215,7 +218,8 @@ std::vector<Tensor> Layers::split(const Tensor& sequence, const std::vector<Run>
   }
   auto pieces = sequence.split_with_sizes_symint(sizes);
   for (const auto i : c10::irange(runs.size())) {
-    pieces[i] = pieces[i].reshape_symint({1, runs[i].steps, runs[i].rows, sequence.sym_size(1)})
+    pieces[i] = pieces[i]
+                    .reshape_symint({1, runs[i].steps, runs[i].rows, sequence.sym_size(1)})
                     .transpose(1, 2);
   }
   return pieces;
@@ -278,7 +282,8 @@ LayerData Layers::forward(const LayerData& x, bool is_cell) const {
   ScalarType h_dtype = low.value_or(x.sequence.scalar_type());
   ScalarType c_dtype = h_dtype;
   // PyTorch's own CPU cells lower only their matrix products, so a carried state promotes the rest.
-  if (low && x.sequence.is_cpu() && (is_cell || !batch_sizes.empty() || !eager_uses_onednn(mode, x))) {
+  if (low && x.sequence.is_cpu() &&
+      (is_cell || !batch_sizes.empty() || !eager_uses_onednn(mode, x))) {
     const Tensor carry = carry_of(mode, x.h, x.c);
     c_dtype = carry.defined() ? promoteTypes(*low, carry.scalar_type()) : *low;
     h_dtype = has_projection(x) ? *low : c_dtype;

@@ -14,7 +14,8 @@ namespace at::native::rnn {
 // w_hr if there is a projection. cuDNN's flat buffer has an order of its own, of which the list's
 // tensors are views; so go by the list, and never by an offset.
 TORCH_API std::vector<Tensor Weights::*> parameter_layout(bool has_biases, bool has_projection);
-TORCH_API std::vector<Weights> unpack_parameters(TensorList params, bool has_biases, bool has_projection);
+TORCH_API std::vector<Weights>
+unpack_parameters(TensorList params, bool has_biases, bool has_projection);
 
 // A sequence and the states at one of its ends, or their gradients.
 struct LayerData {

@@ -30,11 +30,11 @@
 //
 // Only an LSTM has c, and only one with w_hr has out; otherwise their last dimension is 0.
 //
-// Write these equations as z = F(z) for z = (h, c, gates, out), and let L be F's Jacobian in z with the
-// initial state held fixed. _rnn_linear_scan solves (I - L) z = u, or with `transpose`
-// (I - L^T) z = u, where L is taken at the given gates and carries (`carry` holds carry_{t-1} at
-// step t). The first is forward mode through _rnn_scan and the second is backpropagation through
-// time. The derivatives of a linear solve are solves with the same matrix, so the two operators are
+// Write these equations as z = F(z) for z = (h, c, gates, out), and let L be F's Jacobian in z with
+// the initial state held fixed. _rnn_linear_scan solves (I - L) z = u, or with `transpose` (I -
+// L^T) z = u, where L is taken at the given gates and carries (`carry` holds carry_{t-1} at step
+// t). The first is forward mode through _rnn_scan and the second is backpropagation through time.
+// The derivatives of a linear solve are solves with the same matrix, so the two operators are
 // closed under differentiation, and all of their outputs are differentiable.
 //
 // _rnn_weight_grad(grad [G, R, out], input [G, R, in]) is bmm(grad.mT, input). Per-sample gradients
@@ -60,7 +60,8 @@ class ScanShape {
       const Tensor& w_hh,
       const Tensor& w_hr)
       : op_(op), options_(sequence.options()) {
-    TORCH_CHECK(sequence.dim() == 4, op, ": expected a 4-D sequence, but got ", sequence.dim(), "-D");
+    TORCH_CHECK(
+        sequence.dim() == 4, op, ": expected a 4-D sequence, but got ", sequence.dim(), "-D");
     TORCH_CHECK(w_hh.dim() == 3, op, ": expected a 3-D w_hh, but got ", w_hh.dim(), "-D");
     TORCH_CHECK(
         sequence.is_floating_point() || sequence.is_complex(), op,
@@ -271,15 +272,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan(
     return results;
   }
   const Mode cell = to_mode(mode);
-  const Tensor bias = plus(
-      gates_from_input(cell, or_undefined(b_ih)), gates_from_hidden(cell, or_undefined(b_hh)));
+  const Tensor bias =
+      plus(gates_from_input(cell, or_undefined(b_ih)), gates_from_hidden(cell, or_undefined(b_hh)));
   if (use_fused_scan(input, w_hh)) {
     rnn_scan_stub(
         kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing), input,
         packed(h0), packed(or_undefined(c0)), w_ih, packed(bias));
   } else {
     GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
-        plus(gates_from_input(cell, dense(input, w_ih)), over_rows_and_steps(bias)), h0, or_undefined(c0));
+        plus(gates_from_input(cell, dense(input, w_ih)), over_rows_and_steps(bias)), h0,
+        or_undefined(c0));
   }
   return results;
 }
@@ -312,14 +314,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan(
         kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing),
         u.map(packed), packed(gates), packed(or_undefined(carry)), transpose);
   } else {
-    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.linear(u, {gates, or_undefined(carry)}, transpose);
+    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.linear(
+        u, {gates, or_undefined(carry)}, transpose);
   }
   return results;
 }
 
 Tensor _rnn_weight_grad_meta(const Tensor& grad, const Tensor& input) {
   TORCH_CHECK(
-      grad.dim() == 3 && input.dim() == 3 && grad.sym_sizes().slice(0, 2) == input.sym_sizes().slice(0, 2),
+      grad.dim() == 3 && input.dim() == 3 &&
+          grad.sym_sizes().slice(0, 2) == input.sym_sizes().slice(0, 2),
       "_rnn_weight_grad: expected 3-D tensors that agree in two dimensions, but got ",
       grad.sym_sizes(), " and ", input.sym_sizes());
   TORCH_CHECK(
@@ -332,7 +336,8 @@ Tensor _rnn_weight_grad_meta(const Tensor& grad, const Tensor& input) {
 Tensor _rnn_weight_grad(const Tensor& grad, const Tensor& input) {
   Tensor result = _rnn_weight_grad_meta(grad, input);
   // The kernel does not cut up R, so it wants a sample's input to stay in cache.
-  const bool fits = grad.size(1) > 0 && grad.size(1) * input.size(2) * input.element_size() <= 1 << 19;
+  const bool fits =
+      grad.size(1) > 0 && grad.size(1) * input.size(2) * input.element_size() <= 1 << 19;
   if (result.numel() > 0 && rnn::has_kernels(grad) && fits) {
     rnn_weight_grad_stub(kCPU, rnn::for_writing(result), grad, input);
     return result;

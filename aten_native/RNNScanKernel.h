@@ -39,7 +39,8 @@ using rnn_linear_scan_fn = void (*)(
 DECLARE_DISPATCH(rnn_linear_scan_fn, rnn_linear_scan_stub)
 
 // Both arguments have any strides.
-using rnn_weight_grad_fn = void (*)(const TensorBase& result, const TensorBase& grad, const TensorBase& input);
+using rnn_weight_grad_fn =
+    void (*)(const TensorBase& result, const TensorBase& grad, const TensorBase& input);
 DECLARE_DISPATCH(rnn_weight_grad_fn, rnn_weight_grad_stub)
 
 } // namespace at::native

@@ -210,7 +210,8 @@ Tensor dense_transposed(const Tensor& g, const Tensor& w) {
 }
 
 Tensor dense_weight_grad(const Tensor& g, const Tensor& x) {
-  return g.defined() && x.defined() ? at::_rnn_weight_grad(as_matrices(g), as_matrices(x)) : Tensor();
+  return g.defined() && x.defined() ? at::_rnn_weight_grad(as_matrices(g), as_matrices(x))
+                                    : Tensor();
 }
 
 } // namespace at::native::rnn

@@ -17,3 +17,39 @@
     CompositeExplicitAutograd: _rnn_weight_grad
     Meta: _rnn_weight_grad_meta
   autogen: _rnn_weight_grad.out
+
+- func: _linalg_cofactor(Tensor A, Tensor directions) -> Tensor
+  dispatch:
+    CompositeExplicitAutograd: _linalg_cofactor
+    Meta: _linalg_cofactor_meta
+  autogen: _linalg_cofactor.out
+
+- func: _linalg_small_lu(Tensor A) -> (Tensor LU, Tensor pivots, Tensor info)
+  dispatch:
+    CPU: _linalg_small_lu
+    Meta: _linalg_small_lu_meta
+  autogen: _linalg_small_lu.out
+
+- func: _linalg_small_solve(Tensor A, Tensor B) -> (Tensor result, Tensor info)
+  dispatch:
+    CPU: _linalg_small_solve
+    Meta: _linalg_small_solve_meta
+  autogen: _linalg_small_solve.out
+
+- func: _linalg_small_det(Tensor A) -> Tensor
+  dispatch:
+    CPU: _linalg_small_det
+    Meta: _linalg_small_det_meta
+  autogen: _linalg_small_det.out
+
+- func: _linalg_small_slogdet(Tensor A) -> (Tensor sign, Tensor logabsdet)
+  dispatch:
+    CPU: _linalg_small_slogdet
+    Meta: _linalg_small_slogdet_meta
+  autogen: _linalg_small_slogdet.out
+
+- func: _block_diag_batched(Tensor[] blocks) -> Tensor
+  dispatch:
+    CompositeExplicitAutograd: _block_diag_batched
+    Meta: _block_diag_batched_meta
+  autogen: _block_diag_batched.out

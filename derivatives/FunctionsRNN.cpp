@@ -56,8 +56,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_scan_jvp(
   const LinearScan system{{cell, {z.gates, carry}}, w_hh, w_hr, time};
   const Weights& dw = tangent.w;
 
-  const Tensor from_input = plus(
-      plus(dense(input, dw.w_ih), over_rows_and_steps(dw.b_ih)), dense(tangent.input, w_ih));
+  const Tensor from_input =
+      plus(plus(dense(input, dw.w_ih), over_rows_and_steps(dw.b_ih)), dense(tangent.input, w_ih));
   const Tensor from_hidden = plus(
       plus(dense(h_prev, dw.w_hh), over_rows_and_steps(dw.b_hh)),
       time.impulse(dense(tangent.h0, w_hh)));
@@ -88,7 +88,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_l
     return {};
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto [want_h, want_c, want_u_gates, want_out, want_gates, want_carry, want_w_hh, want_w_hr] = wanted;
+  const auto
+      [want_h, want_c, want_u_gates, want_out, want_gates, want_carry, want_w_hh, want_w_hr] =
+          wanted;
   const Mode cell = to_mode(mode);
   // See NOTE [ Complex RNN gradients ]
   const LinearScan system{
@@ -114,8 +116,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_l
       grad_point.carry,
       want_w_hh ? dense_weight_grad(hidden_gates(cell, m.gates), system.time.previous(v.h))
                 : Tensor(),
-      want_w_hr ? dense_weight_grad(m.h, v.out)
-                : Tensor()};
+      want_w_hr ? dense_weight_grad(m.h, v.out) : Tensor()};
 }
 
 // (I - L) z = u, so (I - L) dz = du + dL z, and likewise for the transpose.

@@ -8,7 +8,15 @@
 
 namespace torch::autograd::generated::details {
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+std::tuple<
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor>
 rnn_scan_backward(
     const at::native::rnn::Sequences& grad,
     const at::Tensor& input,
@@ -34,7 +42,15 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rnn_scan_jvp(
     int64_t mode,
     bool reverse);
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+std::tuple<
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor,
+    at::Tensor>
 rnn_linear_scan_backward(
     const at::native::rnn::Sequences& grad,
     const at::Tensor& gates,

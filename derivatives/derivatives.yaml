@@ -16,3 +16,57 @@
 
 - name: _pack_padded_sequence(Tensor input, Tensor lengths, bool batch_first) -> (Tensor, Tensor)
   result0: std::get<0>(at::_pack_padded_sequence(input_t, lengths, batch_first))
+
+- name: _linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False) -> (Tensor result, Tensor LU, Tensor pivots, Tensor info)
+  A, B: "solve_vjp({A, LU, pivots, factors_transpose(A)}, grad, result, left, grad_input_mask)"
+  result: "solve_jvp({A_p, LU, pivots, factors_transpose(A_p)}, A_t, B_t, result, left)"
+
+- name: _linalg_slogdet(Tensor A) -> (Tensor sign, Tensor logabsdet, Tensor LU, Tensor pivots)
+  A: "logdet_vjp({A, LU, pivots, factors_transpose(A)}, grad_sign, grad_logabsdet, sign)"
+  sign, logabsdet: "logdet_jvp({A_p, LU, pivots, factors_transpose(A_p)}, A_t, sign)"
+
+- name: _linalg_det(Tensor A) -> (Tensor result, Tensor LU, Tensor pivots)
+  A: "det_vjp({A, LU, pivots, factors_transpose(A)}, grad, result)"
+  result: "det_jvp({A_p, LU, pivots, factors_transpose(A_p)}, A_t, result)"
+
+- name: _linalg_cofactor(Tensor A, Tensor directions) -> Tensor
+  A, directions: cofactor_vjp(grad, A, directions, grad_input_mask)
+  result: cofactor_jvp(A_p, directions_p, A_t, directions_t)
+
+- name: cholesky(Tensor self, bool upper=False) -> Tensor
+  result: cholesky_jvp(self_t, result, upper)
+
+- name: cholesky_inverse(Tensor self, bool upper=False) -> Tensor
+  result: inverse_of_cholesky_jvp(self_p, self_t, result, upper)
+
+- name: linalg_householder_product(Tensor input, Tensor tau) -> Tensor
+  result: "orgqr_jvp({input_p, tau_p, input_t, tau_t})"
+
+- name: ormqr(Tensor self, Tensor input2, Tensor input3, bool left=True, bool transpose=False) -> Tensor
+  result: "ormqr_jvp({self_p, input2_p, self_t, input2_t}, input3_p, input3_t, left, transpose)"
+
+- name: _linalg_small_lu(Tensor A) -> (Tensor LU, Tensor pivots, Tensor info)
+  A: small_lu_vjp(grad, LU, pivots)
+  LU: small_lu_jvp(A_t, LU, pivots)
+  output_differentiability: [True, False, False]
+
+- name: _linalg_small_solve(Tensor A, Tensor B) -> (Tensor result, Tensor info)
+  A, B: small_solve_vjp(grad, A, result, grad_input_mask)
+  result: small_solution(A_p, B_t - A_t.matmul(result))
+  output_differentiability: [True, False]
+
+- name: _linalg_small_det(Tensor A) -> Tensor
+  A: cofactor_matrix(A) * grad.unsqueeze(-1).unsqueeze(-1)
+  result: cofactor_matrix(A_p).mul(A_t).sum({-2, -1})
+
+- name: _linalg_small_slogdet(Tensor A) -> (Tensor sign, Tensor logabsdet)
+  A: "grad_logabsdet.defined() ? small_inverse_transposed(A) * grad_logabsdet.unsqueeze(-1).unsqueeze(-1) : Tensor()"
+  sign, logabsdet: std::make_tuple(at::zeros_like(sign), small_inverse_transposed(A_p).mul(A_t).sum({-2, -1}))
+
+- name: block_diag(Tensor[] tensors) -> Tensor
+  tensors: diagonal_blocks_vjp(grad, to_args_sizes_symint(tensors), to_args_scalartypes(tensors))
+  result: at::block_diag(block_tangents(tensors))
+
+- name: _block_diag_batched(Tensor[] blocks) -> Tensor
+  blocks: diagonal_blocks_vjp(grad, to_args_sizes_symint(blocks), to_args_scalartypes(blocks))
+  result: at::_block_diag_batched(block_tangents(blocks))

@@ -37,8 +37,8 @@ void with_functorch_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack
     }
   });
   for (const auto dim : c10::irange(views[0].numBatchDims())) {
-    levels.push_back(
-        initAndPushDynamicLayer(TransformType::Vmap, physical.sym_size(dim), RandomnessType::Error));
+    levels.push_back(initAndPushDynamicLayer(
+        TransformType::Vmap, physical.sym_size(dim), RandomnessType::Error));
   }
   for (const auto i : c10::irange(positions.size())) {
     Tensor t = views[i].tensor();

@@ -30,8 +30,8 @@ pack_padded_sequence_batch_rule(
   return {no_samples ? data.narrow(-1, 0, 0) : data, rank - 1, batch_sizes, std::nullopt};
 }
 
-// [steps, rows, ...] from packed data, as a gather: the composites write into a tensor of their own,
-// which is not batched, and read batch_sizes through a pointer, which a wrapper does not have.
+// [steps, rows, ...] from packed data, as a gather: the composites write into a tensor of their
+// own, which is not batched, and read batch_sizes through a pointer, which a wrapper does not have.
 Tensor pad_packed(
     const Tensor& data,
     const Tensor& batch_sizes,
@@ -46,7 +46,8 @@ Tensor pad_packed(
       data.dim() > 0 && data.sym_size(0) == total, "Expected packed data with ", total,
       " rows, the sum of batch_sizes, but got shape ", data.sym_sizes());
   TORCH_CHECK(
-      steps >= longest && rows >= values[0], "Cannot pad ", values[0], " sequences of up to ", longest, " steps to ", rows, " of ", steps);
+      steps >= longest && rows >= values[0], "Cannot pad ", values[0], " sequences of up to ",
+      longest, " steps to ", rows, " of ", steps);
   // Row `total` is the padding.
   const auto counts = at::constant_pad_nd(batch_sizes, {0, steps - longest}).unsqueeze(1);
   const auto row = at::arange(rows, batch_sizes.options());
@@ -57,7 +58,9 @@ Tensor pad_packed(
   const auto padding = at::full_symint(sizes, padding_value, data.options());
   sizes[0] = rows;
   sizes.insert(sizes.begin(), steps);
-  const auto padded = at::cat({data, padding}).index_select(0, index.flatten().to(data.device())).reshape_symint(sizes);
+  const auto padded = at::cat({data, padding})
+                          .index_select(0, index.flatten().to(data.device()))
+                          .reshape_symint(sizes);
   return batch_first ? padded.transpose(0, 1) : padded;
 }
 
@@ -76,7 +79,8 @@ std::tuple<Tensor, Tensor> pad_packed_sequence_decomp(
       total_length, " and max sequence length being ", longest);
   const auto rows = at::arange(sizes[0], batch_sizes.options());
   return {
-      pad_packed(data, batch_sizes, std::max(total_length, longest), sizes[0], padding_value, batch_first),
+      pad_packed(
+          data, batch_sizes, std::max(total_length, longest), sizes[0], padding_value, batch_first),
       batch_sizes.unsqueeze(1).gt(rows).sum(0)};
 }
 
@@ -87,9 +91,7 @@ Tensor pack_padded_sequence_backward_decomp(
     bool batch_first) {
   TORCH_CHECK(input_size.size() >= 2, "Expected the size of an input with 2 or more dimensions");
   const auto size = [&](int dim) { return input_size[dim].guard_int(__FILE__, __LINE__); };
-  return pad_packed(
-      grad, batch_sizes, size(batch_first), size(!batch_first), 0,
-      batch_first);
+  return pad_packed(grad, batch_sizes, size(batch_first), size(!batch_first), 0, batch_first);
 }
 
 } // namespace

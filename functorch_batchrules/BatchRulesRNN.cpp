@@ -37,7 +37,9 @@ void raise_as_eager(const c10::OperatorHandle& op, torch::jit::Stack stack, Tens
 class Call {
  public:
   Call(const c10::OperatorHandle& op, torch::jit::Stack* stack)
-      : op_(op), stack_(stack), arguments_(torch::jit::pop(*stack, op.schema().arguments().size())) {}
+      : op_(op),
+        stack_(stack),
+        arguments_(torch::jit::pop(*stack, op.schema().arguments().size())) {}
 
   bool has(const char* name) const {
     return op_.schema().argumentIndexWithName(name).has_value();

@@ -33,7 +33,8 @@ Gradients backpropagate(const Layers& layers, const LayerData& x, const LayerDat
 
   Gradients result{{or_zeros(grad.sequence, y.sequence), {}, {}}, std::vector<Weights>(count)};
   std::vector<Tensor> grad_h = or_zeros(grad.h, y.h).split(1);
-  std::vector<Tensor> grad_c = x.c.defined() ? or_zeros(grad.c, y.c).split(1) : std::vector<Tensor>(count);
+  std::vector<Tensor> grad_c =
+      x.c.defined() ? or_zeros(grad.c, y.c).split(1) : std::vector<Tensor>(count);
   for (auto layer = layers.num_layers - 1; layer >= 0; --layer) {
     const auto halves = result.x.sequence.chunk(sides, -1);
     std::vector<Tensor> grad_inputs(runs.size());
@@ -108,7 +109,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> mkldnn_rnn_la
   const auto as_layer = [](const OptionalTensor& t) {
     return t && t->defined() ? t->unsqueeze(0) : Tensor();
   };
-  const Weights w = has_biases ? Weights{w_ih, w_hh, b_ih, b_hh, {}} : Weights{w_ih, w_hh, {}, {}, {}};
+  const Weights w =
+      has_biases ? Weights{w_ih, w_hh, b_ih, b_hh, {}} : Weights{w_ih, w_hh, {}, {}, {}};
   const auto [x, weights] = gradients(
       {Mode::Lstm, {w}, 1, {reverse}}, {input, as_layer(hx), as_layer(cx)},
       {or_undefined(grad_output), as_layer(grad_hy), as_layer(grad_cy)});
@@ -145,7 +147,8 @@ std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> cudnn_rnn_backward_decom
       "reveal its masks. Run the forward pass inside torch.func.vjp, or with "
       "torch.backends.cudnn.flags(enabled=False).");
   const bool projected = proj_size > 0;
-  const bool has_biases = weight_stride0 == static_cast<int64_t>(parameter_layout(true, projected).size());
+  const bool has_biases =
+      weight_stride0 == static_cast<int64_t>(parameter_layout(true, projected).size());
   const auto by_time = [&](const Tensor& t) {
     return batch_first && batch_sizes.empty() && t.defined() ? t.transpose(0, 1) : t;
   };

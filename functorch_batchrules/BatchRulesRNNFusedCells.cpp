@@ -65,7 +65,8 @@ class SampleRows {
 // Interleaves results, some of them undefined, with their batch dimension.
 template <typename... Tensors>
 auto at_front(const Tensors&... results) {
-  return std::tuple_cat(std::make_tuple(results, results.defined() ? BatchDim(0) : std::nullopt)...);
+  return std::tuple_cat(
+      std::make_tuple(results, results.defined() ? BatchDim(0) : std::nullopt)...);
 }
 
 Tensor bias_gradient(const Tensor& grad_gates, bool has_bias) {
@@ -93,8 +94,10 @@ auto fused_cell_batch_rule(
   const bool shared = !input_bias_bdim && !hidden_bias_bdim;
   const OptionalTensor none;
   const auto results = kCell(
-      rows.fold_with_bias(input_gates, input_gates_bdim, shared ? none : input_bias, input_bias_bdim),
-      rows.fold_with_bias(hidden_gates, hidden_gates_bdim, shared ? none : hidden_bias, hidden_bias_bdim),
+      rows.fold_with_bias(
+          input_gates, input_gates_bdim, shared ? none : input_bias, input_bias_bdim),
+      rows.fold_with_bias(
+          hidden_gates, hidden_gates_bdim, shared ? none : hidden_bias, hidden_bias_bdim),
       rows.fold(state, state_bdim), shared ? input_bias : none, shared ? hidden_bias : none);
   return std::apply([&](const auto&... t) { return at_front(rows.unfold(t)...); }, results);
 }

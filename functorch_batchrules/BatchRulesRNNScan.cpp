@@ -7,7 +7,8 @@ namespace {
 
 using BatchDim = std::optional<int64_t>;
 using OptionalTensor = std::optional<Tensor>;
-using ScanResult = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
+using ScanResult =
+    std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
 
 struct Operand {
   OptionalTensor tensor;
@@ -91,7 +92,11 @@ ScanResult rnn_scan_batch_rule(
     bool reverse) {
   const Fold fold(
       {{input, input_bdim}, {h0, h0_bdim}, {c0, c0_bdim}},
-      {{w_ih, w_ih_bdim}, {w_hh, w_hh_bdim}, {b_ih, b_ih_bdim}, {b_hh, b_hh_bdim}, {w_hr, w_hr_bdim}});
+      {{w_ih, w_ih_bdim},
+       {w_hh, w_hh_bdim},
+       {b_ih, b_ih_bdim},
+       {b_hh, b_hh_bdim},
+       {w_hr, w_hr_bdim}});
   return fold.unfold(at::_rnn_scan(
       fold.rows(input, input_bdim), fold.rows(h0, h0_bdim), fold.rows(c0, c0_bdim),
       fold.weight(w_ih, w_ih_bdim), fold.weight(w_hh, w_hh_bdim), fold.weight(b_ih, b_ih_bdim),
@@ -119,12 +124,17 @@ ScanResult rnn_linear_scan_batch_rule(
     bool reverse,
     bool transpose) {
   const Fold fold(
-      {{gates, gates_bdim}, {carry, carry_bdim}, {u_h, u_h_bdim}, {u_c, u_c_bdim}, {u_gates, u_gates_bdim}, {u_out, u_out_bdim}},
+      {{gates, gates_bdim},
+       {carry, carry_bdim},
+       {u_h, u_h_bdim},
+       {u_c, u_c_bdim},
+       {u_gates, u_gates_bdim},
+       {u_out, u_out_bdim}},
       {{w_hh, w_hh_bdim}, {w_hr, w_hr_bdim}});
   return fold.unfold(at::_rnn_linear_scan(
-      fold.rows(u_h, u_h_bdim), fold.rows(u_c, u_c_bdim), fold.rows(u_gates, u_gates_bdim), fold.rows(u_out, u_out_bdim),
-      fold.rows(gates, gates_bdim), fold.rows(carry, carry_bdim), fold.weight(w_hh, w_hh_bdim),
-      fold.weight(w_hr, w_hr_bdim), mode, reverse, transpose));
+      fold.rows(u_h, u_h_bdim), fold.rows(u_c, u_c_bdim), fold.rows(u_gates, u_gates_bdim),
+      fold.rows(u_out, u_out_bdim), fold.rows(gates, gates_bdim), fold.rows(carry, carry_bdim),
+      fold.weight(w_hh, w_hh_bdim), fold.weight(w_hr, w_hr_bdim), mode, reverse, transpose));
 }
 
 std::tuple<Tensor, BatchDim> rnn_weight_grad_batch_rule(
@@ -140,7 +150,8 @@ std::tuple<Tensor, BatchDim> rnn_weight_grad_batch_rule(
     return ensure_has_bdim(moveBatchDimToFront(t, bdim), bdim.has_value(), samples);
   };
   const auto g = batched(grad, grad_bdim);
-  const auto result = at::_rnn_weight_grad(g.flatten(0, 1), batched(input, input_bdim).flatten(0, 1));
+  const auto result =
+      at::_rnn_weight_grad(g.flatten(0, 1), batched(input, input_bdim).flatten(0, 1));
   return {result.view_symint({samples, g.sym_size(1), result.sym_size(1), result.sym_size(2)}), 0};
 }
 

@@ -1,17 +1,20 @@
+import os
 import warnings
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import os
-
 # BATCHRULES_TEST_STOCK=1 leaves the overlay off, to see which tests fail without it.
 if not os.environ.get("BATCHRULES_TEST_STOCK"):
     import torch_batchrules  # noqa: F401
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch._C._functorch._set_vmap_fallback_enabled(False)

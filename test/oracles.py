@@ -20,7 +20,9 @@ def loop(f, in_dims=0):
         size = next(tree_leaves(a)[0].shape[d] for a, d in pairs if d is not None)
 
         def sample(i):
-            return [a if d is None else tree_map(lambda t, d=d: t.select(d, i), a) for a, d in pairs]
+            return [
+                a if d is None else tree_map(lambda t, d=d: t.select(d, i), a) for a, d in pairs
+            ]
 
         return tree_map(lambda *ts: torch.stack(ts), *(f(*sample(i)) for i in range(size)))
 

@@ -46,9 +46,12 @@ class Upcoming {
     }
   }
 
-  // Fetches an even share of what is left, for one of `tiles` remaining tiles.
-  void fetch_share(int64_t tiles) {
-    int64_t share = divup(lines_, tiles);
+  int64_t lines() const {
+    return lines_;
+  }
+
+  void fetch(int64_t share) {
+    share = std::min(share, lines_);
     lines_ -= share;
     while (share > 0) {
       Span& span = spans_[next_];
@@ -105,14 +108,20 @@ class PackedMatrix {
 
   // w is [G, depth, columns], or with `transpose` [G, columns, depth].
   PackedMatrix(const TensorBase& w, bool transpose)
-      : PackedMatrix(w.stride(0) == 0 ? 1 : w.size(0), w.size(1 + transpose), w.size(2 - transpose)) {
-    const Strided<const T> first{w.const_data_ptr<T>(), w.stride(1 + transpose), w.stride(2 - transpose)};
+      : PackedMatrix(
+            w.stride(0) == 0 ? 1 : w.size(0),
+            w.size(1 + transpose),
+            w.size(2 - transpose)) {
+    const Strided<const T> first{
+        w.const_data_ptr<T>(), w.stride(1 + transpose), w.stride(2 - transpose)};
     const int64_t stride = w.stride(0);
     const int64_t grain = divup(kGrain, std::max<int64_t>(depth_, 1) * kPanel);
     parallel_for(0, count_ * panels_, grain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t index = i / panels_;
-        pack_panel(index, i % panels_, {first.data + index * stride, first.row_stride, first.column_stride});
+        pack_panel(
+            index, i % panels_,
+            {first.data + index * stride, first.row_stride, first.column_stride});
       }
     });
   }
@@ -124,17 +133,25 @@ class PackedMatrix {
   }
 
   // out[rows, columns] = x[rows, depth] times one of the matrices. A lone matrix serves any index.
-  void multiply(int64_t index, int64_t rows, const Strided<const T>& x, T* out, int64_t ldo, Upcoming* upcoming = nullptr) const {
+  void multiply(
+      int64_t index,
+      int64_t rows,
+      const Strided<const T>& x,
+      T* out,
+      int64_t ldo,
+      Upcoming* upcoming = nullptr) const {
     // Tiles of even height: one of a row or two would wait on its own additions.
     const int64_t tiles = divup(rows, kTileRows);
     const int64_t height = rows / tiles;
     const int64_t taller = rows % tiles;
+    const int64_t share =
+        upcoming && upcoming->lines() > 0 ? divup(upcoming->lines(), panels_ * tiles) : 0;
     for (int64_t p = 0; p < panels_; ++p) {
       const T* w = panel(count_ == 1 ? 0 : index, p);
       const int64_t width = std::min(kPanel, columns_ - p * kPanel);
       for (int64_t i = 0, row = 0; i < tiles; ++i) {
-        if (upcoming != nullptr) {
-          upcoming->fetch_share((panels_ - p) * tiles - i);
+        if (share > 0) {
+          upcoming->fetch(share);
         }
         const int64_t count = height + (i < taller);
         tile<kTileRows>(count, x.at(row, 0), w, out + row * ldo + p * kPanel, ldo, width);
@@ -176,7 +193,8 @@ class PackedMatrix {
 
   // Each row's sums are a variable of their own: GCC would keep an array of them in memory.
   template <size_t... kRow>
-  C10_ALWAYS_INLINE void accumulate(const Strided<const T>& x, const T* w, T* out, int64_t ldo, Sums<kRow>... sums) const {
+  C10_ALWAYS_INLINE void
+  accumulate(const Strided<const T>& x, const T* w, T* out, int64_t ldo, Sums<kRow>... sums) const {
     const T* column = x.data;
     const int64_t ldx = x.row_stride;
     const int64_t step = x.column_stride;
@@ -189,12 +207,18 @@ class PackedMatrix {
   }
 
   template <size_t... kRow>
-  C10_NOINLINE void full_tile(std::index_sequence<kRow...> /*rows*/, const Strided<const T>& x, const T* w, T* out, int64_t ldo) const {
+  C10_NOINLINE void full_tile(
+      std::index_sequence<kRow...> /*rows*/,
+      const Strided<const T>& x,
+      const T* w,
+      T* out,
+      int64_t ldo) const {
     accumulate(x, w, out, ldo, Sums<kRow>{}...);
   }
 
   template <size_t kRows>
-  void tile(int64_t rows, const Strided<const T>& x, const T* w, T* out, int64_t ldo, int64_t width) const {
+  void tile(int64_t rows, const Strided<const T>& x, const T* w, T* out, int64_t ldo, int64_t width)
+      const {
     if constexpr (kRows > 1) {
       if (rows < static_cast<int64_t>(kRows)) {
         return tile<kRows - 1>(rows, x, w, out, ldo, width);

@@ -117,10 +117,13 @@ class Scan {
         projected_(recurrence.w_hr.defined()),
         from_zero_(from_zero),
         z_(z.map([](const TensorBase& t) { return Rows<T>(t); })),
-        w_hh_(steps_ > 1 || !from_zero ? PackedMatrix<T>(recurrence.w_hh, !transpose) : PackedMatrix<T>()),
+        w_hh_(
+            steps_ > 1 || !from_zero ? PackedMatrix<T>(recurrence.w_hh, !transpose)
+                                     : PackedMatrix<T>()),
         w_hr_(projected_ ? PackedMatrix<T>(recurrence.w_hr, !transpose) : PackedMatrix<T>()) {}
 
-  void forward(const TensorBase& input, Given h0, Given c0, const TensorBase& w_ih, Given bias) const {
+  void forward(const TensorBase& input, Given h0, Given c0, const TensorBase& w_ih, Given bias)
+      const {
     const PackedMatrix<T> packed_w_ih(w_ih, /*transpose=*/true);
     const int64_t features = input.size(3);
     for_each_block([&](Block& b) {
@@ -128,7 +131,8 @@ class Scan {
         std::copy_n(h0[b.first + r], h_size_, b.h[r]);
         std::copy_n(c0[b.first + r], kLstm ? hidden_ : 0, b.carry[r]);
       }
-      // The input does not wait for the state, so a block of few rows projects several steps at once.
+      // The input does not wait for the state, so a block of few rows projects several steps at
+      // once.
       const int64_t ahead = std::min(steps_, kBlockRows / b.rows);
       Scratch<T> x(ahead * b.rows, features);
       Scratch<T> projected(ahead * b.rows, Cell::kWeightGates * hidden_);
@@ -136,7 +140,8 @@ class Scan {
         const int64_t count = std::min(ahead, steps_ - step) * b.rows;
         const T* group = input.const_data_ptr<T>() + b.group * input.stride(0);
         const int64_t row_stride = input.stride(1);
-        const Strided<const T> by_time{group + b.first % rows_ * row_stride, input.stride(2), input.stride(3)};
+        const Strided<const T> by_time{
+            group + b.first % rows_ * row_stride, input.stride(2), input.stride(3)};
         for (int64_t i = 0; i < count; ++i) {
           auto row = by_time.at(time(step + i / b.rows), 0);
           row.data += i % b.rows * row_stride;
@@ -152,15 +157,16 @@ class Scan {
         }
         expect(b, step);
         const int64_t first_row = step % ahead * b.rows;
-        step_forward(b, step, Given(), [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
-          Input in = load_input(columns, bias_row, nullptr);
-          c10::ForcedUnroll<Cell::kWeightGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE {
-            auto& gate = in.gates[kGru && k == 2 ? 3 : k];
-            gate = gate + columns.load(projected[first_row + r], k * hidden_);
-          });
-          complete_input(b, r, at, columns, in);
-          return Cell::forward(in);
-        });
+        step_forward(
+            b, step, Given(), [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+              Input in = load_input(columns, bias_row, nullptr);
+              c10::ForcedUnroll<Cell::kWeightGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE {
+                auto& gate = in.gates[kGru && k == 2 ? 3 : k];
+                gate = gate + columns.load(projected[first_row + r], k * hidden_);
+              });
+              complete_input(b, r, at, columns, in);
+              return Cell::forward(in);
+            });
       }
     });
   }
@@ -169,12 +175,13 @@ class Scan {
     for_each_block([&](Block& b) {
       for (int64_t step = 0; step < steps_; ++step) {
         expect(b, step, u.h, u.gates, gates, carry);
-        step_forward(b, step, u.h, [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
-          Input dx = load_input(columns, u.gates[at], nullptr);
-          complete_input(b, r, at, columns, dx);
-          const Output dy = cell_jvp<Cell>(load_input(columns, gates[at], carry[at]), dx);
-          return Output{dy.out + columns.load(u.out[at]), dy.c + columns.load(u.c[at])};
-        });
+        step_forward(
+            b, step, u.h, [&](int64_t r, int64_t at, auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+              Input dx = load_input(columns, u.gates[at], nullptr);
+              complete_input(b, r, at, columns, dx);
+              const Output dy = cell_jvp<Cell>(load_input(columns, gates[at], carry[at]), dx);
+              return Output{dy.out + columns.load(u.out[at]), dy.c + columns.load(u.c[at])};
+            });
       }
     });
   }
@@ -198,7 +205,9 @@ class Scan {
           for_columns<T>(hidden_, [&](auto columns) C10_ALWAYS_INLINE_ATTRIBUTE {
             Output g{columns.load(g_out), {}};
             if constexpr (kLstm) {
-              g = {g.out + columns.load(u.out[at]), columns.load(u.c[at]) + columns.load(b.carry[r])};
+              g = {
+                  g.out + columns.load(u.out[at]),
+                  columns.load(u.c[at]) + columns.load(b.carry[r])};
               store_lstm_output(columns, g, at);
             }
             const Input dx = Cell::vjp(load_input(columns, gates[at], carry[at]), g);
@@ -227,25 +236,22 @@ class Scan {
   void for_each_block(const F& f) const {
     // Threads take equal shares of all rows, and cut them at the groups' ends into even blocks.
     const int64_t work_per_row = steps_ * kGates * hidden_;
-    parallel_for(
-        0, groups_ * rows_, divup(kGrain, work_per_row),
-        [&](int64_t begin, int64_t end) {
-          while (begin < end) {
-            const int64_t group = begin / rows_;
-            const int64_t left = std::min(end, (group + 1) * rows_) - begin;
-            const int64_t rows = divup(left, divup(left, kBlockRows));
-            Block block{
-                group,
-                begin,
-                rows,
-                {rows, kGates * hidden_},
-                {projected_ ? rows : 0, hidden_},
-                {rows, h_size_},
-                {rows, hidden_}};
-            f(block);
-            begin += rows;
-          }
-        });
+    parallel_for(0, groups_ * rows_, divup(kGrain, work_per_row), [&](int64_t begin, int64_t end) {
+      while (begin < end) {
+        const int64_t group = begin / rows_;
+        const int64_t left = std::min(end, (group + 1) * rows_) - begin;
+        const int64_t rows = divup(left, divup(left, kBlockRows));
+        Block block{group,
+                    begin,
+                    rows,
+                    {rows, kGates * hidden_},
+                    {projected_ ? rows : 0, hidden_},
+                    {rows, h_size_},
+                    {rows, hidden_}};
+        f(block);
+        begin += rows;
+      }
+    });
   }
 
   int64_t time(int64_t step) const {
@@ -276,7 +282,8 @@ class Scan {
   template <typename C>
   C10_ALWAYS_INLINE Input load_input(const C& columns, const T* gates, const T* carry) const {
     Input x;
-    c10::ForcedUnroll<kGates>{}([&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE { x.gates[k] = columns.load(gates, k * hidden_); });
+    c10::ForcedUnroll<kGates>{}(
+        [&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE { x.gates[k] = columns.load(gates, k * hidden_); });
     x.carry = columns.load(carry);
     return x;
   }

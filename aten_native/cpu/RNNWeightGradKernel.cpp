@@ -55,7 +55,10 @@ void weight_grad(const TensorBase& result, const TensorBase& grad, const TensorB
   });
 }
 
-void rnn_weight_grad_kernel(const TensorBase& result, const TensorBase& grad, const TensorBase& input) {
+void rnn_weight_grad_kernel(
+    const TensorBase& result,
+    const TensorBase& grad,
+    const TensorBase& input) {
   AT_DISPATCH_FLOATING_TYPES(
       result.scalar_type(), "rnn_weight_grad", [&] { weight_grad<scalar_t>(result, grad, input); });
 }

@@ -49,7 +49,9 @@ def describe_torch(out: Path) -> bool:
     identity = runpy.run_path(str(ROOT / "overlay/torch_batchrules/_identity.py"))
     write(out / "built_for.json", json.dumps(identity["running_torch"]()))
     root = Path(torch.__file__).parent
-    loaded = re.findall(r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", Path("/proc/self/maps").read_text(), re.M)
+    loaded = re.findall(
+        r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", Path("/proc/self/maps").read_text(), re.M
+    )
     config = (root / "share/cmake/Torch/TorchConfig.cmake").read_text()
     standard = re.search(r"CXX_STANDARD (\d+)", config)
     settings = {
@@ -74,10 +76,7 @@ def stage_headers(out: Path) -> None:
 
 def generate_operators(out: Path, new: list[Any], backends: dict[Any, Any]) -> None:
     kernels = [
-        (str(key), f, index)
-        for key, index in backends.items()
-        for f in new
-        if index.has_kernel(f)
+        (str(key), f, index) for key, index in backends.items() for f in new if index.has_kernel(f)
     ]
     declarations = dict.fromkeys(
         d for _, f, index in kernels for d in compute_native_function_declaration(f, index)
@@ -109,10 +108,19 @@ void torch_batchrules::define_operators(torch::Library& m) {{
     )
 
 
+def adapted(entry: Entry, stock: Entry) -> Entry:
+    """Newer releases' solve saves the factors of A, not of its transpose, under the same schema."""
+    if not entry["name"].startswith("_linalg_solve_ex(") or "is_contiguous" in stock["result"]:
+        return entry
+    return {key: re.sub(r"factors_transpose\(\w+\)", "false", text) for key, text in entry.items()}
+
+
 def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
     ours = entries(ROOT / "derivatives/derivatives.yaml", "name")
     stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
-    merged = [stock.get(name, {}) | entry for name, entry in ours.items()]
+    merged = [
+        stock[n] | adapted(entry, stock[n]) if n in stock else entry for n, entry in ours.items()
+    ]
     write(out / "derivatives.yaml", yaml.safe_dump(merged, sort_keys=False))
     infos, _ = load_derivatives(str(out / "derivatives.yaml"), str(native), TAGS)
 
@@ -146,7 +154,10 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
     fields = {
         "autograd_function_definitions": f"namespace overlay {{\n{node_source}\n}}",
         "type_derived_method_definitions": lines(
-            [*(f"using generated::overlay::{n.op};" for n in nodes), part("type_derived_method_definitions")]
+            [
+                *(f"using generated::overlay::{n.op};" for n in nodes),
+                part("type_derived_method_definitions"),
+            ]
         ),
         "wrapper_registrations": (
             f"TORCH_LIBRARY_IMPL(aten, Autograd, m) {{ {part('wrapper_registrations')} }}"

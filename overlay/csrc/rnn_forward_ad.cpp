@@ -14,11 +14,19 @@ using Result = std::conditional_t<
     std::tuple<Tensor, Tensor, Tensor>,
     std::tuple<Tensor, Tensor>>;
 template <Mode kMode>
-using Padded =
-    Result<kMode> (*)(const Tensor&, States<kMode>, TensorList, bool, int64_t, double, bool, bool, bool);
+using Padded = Result<
+    kMode> (*)(const Tensor&, States<kMode>, TensorList, bool, int64_t, double, bool, bool, bool);
 template <Mode kMode>
-using Packed = Result<
-    kMode> (*)(const Tensor&, const Tensor&, States<kMode>, TensorList, bool, int64_t, double, bool, bool);
+using Packed = Result<kMode> (*)(
+    const Tensor&,
+    const Tensor&,
+    States<kMode>,
+    TensorList,
+    bool,
+    int64_t,
+    double,
+    bool,
+    bool);
 
 template <Mode kMode>
 Result<kMode> trimmed(const std::tuple<Tensor, Tensor, Tensor>& y) {
@@ -68,7 +76,8 @@ auto cell(
 
 template <Mode kMode, Padded<kMode> kPadded, Packed<kMode> kPacked>
 void wrap_layers(torch_batchrules::Registrar& m, const std::string& name) {
-  m.impl((name + ".input").c_str(), &padded<kMode, kPadded, bool, int64_t, double, bool, bool, bool>);
+  m.impl(
+      (name + ".input").c_str(), &padded<kMode, kPadded, bool, int64_t, double, bool, bool, bool>);
   m.impl((name + ".data").c_str(), &packed<kMode, kPacked, bool, int64_t, double, bool, bool>);
 }
 

@@ -1,7 +1,8 @@
-// Helpers that PyTorch's headers declare but its libraries do not export. This is also the one place
-// for differences between releases.
+// Helpers that PyTorch's headers declare but its libraries do not export. This is also the one
+// place for differences between releases.
 
 #include <ATen/functorch/BatchRulesHelper.h>
+#include <torch/csrc/autograd/FunctionsManual.h>
 #include <torch/csrc/autograd/generated/VariableType.h>
 
 namespace at::functorch {
@@ -31,8 +32,23 @@ const at::Tensor& unpack(const Tensor& t, const char* name, int pos) {
   return t;
 }
 
-std::vector<at::Tensor> unpack(const at::ITensorListRef& tensors, const char* /*name*/, int /*pos*/) {
+std::vector<at::Tensor>
+unpack(const at::ITensorListRef& tensors, const char* /*name*/, int /*pos*/) {
   return {tensors.begin(), tensors.end()};
 }
 
 } // namespace torch::autograd::VariableType
+
+namespace torch::autograd::generated::details {
+
+// With A = L L^H, the matrix L^-1 dA L^-H is L^-1 dL plus its conjugate transpose.
+Tensor cholesky_jvp(const Tensor& dA, const Tensor& factor, bool upper) {
+  const at::NoTF32Guard disable_tf32;
+  const Tensor L = upper ? factor.mH() : factor;
+  const Tensor half = at::linalg_solve_triangular(L, dA, /*upper=*/false);
+  const Tensor both = at::linalg_solve_triangular(L.mH(), half, /*upper=*/true, /*left=*/false);
+  const Tensor dL = L.matmul((both.tril() + both.tril(-1)) / 2);
+  return upper ? dL.mH() : dL;
+}
+
+} // namespace torch::autograd::generated::details

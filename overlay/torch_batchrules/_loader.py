@@ -37,7 +37,9 @@ def _load() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(_HERE / "libbatchrules.so"))
     except OSError as error:
-        raise ImportError(f"torch_batchrules cannot load its library: {error}. {_REBUILD}") from None
+        raise ImportError(
+            f"torch_batchrules cannot load its library: {error}. {_REBUILD}"
+        ) from None
 
 
 def activate() -> tuple[Registration, ...]:

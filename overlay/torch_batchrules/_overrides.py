@@ -5,7 +5,25 @@ Every other kernel of ours only fills a gap, and gives way if the running torch 
 """
 
 OVERRIDES: dict[str, tuple[str, ...]] = {
-    "Autograd": ("_pack_padded_sequence",),
+    "Autograd": (
+        "_linalg_det",
+        "_linalg_slogdet",
+        "_linalg_solve_ex",
+        "_pack_padded_sequence",
+        "block_diag",
+        "cholesky",
+        "cholesky_inverse",
+        "linalg_householder_product",
+        "ormqr",
+    ),
+    "FuncTorchBatched": (
+        "_linalg_solve_ex",
+        "block_diag",
+        "linalg_inv_ex",
+        "linalg_lstsq",
+        "linalg_lu_factor_ex",
+        "lu_unpack",
+    ),
     "CompositeImplicitAutograd": (
         "gru.data",
         "gru.input",

@@ -1,11 +1,10 @@
 import pytest
 import torch
+from rnn_cases import CELLS, LAYERS, state_shapes, weights
 from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
-
-from rnn_cases import CELLS, LAYERS, state_shapes, weights
 
 MODULES = {**LAYERS, **{f"{kind} cell": make for kind, make in CELLS.items()}}
 FAULTS = {
@@ -97,7 +96,9 @@ def test_batch_sizes_that_do_not_fit_the_data(batch_sizes):
     layer = nn.GRU(1, 2)
     for use in (lambda s: layer(s)[1], lambda s: pad_packed_sequence(s)[0]):
         with pytest.raises(RuntimeError, match=r"batch_sizes|packed data"):
-            vmap(lambda x, use=use: use(PackedSequence(x, torch.tensor(batch_sizes))))(torch.randn(2, 4, 1))
+            vmap(lambda x, use=use: use(PackedSequence(x, torch.tensor(batch_sizes))))(
+                torch.randn(2, 4, 1)
+            )
 
 
 def test_packing_in_an_empty_vmap():

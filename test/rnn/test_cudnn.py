@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from rnn_cases import LAYERS, sequence_loss, state_shapes, weights
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -14,13 +15,14 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 from oracles import OperatorLog, assert_close, loop, plain_grad, plain_jvp, plain_vjp, widen
-from rnn_cases import LAYERS, sequence_loss, state_shapes, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 CUDNN_MODES = {"RNN_RELU": 0, "RNN_TANH": 1, "LSTM": 2, "GRU": 3}
 
 
-@pytest.fixture(params=list(itertools.product(LAYERS, [True, False])), ids=lambda p: f"{p[0]} bias={p[1]}")
+@pytest.fixture(
+    params=list(itertools.product(LAYERS, [True, False])), ids=lambda p: f"{p[0]} bias={p[1]}"
+)
 def layer(request):
     kind, bias = request.param
     return LAYERS[kind](3, 4, num_layers=2, bidirectional=True, bias=bias, batch_first=True)
@@ -31,12 +33,16 @@ def test_transforms_reach_neither_cudnn_nor_storage(layer, monkeypatch, map_weig
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda t: True)
     lead = (5,) if map_weights else ()
     with FakeTensorMode(), OperatorLog() as log:
-        params = {k: torch.empty(*lead, *p.shape, device="cuda") for k, p in layer.named_parameters()}
+        params = {
+            k: torch.empty(*lead, *p.shape, device="cuda") for k, p in layer.named_parameters()
+        }
 
         def run(params, x):
             return functional_call(layer, params, (x,))[0]
 
-        y = vmap(run, (0 if map_weights else None, 0))(params, torch.empty(5, 2, 6, 3, device="cuda"))
+        y = vmap(run, (0 if map_weights else None, 0))(
+            params, torch.empty(5, 2, 6, 3, device="cuda")
+        )
         if map_weights:
             layer.flatten_parameters()  # on the wrappers that it still holds
     assert y.is_cuda and y.shape == (5, 2, 6, 2 * (layer.proj_size or 4))
@@ -57,7 +63,9 @@ def test_rule_of_the_backward_operator(layer, packed):
     def forward(x, *rest):
         hx = rest[0] if len(states) == 1 else rest[:2]
         x = sequence._replace(data=x) if packed else x
-        y, final = functional_call(layer, dict(zip(names, rest[len(states) :], strict=True)), (x, hx))
+        y, final = functional_call(
+            layer, dict(zip(names, rest[len(states) :], strict=True)), (x, hx)
+        )
         return (y.data if packed else y, *tree_leaves(final))
 
     def backward(*grads):
@@ -117,7 +125,9 @@ def test_on_a_gpu_vmap_over_cudnns_backward(layer):
     x = torch.randn(2, 6, 3).double()
     y = layer.double()(x)[0]
     gs = torch.randn(3, *y.shape).double()
-    want = loop(lambda g: torch.autograd.grad(y, list(layer.parameters()), g, retain_graph=True))(gs)
+    want = loop(lambda g: torch.autograd.grad(y, list(layer.parameters()), g, retain_graph=True))(
+        gs
+    )
     want = widen(want)
     y_gpu = layer.cuda()(x.cuda())[0]
     got = vmap(lambda g: torch.autograd.grad(y_gpu, list(layer.parameters()), g))(gs.cuda())

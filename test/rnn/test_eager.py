@@ -5,11 +5,11 @@ import pickle
 
 import eager_results
 import torch
+from rnn_cases import sequence_loss, weights
 from torch import nn
 from torch.func import grad, vmap
 
 from oracles import assert_close, operators_of, run_python
-from rnn_cases import sequence_loss, weights
 
 
 def test_stock_checkpoints_give_stocks_bits(tmp_path):

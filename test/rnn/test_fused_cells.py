@@ -32,7 +32,9 @@ def gru_backward(grad, workspace, has_bias):
 
 
 def lstm(input_gates, hidden_gates, c, input_bias=None, hidden_bias=None):
-    i, f, g, o = (with_bias(input_gates, input_bias) + with_bias(hidden_gates, hidden_bias)).chunk(4, 1)
+    i, f, g, o = (with_bias(input_gates, input_bias) + with_bias(hidden_gates, hidden_bias)).chunk(
+        4, 1
+    )
     i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
     c = f * c + i * g
     return o * c.tanh(), c, torch.cat([i, f, g, o], 1)
@@ -43,7 +45,13 @@ def lstm_backward(grad_h, grad_c, c, new_c, workspace, has_bias):
     grad_h, grad_c = (torch.zeros_like(c) if t is None else t for t in (grad_h, grad_c))
     dc = grad_c + grad_h * o * (1 - new_c.tanh() ** 2)
     gates = torch.cat(
-        [dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g), grad_h * new_c.tanh() * o * (1 - o)], 1
+        [
+            dc * g * i * (1 - i),
+            dc * c * f * (1 - f),
+            dc * i * (1 - g * g),
+            grad_h * new_c.tanh() * o * (1 - o),
+        ],
+        1,
     )
     return gates, dc * f, gates.sum(0) if has_bias else None
 
@@ -88,7 +96,9 @@ def test_the_differentiable_backward(case, stack):
         case.under(stack, seed).check()
 
 
-@pytest.mark.parametrize("outputs", [slice(None), slice(1), slice(-1, None)], ids=["all", "first", "last"])
+@pytest.mark.parametrize(
+    "outputs", [slice(None), slice(1), slice(-1, None)], ids=["all", "first", "last"]
+)
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_the_fused_backward_gives_each_sample_its_bias_gradient(case, outputs, create_graph):
     args = [x.requires_grad_() for x in case.arguments()]
@@ -97,7 +107,9 @@ def test_the_fused_backward_gives_each_sample_its_bias_gradient(case, outputs, c
     want = loop(lambda *gs: plain_vjp(lambda *xs: case.oracle(*xs)[outputs], args, gs))(*cotangents)
 
     def backward(*gs, **options):
-        return torch.autograd.grad(ys, args, gs, retain_graph=True, create_graph=create_graph, **options)
+        return torch.autograd.grad(
+            ys, args, gs, retain_graph=True, create_graph=create_graph, **options
+        )
 
     assert_close(torch.func.vmap(backward)(*cotangents), want)
     assert_close(backward(*cotangents, is_grads_batched=True), want)

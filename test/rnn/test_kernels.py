@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
+from rnn_cases import LAYERS, module_case
 from torch.func import vmap
 
 from oracles import assert_close, run_python
-from rnn_cases import LAYERS, module_case
 
 RELU, TANH, LSTM, GRU = range(4)
 
@@ -24,7 +24,9 @@ def threads(request):
 @pytest.mark.parametrize("dtype,tol", [(torch.float32, 2e-4), (torch.float64, 1e-10)])
 @pytest.mark.parametrize("hidden,rows", [(2, 1), (7, 5), (16, 6), (19, 13), (37, 101)])
 def test_sizes(threads, kind, dtype, tol, hidden, rows):
-    case = module_case(LAYERS[kind](3, hidden, bidirectional=True), steps=4, rows=(rows,), dtype=dtype)
+    case = module_case(
+        LAYERS[kind](3, hidden, bidirectional=True), steps=4, rows=(rows,), dtype=dtype
+    )
     for seed, stack in enumerate(["vmap", "vmap vjp", "vmap jvp", "vjp vjp"]):
         case.under(stack, seed).check(tol * max(1, rows / 10))
 
@@ -42,16 +44,31 @@ def test_activations_are_accurate_over_the_whole_range(mode, function):
         gates = torch.zeros(1, len(x), 1, 4)
         gates[0, :, 0, 1] = x
         ones = torch.ones_like(inputs)
-        got = torch.ops.aten._rnn_linear_scan(None, ones.repeat(1, 1, 2, 1), None, None, gates.repeat(1, 1, 2, 1),
-            ones.repeat(1, 1, 2, 1), torch.zeros(1, 4, 1), None, mode, False, False)
+        got = torch.ops.aten._rnn_linear_scan(
+            None,
+            ones.repeat(1, 1, 2, 1),
+            None,
+            None,
+            gates.repeat(1, 1, 2, 1),
+            ones.repeat(1, 1, 2, 1),
+            torch.zeros(1, 4, 1),
+            None,
+            mode,
+            False,
+            False,
+        )
         got = got[1][:, :, 1] - 1
     tolerance = {"rtol": 4e-7, "atol": 1e-38 if mode == TANH else 1.2e-7}
-    torch.testing.assert_close(got.flatten().double(), function(x.double()), equal_nan=True, **tolerance)
+    torch.testing.assert_close(
+        got.flatten().double(), function(x.double()), equal_nan=True, **tolerance
+    )
 
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_results_are_the_same_every_time(threads, kind):
-    case = module_case(LAYERS[kind](3, 40), steps=20, rows=(30,), dtype=torch.float32).under("vmap vjp")
+    case = module_case(LAYERS[kind](3, 40), steps=20, rows=(30,), dtype=torch.float32).under(
+        "vmap vjp"
+    )
     args = case.arguments()
     assert_close(case.tested(*args), case.tested(*args), 0)
 
@@ -98,7 +115,10 @@ def linear_scan_arguments(mode, projected=False):
     }
 
 
-@pytest.fixture(params=[("_rnn_scan", scan_arguments), ("_rnn_linear_scan", linear_scan_arguments)], ids=lambda p: p[0])
+@pytest.fixture(
+    params=[("_rnn_scan", scan_arguments), ("_rnn_linear_scan", linear_scan_arguments)],
+    ids=lambda p: p[0],
+)
 def operator(request):
     return getattr(torch.ops.aten, request.param[0]), request.param[1]
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from rnn_cases import CELLS, LAYERS, module_case
 from torch.autograd import forward_ad
 from torch.func import vmap
 
 from oracles import assert_close, loop, plain_jvp, plain_vjp, widen
-from rnn_cases import CELLS, LAYERS, module_case
 
 # float32 sends an LSTM to oneDNN, where torch has it.
 CASES = {
@@ -35,7 +35,9 @@ def case(request):
 
 @pytest.mark.parametrize("how", ["vmap", "is_grads_batched"])
 @pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("outputs", [slice(None), slice(1), slice(-1, None)], ids=["all", "first", "last"])
+@pytest.mark.parametrize(
+    "outputs", [slice(None), slice(1), slice(-1, None)], ids=["all", "first", "last"]
+)
 def test_many_backward_passes_at_once(case, how, create_graph, outputs):
     args = [x.requires_grad_() for x in case.arguments()]
     ys = case.tested(*args)[outputs]
@@ -44,7 +46,11 @@ def test_many_backward_passes_at_once(case, how, create_graph, outputs):
     def backward(*gs, **options):
         return torch.autograd.grad(ys, args, gs, create_graph=create_graph, **options)
 
-    got = vmap(backward)(*cotangents) if how == "vmap" else backward(*cotangents, is_grads_batched=True)
+    got = (
+        vmap(backward)(*cotangents)
+        if how == "vmap"
+        else backward(*cotangents, is_grads_batched=True)
+    )
 
     def reference(*gs):
         return plain_vjp(lambda *xs: case.oracle(*xs)[outputs], widen(args), gs)

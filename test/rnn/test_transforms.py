@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, vmap
 
 from oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, widen
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 stacks = st.lists(st.sampled_from(["vmap", "vjp", "jvp"]), min_size=1, max_size=3).map(" ".join)
 seeds = st.integers(0, 2**16)
@@ -45,7 +45,9 @@ def test_cells(kind, bias, rows, state, stack, seed):
 
 @pytest.mark.parametrize("kind", LAYERS)
 @settings(max_examples=15)
-@given(layer_options, st.lists(st.integers(1, 4), min_size=1, max_size=3), st.booleans(), stacks, seeds)
+@given(
+    layer_options, st.lists(st.integers(1, 4), min_size=1, max_size=3), st.booleans(), stacks, seeds
+)
 def test_packed_sequences(kind, options, lengths, state, stack, seed):
     torch.manual_seed(seed)
     layer = LAYERS[kind](2, 3, **options)

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 from torch import nn
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from oracles import assert_close, loop, plain_grad, plain_jacobian, widen
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 MODULES = {**LAYERS, **{f"{kind} cell": make for kind, make in CELLS.items()}}
 
@@ -26,7 +26,9 @@ def test_half_types_are_rounded_only_once(kind, dtype):
 
 
 @pytest.mark.parametrize("kind", MODULES)
-@pytest.mark.parametrize("dtype,tol", [(torch.bfloat16, 3e-2), (torch.float16, 4e-3), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(
+    "dtype,tol", [(torch.bfloat16, 3e-2), (torch.float16, 4e-3), (torch.float32, 1e-5)]
+)
 @pytest.mark.parametrize("stack", ["vmap vjp", "vmap jvp"])
 def test_derivatives_in_narrow_types(kind, dtype, tol, stack):
     case = module_case(MODULES[kind](2, 3), dtype=dtype).under(stack)
@@ -96,22 +98,30 @@ def test_compiled_jacobians_of_a_cell(kind, dynamic):
     def step(x):
         return cell(x)[0] if kind == "lstm" else cell(x)
 
-    compiled = torch.compile(vmap(jacrev(step)), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        vmap(jacrev(step)), backend="aot_eager", fullgraph=True, dynamic=dynamic
+    )
     for samples in (5, 6):
         x = torch.randn(samples, 3).double()
         assert_close(compiled(x), loop(plain_jacobian(step))(x))
 
 
-@pytest.mark.parametrize("backend,dynamic", [("aot_eager", False), ("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(
+    "backend,dynamic", [("aot_eager", False), ("aot_eager", True), ("inductor", False)]
+)
 def test_compiled_per_sample_gradients_of_a_layer(backend, dynamic):
     torch.compiler.reset()
     layer = nn.GRU(3, 4).double()
 
     def loss(params, x):
-        y, _ = torch.gru(x, x.new_zeros(1, 2, 4), list(params.values()), True, 1, 0.0, False, False, False)
+        y, _ = torch.gru(
+            x, x.new_zeros(1, 2, 4), list(params.values()), True, 1, 0.0, False, False, False
+        )
         return y.sin().sum()
 
-    compiled = torch.compile(vmap(grad(loss), (None, 0)), backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        vmap(grad(loss), (None, 0)), backend=backend, fullgraph=True, dynamic=dynamic
+    )
     for steps in [7, 9] if dynamic else [7]:
         args = weights(layer), torch.randn(5, steps, 2, 3).double()
         assert_close(compiled(*args), loop(plain_grad(loss), (None, 0))(*args))

@@ -21,7 +21,10 @@ _GENERATED_FROM = {
 
 
 def compilers(pin: Pin) -> dict[str, str]:
-    return {"CC": os.environ.get("CC") or pin.build.cc, "CXX": os.environ.get("CXX") or pin.build.cxx}
+    return {
+        "CC": os.environ.get("CC") or pin.build.cc,
+        "CXX": os.environ.get("CXX") or pin.build.cxx,
+    }
 
 
 def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
@@ -41,14 +44,18 @@ def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
     users = {k: v for k, v in os.environ.items() if k.startswith(_OPTION_PREFIXES) or k in _FLAGS}
     forced = {}
     if not own_submodules:
-        if wanted := [k for k in pin.build.off if users.get(k, "0").upper() in ("1", "ON", "TRUE", "YES")]:
+        if wanted := [
+            k for k in pin.build.off if users.get(k, "0").upper() in ("1", "ON", "TRUE", "YES")
+        ]:
             raise Refusal(
                 f"{', '.join(wanted)} needs PyTorch's submodules: pass a recursive checkout of "
                 f"v{pin.version} with --source"
             )
         forced = dict.fromkeys(pin.build.off, "0") | dict.fromkeys(pin.build.on, "1")
         # CMake and the compiler do not read the rest, which must not cause a rebuild.
-        users = {k: v for k, v in users.items() if not k.startswith(("CUDA_", "CUDNN_", "TORCH_CUDA_"))}
+        users = {
+            k: v for k, v in users.items() if not k.startswith(("CUDA_", "CUDNN_", "TORCH_CUDA_"))
+        }
         forced["CMAKE_PREFIX_PATH"] = str(next(venv.glob("lib/*/site-packages/pybind11")))
     return defaults | users | compilers(pin) | forced
 
@@ -71,8 +78,12 @@ class Build:
 
     def configure(self, profile: str, options: dict[str, str], optimised: list[str]) -> None:
         # Copies, so that the folder does not depend on the checkout from which it was configured.
-        write_if_changed(self.folder / "profile.cmake", read_text(ROOT / "tools/cmake/profile.cmake"))
-        write_if_changed(self.folder / "optimised.txt", "".join(f"{p}\n" for p in sorted(optimised)))
+        write_if_changed(
+            self.folder / "profile.cmake", read_text(ROOT / "tools/cmake/profile.cmake")
+        )
+        write_if_changed(
+            self.folder / "optimised.txt", "".join(f"{p}\n" for p in sorted(optimised))
+        )
         options = options | {
             "CMAKE_PROJECT_Torch_INCLUDE": str(self.folder / "profile.cmake"),
             "BUILD_BATCHRULES_PROFILE": profile,
@@ -106,7 +117,11 @@ class Build:
             is_generated = file.startswith("build/aten/src/ATen/") or "/autograd/generated/" in file
             # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
             original = file.removeprefix("build/").rsplit(".", 2)[0]
-            if file in paths or original in paths or (is_generated and Path(file).stem.split("_")[0] in stems):
+            if (
+                file in paths
+                or original in paths
+                or (is_generated and Path(file).stem.split("_")[0] in stems)
+            ):
                 objects.append(entry["output"])
         return objects
 

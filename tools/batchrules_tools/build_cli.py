@@ -30,10 +30,31 @@ def parse_arguments() -> argparse.Namespace:
         default="release",
         help="release (the default) optimises everything; quick only our files and the vector kernels",
     )
-    add("--source", type=Path, metavar="PATH", help="your own checkout or archive of the pin; only read")
-    add("--jobs", type=positive, metavar="N", default=len(os.sched_getaffinity(0)), help="parallel compilers")
-    add("--out", type=Path, metavar="DIR", default=ROOT / "dist", help="where the wheel goes (dist/)")
-    add("--compile-only", action="store_true", help="compile what the series adds or touches; no wheel")
+    add(
+        "--source",
+        type=Path,
+        metavar="PATH",
+        help="your own checkout or archive of the pin; only read",
+    )
+    add(
+        "--jobs",
+        type=positive,
+        metavar="N",
+        default=len(os.sched_getaffinity(0)),
+        help="parallel compilers",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        default=ROOT / "dist",
+        help="where the wheel goes (dist/)",
+    )
+    add(
+        "--compile-only",
+        action="store_true",
+        help="compile what the series adds or touches; no wheel",
+    )
     return parser.parse_args()
 
 
@@ -52,7 +73,11 @@ def command() -> None:
     for name in ("CC", "CXX"):
         if chosen := os.environ.get(name):
             machine.require_compiler(chosen)
-    base = source.import_users_source(store, pin, args.source.resolve(), cache) if args.source else patchset.base
+    base = (
+        source.import_users_source(store, pin, args.source.resolve(), cache)
+        if args.source
+        else patchset.base
+    )
     say(f"Applying {len(patchset.patches)} patches to PyTorch {pin.version}")
     changes = series.apply(store, base, patchset.patches)
     tree = patched = changes[-1].tree if changes else base

@@ -37,7 +37,12 @@ class Table:
 
 
 TABLES = (
-    Table("operators", "func", "aten_native/native_functions.yaml", "aten/src/ATen/native/native_functions.yaml"),
+    Table(
+        "operators",
+        "func",
+        "aten_native/native_functions.yaml",
+        "aten/src/ATen/native/native_functions.yaml",
+    ),
     Table("derivatives", "name", "derivatives/derivatives.yaml", "tools/autograd/derivatives.yaml"),
 )
 
@@ -57,7 +62,7 @@ def _list_source(text: str, variable: str, path: str, present: bool) -> str:
         return text.replace(line, "")
     if line in text:
         return text
-    block = re.search(rf"^{variable} = \[\n((?:.*\n)*?)\]", text, re.M)
+    block = re.search(rf"^{variable} = .*\[\n((?:.*\n)*?)\]", text, re.M)
     if not block:
         raise Refusal(f"patches/manifest.toml: {BUILD_VARIABLES} has no list named {variable}")
     siblings = re.compile(rf'^    "{re.escape(str(PurePosixPath(path).parent))}/[^/\n]+\n', re.M)
@@ -88,9 +93,14 @@ class Generated:
         }
         names = {change.name for change in changes}
         found = [f"{n} is not in the series" for n in self.manifest.patches if n not in names]
-        for kind, written in [("files", on_disk), *((t.kind, set(self.entries[t])) for t in TABLES)]:
+        for kind, written in [
+            ("files", on_disk),
+            *((t.kind, set(self.entries[t])) for t in TABLES),
+        ]:
             listed = Counter(item for item, _ in self._listed(kind))
-            found += [f"no patch has {item} among its {kind}" for item in sorted(written - listed.keys())]
+            found += [
+                f"no patch has {item} among its {kind}" for item in sorted(written - listed.keys())
+            ]
             found += [f"{item} ({kind}) does not exist" for item in sorted(listed.keys() - written)]
             found += [f"{item} ({kind}) is listed twice" for item, n in listed.items() if n > 1]
         return [f"patches/manifest.toml: {problem}" for problem in found]
@@ -139,7 +149,9 @@ class Generated:
             files[path] = read_text(self.root / file) if patch in applied else None
             variable = self.manifest.source_lists.get(str(PurePosixPath(path).parent))
             if lists and variable and path.endswith(".cpp"):
-                files[BUILD_VARIABLES] = lists = _list_source(lists, variable, path, patch in applied)
+                files[BUILD_VARIABLES] = lists = _list_source(
+                    lists, variable, path, patch in applied
+                )
         for table in TABLES:
             text = self.store.read(tree, table.upstream) or ""
             for name, patch in self._listed(table.kind):

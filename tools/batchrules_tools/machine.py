@@ -47,7 +47,9 @@ def require_compiler(command: str) -> str:
     try:
         done = subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True)
     except OSError:
-        raise Refusal(f"the compiler {command} was not found: install it, or set CC and CXX") from None
+        raise Refusal(
+            f"the compiler {command} was not found: install it, or set CC and CXX"
+        ) from None
     if done.returncode or not done.stdout:
         raise Refusal(f"the compiler {command} does not run: {done.stderr.strip()}")
     return done.stdout.splitlines()[0]

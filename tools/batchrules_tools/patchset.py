@@ -50,7 +50,9 @@ class Patchset:
         else:
             changes = self.generated.refresh(series.apply(self.store, self.base, self.patches))
         patches = series.format_patches(self.store, self.base, changes)
-        if taken := set(series.unlisted_files(self.folder, self.patches)) & {p.file for p in patches}:
+        if taken := set(series.unlisted_files(self.folder, self.patches)) & {
+            p.file for p in patches
+        }:
             raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
         changed = series.write_series(self.folder, self.patches, patches)
         self.patches = patches

@@ -135,7 +135,9 @@ def read_commits(store: Store, base: str, head: str) -> list[Change]:
     ):
         raise Refusal("the edit tree's commits must form one line on top of the pinned source")
     changes: list[Change] = []
-    log = store.git("log", "--reverse", "-z", "--format=%T%n%an%n%ae%n%aD%n%f%n%B", f"{base}..{head}")
+    log = store.git(
+        "log", "--reverse", "-z", "--format=%T%n%an%n%ae%n%aD%n%f%n%B", f"{base}..{head}"
+    )
     for record in log.split("\0")[:-1]:
         tree, author, email, date, slug, message = record.split("\n", 5)
         names = _NAME_TRAILER.findall(message + "\n")

@@ -26,7 +26,9 @@ def _mirrors() -> list[str]:
         return [mirror]
     listed = ""
     if shutil.which("apt-get"):
-        listed = capture(["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"])
+        listed = capture(
+            ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+        )
     mirrors = [uri for uri in dict.fromkeys(listed.split()) if "security" not in uri]
     if not mirrors:
         raise Refusal("apt names no Debian mirror: set TORCH_BATCHRULES_MIRROR, or pass --source")
@@ -44,7 +46,9 @@ def _fetch(pool: str, target: Path) -> None:
             if url.startswith("file:"):
                 shutil.copyfile(urllib.parse.unquote(urllib.parse.urlparse(url).path), target)
             else:
-                capture([_APT_HELPER, "-o", "APT::Sandbox::User=root", "download-file", url, target])
+                capture(
+                    [_APT_HELPER, "-o", "APT::Sandbox::User=root", "download-file", url, target]
+                )
             return
         except (Refusal, OSError) as error:
             failures.append(f"{url}: {error}")
@@ -60,7 +64,9 @@ def download(archive: Archive, cache: Path) -> Path:
             _fetch(archive.pool, partial)
             if (found := sha256_of(partial)) != archive.sha256:
                 partial.unlink()
-                raise Refusal(f"{path.name} has SHA-256 {found}, but pin.toml says {archive.sha256}")
+                raise Refusal(
+                    f"{path.name} has SHA-256 {found}, but pin.toml says {archive.sha256}"
+                )
             partial.replace(path)
     return path
 
@@ -84,7 +90,11 @@ def _files(folder: Path) -> list[str]:
         )  # fmt: skip
         paths = [folder / name for name in listing.split("\0")[:-1]]
     else:
-        paths = [p for p in folder.rglob("*") if not {".git", "__pycache__"} & set(p.relative_to(folder).parts)]
+        paths = [
+            p
+            for p in folder.rglob("*")
+            if not {".git", "__pycache__"} & set(p.relative_to(folder).parts)
+        ]
     return [str(p.relative_to(folder)) for p in paths if p.is_symlink() or p.is_file()]
 
 

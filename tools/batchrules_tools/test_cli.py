@@ -24,7 +24,9 @@ def requirements(name: str) -> list[str]:
 
 def install_overlay(venv: Path, torch_version: str) -> None:
     machine.install_packages(["g++", *machine.python_packages()])
-    machine.ensure_venv(venv, [f"torch=={torch_version}", *requirements("test"), *requirements("overlay")])
+    machine.ensure_venv(
+        venv, [f"torch=={torch_version}", *requirements("test"), *requirements("overlay")]
+    )
     say(f"Building the overlay for torch {torch_version}")
     checkout = hashlib.sha256(bytes(ROOT)).hexdigest()[:8]
     machine.pip_install(
@@ -48,9 +50,15 @@ def install_wheel(venv: Path, wheel: Path) -> None:
 def command() -> None:
     parser = argparse.ArgumentParser(prog="tools/test.sh", description=__doc__, allow_abbrev=False)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--wheel", type=Path, metavar="PATH", help="test a wheel of build_patched.sh")
-    which.add_argument("--torch", metavar="VERSION", default=STOCK_TORCH, help="the overlay's torch")
-    parser.add_argument("--bench", action="store_true", help="run benchmarks/ with the other arguments")
+    which.add_argument(
+        "--wheel", type=Path, metavar="PATH", help="test a wheel of build_patched.sh"
+    )
+    which.add_argument(
+        "--torch", metavar="VERSION", default=STOCK_TORCH, help="the overlay's torch"
+    )
+    parser.add_argument(
+        "--bench", action="store_true", help="run benchmarks/ with the other arguments"
+    )
     args, rest = parser.parse_known_args()
 
     venv = cache_folder() / "test" / ("wheel" if args.wheel else f"torch-{args.torch}")
@@ -64,7 +72,11 @@ def command() -> None:
             machine.pip_install(venv, *requirements("bench"))
         module = ["benchmarks"] if args.bench else ["pytest", "-q"]
         try:
-            run([venv / "bin/python", "-m", *module, *rest], cwd=ROOT, env=machine.clean_environment())
+            run(
+                [venv / "bin/python", "-m", *module, *rest],
+                cwd=ROOT,
+                env=machine.clean_environment(),
+            )
         except Refusal:
             sys.exit(1)
 

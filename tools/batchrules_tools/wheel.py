@@ -25,7 +25,9 @@ def foreign_libraries(folder: Path) -> dict[str, Path]:
         for soname, path in re.findall(r"^\s*(\S+) => (.+?)(?: \(0x.*)?$", listing, re.M):
             if path == "not found":
                 raise Refusal(f"{binary} needs {soname}, which was not found")
-            if not _PROVIDED.match(soname) and not Path(path).resolve().is_relative_to(folder.resolve()):
+            if not _PROVIDED.match(soname) and not Path(path).resolve().is_relative_to(
+                folder.resolve()
+            ):
                 needed[soname] = Path(path)
     return needed
 

@@ -1,0 +1,207 @@
+#include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/NativeFunctions.h>
+#include <ATen/native/LinearAlgebraUtils.h>
+#include <c10/util/irange.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+// NOTE [ Derivatives of det ]
+// _linalg_cofactor(A [*, n, n], directions [*, k, n, n]) is the k-th derivative of A's cofactor
+// matrix along the k directions; with none, the cofactor matrix itself, which is det's gradient.
+// Batch dimensions broadcast. Its own derivatives are the same operator with one direction more.
+//
+// det is a polynomial, so all of these exist everywhere. But the usual det(A) A^-T fails at a
+// singular matrix and its derivatives cancel near one, while an SVD cannot be differentiated where
+// singular values repeat. Being an operator of its own, this one can choose by the data between the
+// two, and neither is ever differentiated.
+
+namespace at::native {
+namespace {
+
+constexpr int64_t kMaxDirections = 8;
+
+Tensor scalars(const Tensor& per_matrix) {
+  return per_matrix.unsqueeze(-1).unsqueeze(-1);
+}
+
+Tensor largest_entry(const Tensor& A) {
+  return A.abs().amax({-2, -1});
+}
+
+// Differentiating A adj = det I along a set S of directions gives
+//   adj_S = A^-1 (det_S I - sum over r in S of E_r adj_{S - r}),   det_S = tr(E_r adj_{S - r}).
+Tensor from_inverse(const Tensor& inverse, const Tensor& det, TensorList directions) {
+  std::vector<Tensor> adjugates{inverse * scalars(det)};
+  for (const auto set : c10::irange<size_t>(1, size_t{1} << directions.size())) {
+    Tensor sum, det_slope;
+    for (const auto r : c10::irange(directions.size())) {
+      if ((set >> r) & 1) {
+        const Tensor product = directions[r].matmul(adjugates[set ^ (size_t{1} << r)]);
+        sum = sum.defined() ? sum + product : product;
+        det_slope = det_slope.defined() ? det_slope : product.diagonal(0, -2, -1).sum(-1);
+      }
+    }
+    adjugates.push_back(inverse * scalars(det_slope) - inverse.matmul(sum));
+  }
+  return adjugates.back().mT();
+}
+
+// For s [B, n], the product of all entries but those at `count` distinct indices: [B, n, ..., n],
+// and zero where indices repeat. Summing logarithms keeps partial products in range.
+Tensor products_without(const Tensor& s, const Tensor& log_factor, int64_t count) {
+  const auto n = s.size(1);
+  const Tensor is_zero = s.eq(0);
+  const Tensor logs = s.masked_fill(is_zero, 1).log();
+  Tensor log_product = logs.sum(1) + log_factor;
+  Tensor zeros_left = is_zero.sum(1);
+  Tensor repeated = at::zeros({}, is_zero.options());
+  const Tensor index = at::arange(n, zeros_left.options());
+  std::vector<Tensor> earlier;
+  for (const auto r : c10::irange(count)) {
+    DimVector shape(r + 2, 1);
+    shape.front() = s.size(0);
+    shape.back() = n;
+    log_product = log_product.unsqueeze(-1) - logs.view(shape);
+    zeros_left = zeros_left.unsqueeze(-1) - is_zero.view(shape).to(kLong);
+    repeated = repeated.unsqueeze(-1);
+    for (auto& other : earlier) {
+      other = other.unsqueeze(-1);
+      repeated = repeated.logical_or(other.eq(index));
+    }
+    earlier.push_back(index);
+  }
+  return log_product.exp().masked_fill(repeated.logical_or(zeros_left.gt(0)), 0);
+}
+
+// At diag(s), the derivative of det along F_0, ..., F_k is the sum, over distinct rows i_r and
+// permutations p, of sign(p) prod_r F_r[i_r, i_p(r)] times the entries of s in all other rows.
+// Nothing is divided. The result is its gradient in F_0, times exp(log_factor).
+Tensor
+at_diagonal(const Tensor& s, const Tensor& log_factor, TensorList directions, ScalarType dtype) {
+  const auto count = static_cast<int64_t>(directions.size()) + 1;
+  std::vector<Tensor> operands{products_without(s, log_factor, count).to(dtype)};
+  operands.insert(operands.end(), directions.begin(), directions.end());
+  std::string rows(count, 'a');
+  std::iota(rows.begin(), rows.end(), 'a');
+  std::string columns = rows;
+  Tensor result = at::zeros({s.size(0), s.size(1), s.size(1)}, operands[0].options());
+  do {
+    std::string equation = "z" + rows;
+    int64_t sign = 1;
+    for (const auto r : c10::irange(int64_t{1}, count)) {
+      equation += c10::str(",z", rows[r], columns[r]);
+      for (const auto q : c10::irange(r)) {
+        sign = columns[q] > columns[r] ? -sign : sign;
+      }
+    }
+    if (columns[0] == 'a') {
+      result.diagonal(0, -2, -1).add_(at::einsum(equation + "->za", operands), sign);
+    } else {
+      result.add_(at::einsum(equation + "->za" + columns[0], operands), sign);
+    }
+  } while (std::next_permutation(columns.begin(), columns.end()));
+  return result;
+}
+
+// For A [B, n, n]. With A = R U diag(s) Vh C, det(A + E) is a constant times det(diag(s) + F),
+// where F = U^H R^-1 E C^-1 Vh^H. The diagonal R and C even out the rows and columns, because an
+// SVD is accurate only relative to the largest entry.
+Tensor from_svd(const Tensor& matrices, std::vector<Tensor> directions) {
+  const Tensor finite = scalars(largest_entry(matrices).isfinite());
+  Tensor A = at::where(finite, matrices, 0);
+  const auto even_out = [&](int64_t dim) {
+    const Tensor largest = A.abs().amax(dim, /*keepdim=*/true);
+    const Tensor scale = largest.masked_fill(largest.eq(0), 1).log2().floor().exp2();
+    A = A / scale;
+    return scale;
+  };
+  const Tensor R = even_out(-1);
+  const Tensor C = even_out(-2);
+  const auto [U, s, Vh] = at::linalg_svd(A);
+  for (auto& E : directions) {
+    E = U.mH().matmul(E / R / C).matmul(Vh.mH());
+  }
+  const Tensor log_scale = R.log().sum({-2, -1}) + C.log().sum({-2, -1});
+  // Part of the scale is held back, so that the product is in range wherever the cofactors are.
+  const Tensor R_mean = R.log().mean({-2, -1}, /*keepdim=*/true).exp();
+  const Tensor G = at_diagonal(s, log_scale - R_mean.log().flatten(), directions, A.scalar_type());
+  const Tensor phase = at::linalg_det(U).mul(at::linalg_det(Vh)).sgn();
+  const Tensor result = U.conj().matmul(G).matmul(Vh.conj()) * scalars(phase) * (R_mean / R) / C;
+  return at::where(finite, result, NAN);
+}
+
+} // namespace
+
+Tensor _linalg_cofactor_meta(const Tensor& A, const Tensor& directions) {
+  squareCheckInputs(A, "_linalg_cofactor");
+  checkFloatingOrComplex(A, "_linalg_cofactor", /*allow_low_precision_dtypes=*/false);
+  const auto n = A.sym_size(-1);
+  TORCH_CHECK(
+      directions.dim() >= 3 && directions.sym_size(-2) == n && directions.sym_size(-1) == n &&
+          directions.dtype() == A.dtype() && directions.device() == A.device(),
+      "_linalg_cofactor: expected directions of shape [*, k, ", n, ", ", n,
+      "] with A's dtype and device, but got ", directions.sym_sizes());
+  TORCH_CHECK(
+      directions.sym_size(-3) <= kMaxDirections, "linalg.det: derivatives beyond order ",
+      kMaxDirections + 1, " are not supported");
+  auto sizes = infer_size_symdimvector(
+      A.sym_sizes().slice(0, A.dim() - 2), directions.sym_sizes().slice(0, directions.dim() - 3));
+  sizes.append({n, n});
+  return at::empty_symint(sizes, A.options());
+}
+
+Tensor _linalg_cofactor(const Tensor& matrices, const Tensor& stacked_directions) {
+  Tensor result = _linalg_cofactor_meta(matrices, stacked_directions);
+  const auto order = stacked_directions.size(-3);
+  // Cofactors are polynomials of degree n - 1.
+  if (result.numel() == 0 || order >= matrices.size(-1)) {
+    return result.zero_();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoTF32Guard disable_tf32;
+  // On a CPU double precision is much cheaper than the SVDs that it spares.
+  const auto dtype =
+      matrices.is_cpu() ? promoteTypes(matrices.scalar_type(), kDouble) : matrices.scalar_type();
+  const Tensor A = matrices.to(dtype);
+  auto directions = stacked_directions.to(dtype).unbind(-3);
+
+  const Tensor inverse = std::get<0>(at::linalg_inv_ex(A));
+  const Tensor det = at::linalg_det(A);
+  result.copy_(from_inverse(inverse, det, directions));
+
+  // Each direction multiplies that route's rounding errors by the condition number. It may lose a
+  // quarter of the digits.
+  const bool single = toRealValueType(dtype) == kFloat;
+  const double eps =
+      single ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
+  const double tiny =
+      single ? std::numeric_limits<float>::min() : std::numeric_limits<double>::min();
+  const double limit = std::pow(eps, -0.25 / static_cast<double>(std::max<int64_t>(order, 1)));
+  const Tensor regular = (largest_entry(A) * largest_entry(inverse))
+                             .lt(limit)
+                             .logical_and(det.abs().ge(tiny))
+                             .logical_and(det.isfinite());
+  if (!regular.all().item<bool>()) {
+    const auto n = A.size(-1);
+    const Tensor which = scalars(regular)
+                             .expand_as(result)
+                             .select(-1, 0)
+                             .select(-1, 0)
+                             .flatten()
+                             .logical_not()
+                             .nonzero()
+                             .squeeze(1);
+    const auto pick = [&](const Tensor& t) {
+      return t.expand_as(result).reshape({-1, n, n}).index_select(0, which);
+    };
+    const Tensor careful = from_svd(pick(A), c10::fmap(directions, pick));
+    result.view({-1, n, n}).index_copy_(0, which, careful.to(result.scalar_type()));
+  }
+  return result;
+}
+
+} // namespace at::native

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace torch::autograd::generated::details {
+
+// Serves block_diag, whose blocks may have fewer than two dimensions, and _block_diag_batched.
+std::vector<at::Tensor> diagonal_blocks_vjp(
+    const at::Tensor& grad,
+    const std::vector<std::vector<c10::SymInt>>& sizes,
+    const std::vector<at::ScalarType>& dtypes);
+
+// Each block's tangent, or zeros.
+std::vector<at::Tensor> block_tangents(at::TensorList blocks);
+
+} // namespace torch::autograd::generated::details

@@ -1,0 +1,104 @@
+#include <ATen/functorch/BatchRulesLinalgHelper.h>
+
+// Factorisations, and the operators that take their results.
+
+namespace at::functorch {
+namespace {
+
+using BatchDim = std::optional<int64_t>;
+using ThreeResults = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
+
+// A factor that was not asked for is an empty vector, the same for all samples.
+ThreeResults with_batch_dims(const std::tuple<Tensor, Tensor, Tensor>& factors) {
+  const auto bdim = [](const Tensor& t) { return t.dim() > 1 ? BatchDim(0) : std::nullopt; };
+  const auto& [P, L, U] = factors;
+  return {P, bdim(P), L, bdim(L), U, bdim(U)};
+}
+
+void check_rank(const MatrixOperand& operand, const char* op, const char* name) {
+  TORCH_CHECK(
+      operand.batch_rank() >= 0, op, ": Expected ", name, " to have at least ", operand.core,
+      " dimensions, but it has ", operand.batch_rank() + operand.core, " dimensions instead");
+}
+
+ThreeResults lu_batch_rule(const Tensor& A, BatchDim A_bdim, bool pivot) {
+  check_rank({A, A_bdim, 2}, "linalg.lu", "A");
+  return with_batch_dims(at::linalg_lu(moveBatchDimToFront(A, A_bdim), pivot));
+}
+
+ThreeResults lu_unpack_batch_rule(
+    const Tensor& LU,
+    BatchDim LU_bdim,
+    const Tensor& pivots,
+    BatchDim pivots_bdim,
+    bool unpack_data,
+    bool unpack_pivots) {
+  const MatrixOperand lu{LU, LU_bdim, 2};
+  const MatrixOperand p{pivots, pivots_bdim, 1};
+  check_rank(lu, "torch.lu_unpack", "LU_data");
+  const auto samples = sample_count({lu, p});
+  return with_batch_dims(
+      at::lu_unpack(lu.expanded(0, samples), p.expanded(0, samples), unpack_data, unpack_pivots));
+}
+
+std::tuple<Tensor, BatchDim> ldl_solve_batch_rule(
+    const Tensor& LD,
+    BatchDim LD_bdim,
+    const Tensor& pivots,
+    BatchDim pivots_bdim,
+    const Tensor& B,
+    BatchDim B_bdim,
+    bool hermitian) {
+  const MatrixOperand ld{LD, LD_bdim, 2};
+  const MatrixOperand p{pivots, pivots_bdim, 1};
+  const MatrixOperand b{B, B_bdim, 2};
+  check_rank(ld, "torch.linalg.ldl_solve", "LD");
+  check_rank(b, "torch.linalg.ldl_solve", "B");
+  TORCH_CHECK(
+      ld.logical().sym_sizes().slice(0, ld.batch_rank() + 1) == p.logical().sym_sizes(),
+      "torch.linalg.ldl_solve: Expected LD.shape[:-1] and pivots.shape to be the same, but got "
+      "pivots with shape ",
+      p.logical().sym_sizes(), " instead");
+  const auto rank = std::max(ld.batch_rank(), b.batch_rank());
+  const auto samples = sample_count({ld, p, b});
+  return {
+      at::linalg_ldl_solve(
+          ld.expanded(rank, samples), p.expanded(rank, samples), b.aligned(rank), hermitian),
+      0};
+}
+
+std::tuple<Tensor, BatchDim> ormqr_batch_rule(
+    const Tensor& reflectors,
+    BatchDim reflectors_bdim,
+    const Tensor& tau,
+    BatchDim tau_bdim,
+    const Tensor& other,
+    BatchDim other_bdim,
+    bool left,
+    bool transpose) {
+  const MatrixOperand v{reflectors, reflectors_bdim, 2};
+  const MatrixOperand t{tau, tau_bdim, 1};
+  const MatrixOperand c{other, other_bdim, 2};
+  TORCH_CHECK(v.batch_rank() >= 0, "torch.ormqr: input must have at least 2 dimensions.");
+  TORCH_CHECK(c.batch_rank() >= 0, "torch.ormqr: other must have at least 2 dimensions.");
+  const auto samples = sample_count({v, t, c});
+  // ormqr does not broadcast, so batch ranks that differ are left for it to refuse.
+  const auto whole = [&](const MatrixOperand& x) { return x.expanded(x.batch_rank(), samples); };
+  return {at::ormqr(whole(v), whole(t), whole(c), left, transpose), 0};
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  VMAP_SUPPORT(linalg_lu, lu_batch_rule);
+  VMAP_SUPPORT(lu_unpack, lu_unpack_batch_rule);
+  VMAP_SUPPORT(linalg_ldl_solve, ldl_solve_batch_rule);
+  VMAP_SUPPORT(ormqr, ormqr_batch_rule);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  OP_DECOMPOSE(lu_solve);
+  OP_DECOMPOSE(matrix_exp);
+}
+
+} // namespace at::functorch

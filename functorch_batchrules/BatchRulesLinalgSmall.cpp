@@ -1,0 +1,147 @@
+#include <ATen/autocast_mode.h>
+#include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/native/LinalgSmall.h>
+#include <ATen/native/LinearAlgebraUtils.h>
+
+// Sends transformed code to the operators of NOTE [ Small matrices ], and batches those.
+
+namespace at::functorch {
+namespace {
+
+using BatchDim = std::optional<int64_t>;
+
+bool is_small(const Tensor& A) {
+  return A.is_cpu() && A.layout() == kStrided && !A.is_nested() &&
+      (A.scalar_type() == kFloat || A.scalar_type() == kDouble) && A.dim() >= 2 &&
+      A.sym_size(-2) == A.sym_size(-1) && A.sym_size(-1) >= 1 &&
+      A.sym_size(-1) <= native::kMaxSmallOrder;
+}
+
+// The stock operators behind these composites also return LU factors, which cost more to write
+// than a small matrix does to factor. So the choice is made before the composites are expanded.
+
+Tensor det_decomp(const Tensor& A) {
+  return is_small(A) ? at::_linalg_small_det(A) : native::linalg_det(A);
+}
+
+std::tuple<Tensor, Tensor> slogdet_decomp(const Tensor& A) {
+  return is_small(A) ? at::_linalg_small_slogdet(A) : native::linalg_slogdet(A);
+}
+
+std::tuple<Tensor, Tensor>
+solve_ex_decomp(const Tensor& A, const Tensor& B, bool left, bool check_errors) {
+  const auto stock = [&] { return native::linalg_solve_ex(A, B, left, check_errors); };
+  if (!is_small(A) || !left || !B.is_cpu() || B.layout() != kStrided || B.dtype() != A.dtype()) {
+    return stock();
+  }
+  const bool vector = native::linalg_solve_is_vector_rhs(A, B);
+  const Tensor columns = vector ? B.unsqueeze(-1) : B;
+  if (columns.dim() < 2 || columns.sym_size(-2) != A.sym_size(-1)) {
+    return stock();
+  }
+  auto sizes = A.sym_sizes().vec();
+  sizes.back() = columns.sym_size(-1);
+  // The stock operator factors a matrix that is broadcast only once.
+  if (!is_expandable_to(columns.sym_sizes(), sizes)) {
+    return stock();
+  }
+  auto [X, info] = at::_linalg_small_solve(A, columns.expand_symint(sizes));
+  if (check_errors) {
+    at::_linalg_check_errors(info, "torch.linalg.solve_ex", A.dim() == 2);
+  }
+  return {vector ? X.squeeze(-1) : X, std::move(info)};
+}
+
+// A kernel at the front of the transform stack runs ahead of autocast, so it applies its policy.
+Tensor solve_decomp(const Tensor& A, const Tensor& B, bool left) {
+  const auto cast = [](const Tensor& t) {
+    return autocast::is_autocast_enabled(kCPU) ? autocast::cached_cast(kFloat, t, kCPU) : t;
+  };
+  return native::linalg_solve(cast(A), cast(B), left);
+}
+
+std::tuple<Tensor, BatchDim, Tensor, BatchDim>
+inv_ex_batch_rule(const Tensor& A, BatchDim bdim, bool check_errors) {
+  native::checkIsMatrix(MatrixOperand{A, bdim, 2}.logical(), "linalg.inv");
+  const Tensor batch = moveBatchDimToFront(A, bdim);
+  auto [inverse, info] = is_small(batch)
+      ? at::_linalg_small_solve(
+            batch, at::eye_symint(batch.sym_size(-1), A.options()).expand_as(batch))
+      : at::linalg_inv_ex(batch);
+  if (check_errors) {
+    at::_linalg_check_errors(info, "linalg.inv_ex", /*is_matrix=*/false);
+  }
+  return {std::move(inverse), 0, std::move(info), 0};
+}
+
+std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>
+lu_factor_ex_batch_rule(const Tensor& A, BatchDim bdim, bool pivot, bool check_errors) {
+  const Tensor logical = MatrixOperand{A, bdim, 2}.logical();
+  TORCH_CHECK(
+      logical.dim() >= 2,
+      "torch.lu_factor: Expected tensor with 2 or more dimensions. Got size: ", logical.sym_sizes(),
+      " instead");
+  const Tensor batch = moveBatchDimToFront(A, bdim);
+  auto [LU, pivots, info] = pivot && is_small(batch) ? at::_linalg_small_lu(batch)
+                                                     : at::linalg_lu_factor_ex(batch, pivot);
+  if (check_errors) {
+    at::_linalg_check_errors(info, "torch.linalg.lu_factor_ex", /*is_matrix=*/false);
+  }
+  return {std::move(LU), 0, std::move(pivots), 0, std::move(info), 0};
+}
+
+template <auto kOperator>
+auto small_batch_rule(const Tensor& A, BatchDim bdim) {
+  TORCH_CHECK(rankWithoutBatchDim(A, bdim) >= 2, "Expected a matrix or a batch of matrices");
+  const auto results = kOperator(moveBatchDimToFront(A, bdim));
+  if constexpr (std::is_same_v<decltype(results), const Tensor>) {
+    return std::make_tuple(results, BatchDim(0));
+  } else {
+    return std::apply(
+        [](const auto&... t) { return std::tuple_cat(std::make_tuple(t, BatchDim(0))...); },
+        results);
+  }
+}
+
+std::tuple<Tensor, BatchDim, Tensor, BatchDim>
+small_solve_batch_rule(const Tensor& A, BatchDim A_bdim, const Tensor& B, BatchDim B_bdim) {
+  const MatrixOperand a{A, A_bdim, 2};
+  const MatrixOperand b{B, B_bdim, 2};
+  TORCH_CHECK(
+      a.batch_rank() >= 0 && a.batch_rank() == b.batch_rank(),
+      "_linalg_small_solve: expected matrices with one batch shape");
+  if (!A_bdim) {
+    Tensor info;
+    auto [X, bdim] = solve_as_one_system(B, *B_bdim, /*left=*/true, [&](const Tensor& wide) {
+      Tensor result;
+      std::tie(result, info) = at::_linalg_small_solve(A, wide);
+      return result;
+    });
+    return {std::move(X), bdim, std::move(info), std::nullopt};
+  }
+  auto [X, info] = at::_linalg_small_solve(a.aligned(0), b.expanded(0, sample_count({a})));
+  return {std::move(X), 0, std::move(info), 0};
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("linalg_det", det_decomp);
+  m.impl("det", det_decomp);
+  m.impl("linalg_slogdet", slogdet_decomp);
+  m.impl("slogdet", slogdet_decomp);
+  OP_DECOMPOSE(logdet);
+  m.impl("linalg_solve_ex", solve_ex_decomp);
+  m.impl("linalg_solve", solve_decomp);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  VMAP_SUPPORT(linalg_inv_ex, inv_ex_batch_rule);
+  VMAP_SUPPORT(linalg_lu_factor_ex, lu_factor_ex_batch_rule);
+  VMAP_SUPPORT(_linalg_small_lu, small_batch_rule<at::_linalg_small_lu>);
+  VMAP_SUPPORT(_linalg_small_det, small_batch_rule<at::_linalg_small_det>);
+  VMAP_SUPPORT(_linalg_small_slogdet, small_batch_rule<at::_linalg_small_slogdet>);
+  VMAP_SUPPORT(_linalg_small_solve, small_solve_batch_rule);
+}
+
+} // namespace at::functorch
