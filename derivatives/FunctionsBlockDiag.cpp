@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/irange.h>
 
+#include <algorithm>
+
 namespace torch::autograd::generated::details {
 
 using at::Tensor;
@@ -28,12 +30,15 @@ std::vector<Tensor> diagonal_blocks_vjp(
   return grads;
 }
 
-std::vector<Tensor> block_tangents(at::TensorList blocks) {
-  return c10::fmap(blocks, [](const Tensor& block) {
-    const Tensor& tangent = block._fw_grad(/*level=*/0);
-    return tangent.defined() ? tangent
-                             : at::zeros({}, block.options()).expand_symint(block.sym_sizes());
-  });
+Tensor diagonal_blocks_jvp(at::TensorList blocks, Tensor (*assemble)(at::TensorList)) {
+  const auto is_dual = [](const Tensor& block) { return block._fw_grad(/*level=*/0).defined(); };
+  if (std::none_of(blocks.begin(), blocks.end(), is_dual)) {
+    return {};
+  }
+  return assemble(c10::fmap(blocks, [&](const Tensor& block) {
+    return is_dual(block) ? block._fw_grad(/*level=*/0)
+                          : at::zeros({}, block.options()).expand_symint(block.sym_sizes());
+  }));
 }
 
 } // namespace torch::autograd::generated::details

@@ -12,7 +12,7 @@ std::vector<at::Tensor> diagonal_blocks_vjp(
     const std::vector<std::vector<c10::SymInt>>& sizes,
     const std::vector<at::ScalarType>& dtypes);
 
-// Each block's tangent, or zeros.
-std::vector<at::Tensor> block_tangents(at::TensorList blocks);
+// `assemble` is either operator. Undefined if no block has a tangent.
+at::Tensor diagonal_blocks_jvp(at::TensorList blocks, at::Tensor (*assemble)(at::TensorList));
 
 } // namespace torch::autograd::generated::details

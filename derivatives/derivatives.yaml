@@ -65,8 +65,8 @@
 
 - name: block_diag(Tensor[] tensors) -> Tensor
   tensors: diagonal_blocks_vjp(grad, to_args_sizes_symint(tensors), to_args_scalartypes(tensors))
-  result: at::block_diag(block_tangents(tensors))
+  result: diagonal_blocks_jvp(tensors, at::block_diag)
 
 - name: _block_diag_batched(Tensor[] blocks) -> Tensor
   blocks: diagonal_blocks_vjp(grad, to_args_sizes_symint(blocks), to_args_scalartypes(blocks))
-  result: at::_block_diag_batched(block_tangents(blocks))
+  result: diagonal_blocks_jvp(blocks, at::_block_diag_batched)

@@ -87,6 +87,21 @@ std::tuple<Tensor, BatchDim> ormqr_batch_rule(
   return {at::ormqr(whole(v), whole(t), whole(c), left, transpose), 0};
 }
 
+// tril_ and triu_, which backward formulas use to keep one triangle of a factor.
+void keep_triangle_batch_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(DispatchKey::FuncTorchBatched);
+  const auto layer = maybeCurrentDynamicLayer();
+  vmap_check_escaped(layer, "keep_triangle_batch_rule");
+  IValue& argument = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  const Tensor self = argument.toTensor();
+  TORCH_CHECK(
+      self.dim() >= 2, op.schema().name(), ": input tensor must have at least 2 dimensions");
+  const auto [value, bdim] = unwrapTensorAtLevel(self, layer->layerId());
+  argument = moveBatchDimToFront(value, bdim);
+  op.callBoxed(stack);
+  stack->back() = self;
+}
+
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
@@ -94,6 +109,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(lu_unpack, lu_unpack_batch_rule);
   VMAP_SUPPORT(linalg_ldl_solve, ldl_solve_batch_rule);
   VMAP_SUPPORT(ormqr, ormqr_batch_rule);
+  m.impl("tril_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
+  m.impl("triu_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

@@ -1,11 +1,13 @@
 """What each transform promises, in loops and plain autograd. torch.func is only ever compared."""
 
+import os
 import random
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -208,3 +210,14 @@ def run_python(*args, env=None):
     done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def rerun_for_instruction_set(capability, file, selection):
+    """Runs some tests again in a process whose kernels are those of `capability`."""
+    known, here = ["DEFAULT", "AVX2", "AVX512"], torch.backends.cpu.get_cpu_capability()
+    if here not in known or known.index(capability.upper()) > known.index(here):
+        pytest.skip(f"this processor or this torch has no {capability}")
+    if capability.upper() == here:
+        pytest.skip(f"this run itself uses {capability}")
+    env = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+    assert " passed" in run_python("-m", "pytest", "-q", file, "-k", selection, env=env)

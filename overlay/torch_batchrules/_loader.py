@@ -1,6 +1,7 @@
 """Loads the compiled overlay, after checking that it fits the running torch."""
 
 import ctypes
+import functools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ def _load() -> ctypes.CDLL:
         ) from None
 
 
+@functools.cache
 def activate() -> tuple[Registration, ...]:
     if is_patched():
         return ()

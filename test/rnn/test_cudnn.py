@@ -6,7 +6,6 @@ import warnings
 
 import pytest
 import torch
-from rnn_cases import LAYERS, sequence_loss, state_shapes, weights
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 from oracles import OperatorLog, assert_close, loop, plain_grad, plain_jvp, plain_vjp, widen
+from rnn_cases import LAYERS, sequence_loss, state_shapes, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 CUDNN_MODES = {"RNN_RELU": 0, "RNN_TANH": 1, "LSTM": 2, "GRU": 3}

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from rnn_cases import LAYERS, module_case, sequence_loss, weights
 from torch.func import grad, vmap
 
 from oracles import assert_close, plain_grad
+from rnn_cases import LAYERS, module_case, sequence_loss, weights
 
 
 @pytest.fixture(params=["gru", "projected"])

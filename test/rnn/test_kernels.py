@@ -1,13 +1,11 @@
 """The fused CPU kernels, and the private operators called directly."""
 
-import os
-
 import pytest
 import torch
-from rnn_cases import LAYERS, module_case
 from torch.func import vmap
 
-from oracles import assert_close, run_python
+from oracles import assert_close, rerun_for_instruction_set
+from rnn_cases import LAYERS, module_case
 
 RELU, TANH, LSTM, GRU = range(4)
 
@@ -75,13 +73,7 @@ def test_results_are_the_same_every_time(threads, kind):
 
 @pytest.mark.parametrize("capability", ["default", "avx2", "avx512"])
 def test_each_instruction_set(capability):
-    available = ["DEFAULT", "AVX2", "AVX512"]
-    here = torch.backends.cpu.get_cpu_capability()
-    if here not in available or available.index(capability.upper()) > available.index(here):
-        pytest.skip(f"this processor or this torch has no {capability}")
-    if capability.upper() != here:
-        env = os.environ | {"ATEN_CPU_CAPABILITY": capability}
-        run_python("-m", "pytest", "-q", __file__, "-k", "test_sizes or test_activations", env=env)
+    rerun_for_instruction_set(capability, __file__, "test_sizes or test_activations")
 
 
 def scan_arguments(mode, projected=False):

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from rnn_cases import CELLS, LAYERS, module_case
 from torch.autograd import forward_ad
 from torch.func import vmap
 
 from oracles import assert_close, loop, plain_jvp, plain_vjp, widen
+from rnn_cases import CELLS, LAYERS, module_case
 
 # float32 sends an LSTM to oneDNN, where torch has it.
 CASES = {

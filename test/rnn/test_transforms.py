@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, vmap
 
 from oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, widen
+from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 stacks = st.lists(st.sampled_from(["vmap", "vjp", "jvp"]), min_size=1, max_size=3).map(" ".join)
 seeds = st.integers(0, 2**16)

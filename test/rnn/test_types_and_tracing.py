@@ -1,12 +1,12 @@
 import pytest
 import torch
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 from torch import nn
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from oracles import assert_close, loop, plain_grad, plain_jacobian, widen
+from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 MODULES = {**LAYERS, **{f"{kind} cell": make for kind, make in CELLS.items()}}
 

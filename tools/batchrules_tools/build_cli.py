@@ -90,7 +90,7 @@ def command() -> None:
     machine.install_packages(pin.build.apt + machine.python_packages())
     compiler = machine.require_compiler(compilers(pin)["CXX"])
     with locked(venv):
-        machine.ensure_venv(venv, pin.build.pip)
+        machine.ensure_venv(venv, pin.build.pip, pin.build.pip_without_dependencies)
     options = build_options(pin, venv, own_submodules)
     digest = series.series_digest(patchset.patches)
     version = f"{pin.version}+batchrules.{args.profile}.s{digest[:8]}"

@@ -16,7 +16,7 @@ def _parsing(path: Path) -> Iterator[dict[str, Any]]:
         yield tomllib.loads(read_text(path))
     except KeyError as error:
         raise Refusal(f"{path}: {error} is missing") from None
-    except (tomllib.TOMLDecodeError, TypeError) as error:
+    except (tomllib.TOMLDecodeError, TypeError, AttributeError) as error:
         raise Refusal(f"{path}: {error}") from None
 
 
@@ -35,6 +35,7 @@ class BuildRecipe:
     linker: str
     apt: list[str]
     pip: list[str]
+    pip_without_dependencies: list[str]
     empty_folders: list[str]
     off: list[str]
     on: list[str]
@@ -69,6 +70,11 @@ class Contents:
     files: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)
     derivatives: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for kind, names in vars(self).items():
+            if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+                raise TypeError(f"{kind} must be a list of strings")
 
 
 @dataclass(frozen=True)

@@ -121,10 +121,17 @@ class Generated:
         have, wanted = self._copies(changes[-1].tree), self._copies(self.refresh(changes)[-1].tree)
         return [name for name in wanted if have[name] != wanted[name]]
 
-    def edited(self, before: str, after: str, wanted: str) -> list[str]:
-        """The sources whose copy differs between two trees, and is not that of a third either."""
-        old, new, fresh = (self._copies(tree) for tree in (before, after, wanted))
-        return [name for name, text in new.items() if text not in (old[name], fresh[name], None)]
+    def edited(self, known: list[str], tree: str, wanted: str) -> list[str]:
+        """The sources whose copy in `tree` is in none of the `known` trees, nor in `wanted`.
+
+        With nothing known, an edit cannot be told from a source that has moved on.
+        """
+        others = [self._copies(other) for other in (*known, wanted)]
+        return [
+            name
+            for name, text in self._copies(tree).items()
+            if known and text is not None and all(text != other[name] for other in others)
+        ]
 
     def _listed(self, kind: str) -> Iterator[tuple[str, str]]:
         for patch, contents in self.manifest.patches.items():

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 from .common import Refusal, run, say, write_if_changed
@@ -75,12 +76,17 @@ def pip_install(venv: Path, *args: str | Path) -> None:
     run([*pip, *args], env=clean_environment())
 
 
-def ensure_venv(venv: Path, requirements: list[str]) -> Path:
-    """Returns its python. The caller locks the folder."""
-    stamp, wanted = venv / "requirements.txt", "\n".join([f"# {sys.version}", *requirements])
+def ensure_venv(venv: Path, requirements: list[str], alone: Sequence[str] = ()) -> Path:
+    """Returns its python. `alone` are installed without dependencies. The caller locks it."""
+    stamp, wanted = (
+        venv / "requirements.txt",
+        "\n".join([f"# {sys.version}", *requirements, *alone]),
+    )
     if not stamp.exists() or stamp.read_text() != wanted:
         say(f"Setting up {venv}")
         run([sys.executable, "-m", "venv", venv], env=clean_environment())
         pip_install(venv, *requirements)
+        if alone:
+            pip_install(venv, "--no-deps", *alone)
         write_if_changed(stamp, wanted)
     return venv / "bin/python"

@@ -1,11 +1,12 @@
 """Keeps patches/, the source folders and the edit tree in step."""
 
 import hashlib
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from . import series
-from .common import Refusal
+from .common import Refusal, capture
 from .config import Manifest, Pin
 from .edit_tree import EditTree
 from .generated import Generated
@@ -22,6 +23,7 @@ class Patchset:
         self.patches = series.read_series(self.folder)
         self.store = Store(cache / "store.git")
         checkout = hashlib.sha256(bytes(root)).hexdigest()[:8]
+        self._last_export = f"refs/exports/{checkout}"
         self.tree = EditTree(cache / "edit" / f"{root.name}-{checkout}", self.store)
 
     @cached_property
@@ -48,7 +50,7 @@ class Patchset:
         if self.tree.exists() and self.tree.has_new_commits():
             changes = self._changes_of_tree()
         else:
-            changes = self.generated.refresh(series.apply(self.store, self.base, self.patches))
+            changes = self._changes_of_patches()
         patches = series.format_patches(self.store, self.base, changes)
         if taken := set(series.unlisted_files(self.folder, self.patches)) & {
             p.file for p in patches
@@ -56,6 +58,7 @@ class Patchset:
             raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
         changed = series.write_series(self.folder, self.patches, patches)
         self.patches = patches
+        self.store.git("update-ref", self._last_export, changes[-1].tree if changes else self.base)
         if self.tree.exists():
             self._reset_tree(changes)
         return changed
@@ -82,17 +85,41 @@ class Patchset:
             problems.append(f"patches/{patch.file} {why}: run tools/patchset export")
         return problems
 
+    def _changes_of_patches(self) -> list[series.Change]:
+        applied = series.apply(self.store, self.base, self.patches)
+        changes = self.generated.refresh(applied)
+        if changes and applied[-1].tree != changes[-1].tree:
+            edited = self.generated.edited(self._known_trees(), applied[-1].tree, changes[-1].tree)
+            self._refuse_to_lose(edited, "a hand edit in patches/")
+        return changes
+
+    def _known_trees(self) -> list[str]:
+        """The series as last exported here, and as committed. Its copies of sources may go."""
+        trees = [self.store.resolve(self._last_export)]
+        with suppress(Refusal):
+            listed = capture(["git", "show", "HEAD:./series"], cwd=self.folder)
+            committed = [
+                series.Patch(file, capture(["git", "show", f"HEAD:./{file}"], cwd=self.folder))
+                for file in series.listed_files(listed)
+            ]
+            trees += [c.tree for c in series.apply(self.store, self.base, committed)[-1:]]
+        return [tree for tree in trees if tree]
+
+    def _refuse_to_lose(self, edited: list[str], where: str) -> None:
+        if edited:
+            raise Refusal(
+                f"{where} changes the copy of {', '.join(edited)}, which export would overwrite. "
+                "Make the same change in the source folder, then export again."
+            )
+
     def _changes_of_tree(self) -> list[series.Change]:
         if self._tree_is_behind():
             raise self._diverged()
         head = self.tree.fetch()
         changes = self.generated.refresh(series.read_commits(self.store, self.base, head))
         wanted = changes[-1].tree if changes else self.base
-        if edited := self.generated.edited(self.tree.synced("head"), head, wanted):
-            raise Refusal(
-                f"the edit tree changes its copy of {', '.join(edited)}, which export would "
-                "overwrite. Make the same change in this checkout, then export again."
-            )
+        edited = self.generated.edited([self.tree.synced("head")], head, wanted)
+        self._refuse_to_lose(edited, "the edit tree")
         return changes
 
     def _tree_is_behind(self) -> bool:

@@ -50,8 +50,12 @@ def _listed(line: str) -> str:
     return line.partition("#")[0].strip()
 
 
+def listed_files(listing: str) -> list[str]:
+    return [name for name in map(_listed, listing.split("\n")) if name]
+
+
 def read_series(folder: Path) -> list[Patch]:
-    files = [name for name in map(_listed, read_text(folder / "series").split("\n")) if name]
+    files = listed_files(read_text(folder / "series"))
     for file in files:
         if files.count(file) > 1:
             raise Refusal(f"{folder / 'series'} lists {file} twice")
@@ -69,13 +73,14 @@ def write_series(folder: Path, old: list[Patch], new: list[Patch]) -> list[str]:
     changed = [p.file for p in new if write_if_changed(folder / p.file, p.text)]
     if [p.name for p in old] != [p.name for p in new]:
         # A comment stays with the patch that it stands beside or above.
-        blocks, pending = {}, ""
+        blocks: dict[str, str] = {}
+        pending = ""
         for line in read_text(folder / "series").splitlines():
             pending += line + "\n"
             if file := _listed(line):
                 blocks[file], pending = pending, ""
         listing = "".join(blocks.get(p.file, p.file + "\n") for p in new)
-        write_if_changed(folder / "series", listing + pending)
+        write_if_changed(folder / "series", listing + pending if blocks else pending + listing)
         changed.append("series")
     for file in sorted({p.file for p in old} - {p.file for p in new}):
         (folder / file).unlink()

@@ -149,6 +149,6 @@ def with_debian_submodules(store: Store, pin: Pin, tree: str, cache: Path) -> st
         for archive in pin.submodules:
             if not store.resolve(f"{tree}:{archive.into}"):
                 commit = import_archive(store, archive, cache)
-                index.git("read-tree", f"--prefix={archive.into}/", commit)
+                index.git("read-tree", "-i", f"--prefix={archive.into}/", commit)
         index.update({f"{folder}/.keep": "" for folder in pin.build.empty_folders})
         return index.tree()

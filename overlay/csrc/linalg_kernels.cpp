@@ -1,5 +1,5 @@
-// The series mends how the kernels of lu_solve and ldl_solve step through a batch. Stock kernels
-// cannot be changed, so here they get factors whose strides make their stepping right.
+// What the series changes inside the kernels of lu_solve and ldl_solve, wrapped around the stock
+// ones.
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/RedispatchFunctions.h>
@@ -32,6 +32,14 @@ ldl_factors_for(const Tensor& LD, const Tensor& pivots, const Tensor& B) {
   return {with_dense_strides(LD.expand(sizes), 2), with_dense_strides(all_pivots, 1)};
 }
 
+Tensor& conjugate_in_memory(Tensor& X) {
+  if (X.is_conj()) {
+    X._set_conj(false);
+    X.conj_physical_();
+  }
+  return X;
+}
+
 DispatchKeySet below(DispatchKeySet keys) {
   return keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 }
@@ -43,8 +51,9 @@ Tensor lu_solve_fixed(
     const Tensor& B,
     bool left,
     bool adjoint) {
-  return redispatch::linalg_lu_solve(
+  Tensor X = redispatch::linalg_lu_solve(
       below(keys), with_dense_strides(LU, 2), with_dense_strides(pivots, 1), B, left, adjoint);
+  return conjugate_in_memory(X);
 }
 
 Tensor& lu_solve_out_fixed(
@@ -55,8 +64,9 @@ Tensor& lu_solve_out_fixed(
     bool left,
     bool adjoint,
     Tensor& out) {
-  return redispatch::linalg_lu_solve_outf(
-      below(keys), with_dense_strides(LU, 2), with_dense_strides(pivots, 1), B, left, adjoint, out);
+  return conjugate_in_memory(redispatch::linalg_lu_solve_outf(
+      below(keys), with_dense_strides(LU, 2), with_dense_strides(pivots, 1), B, left, adjoint,
+      out));
 }
 
 Tensor ldl_solve_fixed(

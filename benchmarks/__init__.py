@@ -1,0 +1,1 @@
+"""Times torch.func with the series against stock torch and JAX; see docs/performance.md."""

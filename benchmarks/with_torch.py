@@ -1,0 +1,116 @@
+"""The workloads in ordinary PyTorch.
+
+Each returns what one sample computes, as a function of the shared and the mapped tensors. It
+differentiates with the `grad` and `jacobian` that it is given: torch.func's, or plain autograd's.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, linalg, nn
+from torch.func import functional_call
+
+Tensors = dict[str, Tensor]
+Sample = Callable[[Tensors, Tensors], Tensors]
+
+
+class Derivatives(NamedTuple):
+    grad: Callable[..., Any]
+    jacobian: Callable[..., Any]
+
+
+def _plain_grad(f: Callable[[Tensors], Tensor]) -> Callable[[Tensors], Tensors]:
+    def run(inputs: Tensors) -> Tensors:
+        inputs = {name: t.detach().requires_grad_() for name, t in inputs.items()}
+        grads = torch.autograd.grad(f(inputs), list(inputs.values()), materialize_grads=True)
+        return dict(zip(inputs, grads, strict=True))
+
+    return run
+
+
+TRANSFORMS = Derivatives(torch.func.grad, torch.func.jacrev)
+PLAIN = Derivatives(
+    _plain_grad, lambda f: lambda x: torch.autograd.functional.jacobian(f, x, create_graph=True)
+)
+
+
+def _linear(p: Tensors, name: str, x: Tensor) -> Tensor:
+    return F.linear(x, p[f"{name}_weight"], p[f"{name}_bias"])
+
+
+def _call(module: nn.Module, p: Tensors, *args: Tensor) -> Any:
+    return functional_call(module, {name: p[name] for name, _ in module.named_parameters()}, args)
+
+
+def per_sample_gradients(d: Derivatives, shared: Tensors) -> Sample:
+    rows, features = shared["weight_ih_l0"].shape
+    layer: nn.Module = nn.GRU(features, rows // 3)
+    if "weight_hr_l0" in shared:
+        layer = nn.LSTM(features, rows // 4, proj_size=len(shared["weight_hr_l0"]))
+
+    def loss(p: Tensors, data: Tensors) -> Tensor:
+        return F.mse_loss(_linear(p, "head", _call(layer, p, data["x"])[0].relu()), data["y"])
+
+    return lambda params, data: d.grad(lambda p: loss(p, data))(params)
+
+
+def cell_jacobians(d: Derivatives, shared: Tensors) -> Sample:
+    cell = nn.GRUCell(shared["weight_ih"].shape[1], shared["weight_hh"].shape[1])
+
+    def step(p: Tensors, mean: Tensor, h: Tensor) -> Tensor:
+        return mean + _linear(p, "out", _linear(p, "mid", _call(cell, p, mean, h)).relu())
+
+    return lambda p, s: {"jacobian": d.jacobian(lambda mean: step(p, mean, s["h"]))(s["mean"])}
+
+
+def laplacian(d: Derivatives, shared: Tensors) -> Sample:
+    def kinetic(p: Tensors, x: Tensor) -> Tensor:
+        def log_psi(x: Tensor) -> Any:
+            features = torch.stack([x, x.mean().expand_as(x)], -1)
+            return linalg.slogdet(_linear(p, "mix", _linear(p, "embed", features).tanh()))[1]
+
+        first = d.jacobian(log_psi)
+        energy: Tensor = -0.5 * (d.jacobian(first)(x).diagonal() + first(x).square()).sum()
+        return energy
+
+    return lambda params, data: d.grad(lambda p: kinetic(p, data["x"]))(params)
+
+
+def block_diag(d: Derivatives, shared: Tensors, gradient: bool) -> Sample:
+    def matrix(blocks: Tensors) -> Tensor:
+        result: Tensor = torch.block_diag(*blocks.values())
+        return result
+
+    if gradient:
+        return lambda _, blocks: d.grad(lambda b: matrix(b).square().sum())(blocks)
+    return lambda _, blocks: {"matrix": matrix(blocks)}
+
+
+def ensemble(d: Derivatives, shared: Tensors) -> Sample:
+    layer = nn.LSTM(shared["x"].shape[-1], shared["y"].shape[-1])
+
+    def loss(p: Tensors, data: Tensors) -> Tensor:
+        return F.mse_loss(_call(layer, p, data["x"])[0], data["y"])
+
+    return lambda data, params: d.grad(lambda p: loss(p, data))(params)
+
+
+def small_matrices(d: Derivatives, shared: Tensors, operator: str) -> Sample:
+    operators: dict[str, Sample] = {
+        "solve": lambda _, s: {"x": linalg.solve(s["A"], s["b"])},
+        "slogdet": lambda _, s: {"x": linalg.slogdet(s["A"])[1]},
+        "gradslogdet": lambda _, s: d.grad(lambda t: linalg.slogdet(t["A"])[1])({"A": s["A"]}),
+    }
+    return operators[operator]
+
+
+def eager_backward(d: Derivatives, shared: Tensors, operator: str) -> Sample:
+    """Not transformed: it is called on the whole batch."""
+    operators: dict[str, Callable[[Tensors], Tensor]] = {
+        "det": lambda s: linalg.det(s["A"]).sum(),
+        "slogdet": lambda s: linalg.slogdet(s["A"])[1].sum(),
+        "solve": lambda s: linalg.solve(s["A"], s["b"]).sum(),
+    }
+    return lambda _, sample: _plain_grad(operators[operator])(sample)

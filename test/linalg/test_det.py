@@ -1,0 +1,88 @@
+"""det's derivatives where det(A) A^-T or an SVD will not give them."""
+
+import itertools
+
+import pytest
+import torch
+from torch import linalg
+from torch.autograd import forward_ad
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+
+from linalg_cases import leibniz, regular
+from oracles import Case, assert_close, loop, plain_grad, plain_jacobian
+
+
+def of_rank(rank, n=4, dtype=torch.float64):
+    return torch.randn(n, rank, dtype=dtype) @ torch.randn(rank, n, dtype=dtype)
+
+
+MATRICES = {
+    "identity": lambda: torch.eye(4).double(),
+    "rotation": lambda: linalg.qr(torch.randn(4, 4).double()).Q,
+    "exactly singular": lambda: torch.tensor([[1.0, 2, 4], [2, 4, 8], [0, 1, 3]]).double(),
+    "zero row": lambda: regular(3, 3)() * torch.tensor([[1], [0], [1]]),
+    "zero of order 1": lambda: torch.zeros(1, 1).double(),
+    "zero of order 2": lambda: torch.zeros(2, 2).double(),
+    "nilpotent": lambda: torch.ones(3).double().diag(1),
+    "nearly singular": lambda: of_rank(3) + 1e-11 * torch.randn(4, 4).double(),
+    **{f"rank {rank}": lambda rank=rank: of_rank(rank) for rank in range(4)},
+}
+every_matrix = pytest.mark.parametrize("make", MATRICES.values(), ids=MATRICES)
+
+
+@every_matrix
+@pytest.mark.parametrize(
+    "dtype,tol", [(torch.float64, 1e-9), (torch.complex128, 1e-9), (torch.float32, 1e-4)]
+)
+def test_every_mix_of_modes_to_third_order(make, dtype, tol):
+    def make_typed():
+        A = make().to(dtype)
+        return A * torch.randn(len(A), dtype=dtype).sgn() if dtype.is_complex else A
+
+    for order in (1, 2, 3):
+        for modes in itertools.product(["vjp", "jvp"], repeat=order):
+            Case.of(linalg.det, make_typed, oracle=leibniz).under(" ".join(modes)).check(tol)
+
+
+@every_matrix
+def test_eager(make):
+    A = make().requires_grad_()
+    first, second = plain_grad(leibniz)(A), plain_jacobian(plain_grad(leibniz))(A)
+    assert_close(torch.autograd.grad(linalg.det(A), A)[0], first)
+    assert_close(torch.autograd.functional.hessian(linalg.det, A), second)
+    v = torch.randn_like(A)
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(linalg.det(forward_ad.make_dual(A.detach(), v))).tangent
+    assert_close(slope, (first * v).sum())
+
+
+@pytest.mark.parametrize(
+    "second", [hessian, lambda f: jacfwd(jacfwd(f)), lambda f: jacrev(jacrev(f))]
+)
+def test_a_mixed_batch(second):
+    A = torch.stack([make() for make in MATRICES.values() if len(make()) == 4] + [regular(4, 4)()])
+    want = loop(plain_jacobian(plain_grad(leibniz)))(A)
+    A[1, 0, 0] = float("nan")
+    got = vmap(second(linalg.det))(A)
+    assert got[1].isnan().any()
+    assert_close((got[0], got[2:]), (want[0], want[2:]))
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+@pytest.mark.parametrize("scales", [[1e-100] * 4, [1e90] * 4, [1e12, 1, 1e-6, 1e-12]])
+def test_each_cofactor_of_a_badly_scaled_matrix(rank, scales):
+    A = of_rank(rank)
+    scales = torch.tensor(scales, dtype=A.dtype)
+    others = torch.stack([scales[torch.arange(4) != i].prod() for i in range(4)])
+    assert_close(grad(linalg.det)(A * scales[:, None]) / others[:, None], plain_grad(leibniz)(A))
+
+
+def test_a_large_singular_matrix():
+    U, V = (linalg.qr(torch.randn(40, 40).double()).Q for _ in range(2))
+    s = torch.cat([torch.linspace(0.5, 2, 39), torch.zeros(1)]).double()
+    want = linalg.det(U @ V.T) * s[:-1].prod() * torch.outer(U[:, -1], V[:, -1])
+    assert_close(grad(linalg.det)(U * s @ V.T), want)
+
+
+def test_no_rows():
+    assert vmap(grad(linalg.det))(torch.randn(2, 0, 0)).shape == (2, 0, 0)

@@ -1,0 +1,66 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_batchrules
+from oracles import run_python
+from torch_batchrules._overrides import OVERRIDES
+
+PATCHED = "batchrules" in torch.__version__
+on_stock = pytest.mark.skipif(PATCHED, reason="the overlay does nothing on a patched torch")
+
+
+def test_importing_is_silent_and_can_be_repeated():
+    script = (
+        "import importlib, sys, torch_batchrules as t\n"
+        "before = t.registrations\n"
+        "importlib.reload(t)\n"
+        "assert t.registrations == before\n"
+    )
+    assert run_python("-c", f"import os; os.dup2(1, 2)\n{script}") == ""
+
+
+@pytest.mark.skipif(not PATCHED, reason="needs a patched torch")
+def test_on_a_patched_torch_nothing_is_loaded():
+    assert torch_batchrules.registrations == ()
+    assert "libbatchrules" not in Path("/proc/self/maps").read_text()
+    assert not hasattr(torch.nn.RNNBase.flatten_parameters, "__wrapped__")
+
+
+@on_stock
+def test_exactly_the_declared_kernels_are_replaced():
+    replaced = {r[1:] for r in torch_batchrules.registrations if r.outcome == "replaced"}
+    assert replaced == {(key, name) for key, names in OVERRIDES.items() for name in names}
+
+
+@on_stock
+def test_a_kernel_that_torch_already_has_is_kept():
+    script = (
+        "import torch\n"
+        "library = torch.library.Library('aten', 'IMPL')\n"
+        "library.impl('_pack_padded_sequence', lambda *args: None, 'FuncTorchBatched')\n"
+        "import torch_batchrules as t\n"
+        "print(*(r.outcome for r in t.registrations if r[1:] == ('FuncTorchBatched', '_pack_padded_sequence')))"
+    )
+    assert run_python("-c", script) == "stock\n"
+
+
+@on_stock
+@pytest.mark.parametrize(
+    "field,value", [("version", "1.0"), ("git_version", "0" * 40), ("cxx11_abi", None)]
+)
+def test_another_torch_is_refused_before_anything_is_loaded(tmp_path, field, value):
+    copy = shutil.copytree(Path(torch_batchrules.__file__).parent, tmp_path / "torch_batchrules")
+    stamp = copy / "built_for.json"
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {field: value}))
+    script = (
+        "try: import torch_batchrules\n"
+        "except ImportError as error: print(error)\n"
+        "assert 'libbatchrules' not in open('/proc/self/maps').read()"
+    )
+    said = run_python("-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert "was built for torch" in said and torch.__version__ in said and "pip install" in said
