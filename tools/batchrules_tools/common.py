@@ -28,7 +28,7 @@ def main(command: Callable[[], None]) -> None:
 
 
 def say(message: str) -> None:
-    print(f"==> {message}", flush=True)
+    print(f"==> {message}", file=sys.stderr, flush=True)
 
 
 def cache_folder() -> Path:
