@@ -1,0 +1,198 @@
+"""Checks that turn a sample of PyTorch's OpInfo database into a test of the transforms."""
+
+import functools
+import itertools
+import random
+
+import torch
+from torch.autograd import forward_ad
+from torch.func import jvp, vjp, vmap
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from oracles import loop, operators_of
+
+
+@functools.cache
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name.removeprefix("nn.functional."): op for op in op_db}
+
+
+def inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+def samples(op, dtype, count):
+    """Up to `count` small samples, evenly spread."""
+    torch.manual_seed(0)
+    differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    pool = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), 200)
+    calls = [Call(op, sample) for sample in pool]
+    small = [c for c in calls if c.tensors and max(t.numel() for t in c.tensors) <= 4096]
+    picks = ((2 * k + 1) * len(small) // (2 * count) for k in range(count if small else 0))
+    return [small[i] for i in dict.fromkeys(picks)]
+
+
+class Call:
+    """A sample as a function of its tensors."""
+
+    def __init__(self, op, sample):
+        self.op, self.sample = op, sample
+        self.leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.slots = [i for i, x in enumerate(self.leaves) if isinstance(x, torch.Tensor)]
+        self.tensors = [self.leaves[i].detach() for i in self.slots]
+        self.varied = [k for k, i in enumerate(self.slots) if self.leaves[i].requires_grad]
+
+    def __call__(self, *tensors, function=None):
+        given = dict(zip(self.slots, tensors, strict=True))
+        leaves = [given.get(i, x) for i, x in enumerate(self.leaves)]
+        first, args, kwargs = tree_unflatten(leaves, self.spec)
+        results = tree_leaves((function or self.op)(first, *args, **kwargs))
+        return tuple(y for y in results if isinstance(y, torch.Tensor))
+
+    def __repr__(self):
+        return self.sample.summary()
+
+    def of_varied(self, tensors):
+        """The floating point results as a function of the differentiable arguments, and those."""
+
+        def f(*xs):
+            given = dict(zip(self.varied, xs, strict=True))
+            results = self(*(given.get(k, x) for k, x in enumerate(tensors)))
+            return tuple(filter(inexact, results))
+
+        return f, tuple(tensors[k] for k in self.varied)
+
+
+def _plain_vjp(f, primals, cotangents):
+    primals = [x.clone().requires_grad_() for x in primals]
+    live = [(y, g) for y, g in zip(f(*primals), cotangents, strict=True) if y.requires_grad]
+    outputs, cotangents = zip(*live, strict=True)
+    return torch.autograd.grad(outputs, primals, cotangents, materialize_grads=True)
+
+
+def _plain_jvp(f, primals, tangents):
+    with forward_ad.dual_level():
+        duals = [forward_ad.make_dual(x.clone(), t) for x, t in zip(primals, tangents, strict=True)]
+        pairs = map(forward_ad.unpack_dual, f(*duals))
+        return tuple(torch.zeros_like(y) if t is None else t for y, t in pairs)
+
+
+def functions(call, mode):
+    """The function to map, its stand-in without torch.func, and the arguments of both."""
+    count = len(call.tensors)
+    if mode == "value":
+        return call, call, call.tensors
+    if mode == "in-place":
+
+        def update(first, *rest):
+            first = first.clone()
+            call(first, *rest, function=call.op.inplace_variant)
+            return first
+
+        return update, update, call.tensors
+
+    def derivative(transform):
+        return lambda *args: transform(*call.of_varied(args[:count]), args[count:])
+
+    f, primals = call.of_varied([x.clone() for x in call.tensors])
+    if mode == "vjp":
+        tested, oracle, like = lambda f, xs, gs: vjp(f, *xs)[1](gs), _plain_vjp, f(*primals)
+    else:
+        tested, oracle, like = lambda f, xs, ts: jvp(f, xs, ts)[1], _plain_jvp, primals
+    seeds = [torch.randn(x.shape, dtype=x.dtype) for x in like]
+    return derivative(tested), derivative(oracle), [*call.tensors, *seeds]
+
+
+def _stacked(x, dim, size, differ):
+    """Integers are reordered, so that they stay valid as indices."""
+
+    def sample(i):
+        if not differ:
+            return x
+        return x * (1 - 0.07 * i) if inexact(x) else x.flatten().roll(i).reshape(x.shape)
+
+    return torch.stack([sample(i) for i in range(size)], dim)
+
+
+def subsets(count):
+    sizes = range(1, count + 1) if count <= 4 else (1, count - 1, count)
+    return [chosen for n in sizes for chosen in itertools.combinations(range(count), n)]
+
+
+def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
+    """Compares with a loop, and counts operators at two batch sizes. False if eager refuses."""
+    rng = random.Random(str(mapped))
+    dims = tuple(rng.randint(0, x.dim()) if k in mapped else None for k, x in enumerate(tensors))
+
+    def batch(size, differs):
+        return [
+            x.clone() if d is None else _stacked(x, d, size, differs(x))
+            for x, d in zip(tensors, dims, strict=True)
+        ]
+
+    for differs in (lambda x: vary_integers or inexact(x), inexact, lambda _: False):
+        try:
+            want = loop(lambda *xs: oracle(*(x.clone() for x in xs)), dims)(*batch(3, differs))
+            break
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            continue
+    else:
+        return False
+    double = {torch.float64, torch.complex128}
+    tol = 1e-7 if {x.dtype for x in [*tensors, *tree_leaves(want)] if inexact(x)} <= double else 1e-3
+    got = vmap(tested, dims)(*batch(3, differs))
+    torch.testing.assert_close(got, want, rtol=tol, atol=tol, equal_nan=True)
+    few, many = (len(operators_of(vmap(tested, dims), *batch(n, lambda _: False))) for n in (3, 17))
+    # The sizes decide a copy here and there, but a loop would add an operator per sample.
+    assert many - few < 14, f"{few} operators for 3 samples, {many} for 17"
+    return True
+
+
+def _slope(g, step):
+    values = [g(k * step) for k in (-2, -1, 1, 2)]
+    return [(8 * (c - b) - (d - a)) / (12 * step) for a, b, c, d in zip(*values, strict=True)]
+
+
+def _trusted_slope(g):
+    """Finite differences at 0, or None where two step sizes disagree: at a kink or a pole."""
+    coarse, fine = _slope(g, 1e-4), _slope(g, 2e-5)
+    close = functools.partial(torch.allclose, rtol=1e-6, atol=1e-6)
+    return fine if all(map(close, coarse, fine)) else None
+
+
+def check_forward_derivatives(f, primals):
+    """Forward mode, then forward and reverse mode over it, against finite differences.
+
+    Returns how many of the two orders had differences that could be trusted.
+    """
+    generator = torch.Generator().manual_seed(1)
+
+    def like(tensors):
+        return tuple(torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in tensors)
+
+    def moved(g, direction):
+        return lambda s: g(*(x + s * d for x, d in zip(primals, direction, strict=True)))
+
+    def same(got, want, what):
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5, msg=lambda m: f"{what}: {m}")
+
+    u, v = like(primals), like(primals)
+
+    def first(*xs):
+        return jvp(f, tuple(x.clone() for x in xs), u)[1]
+
+    if (want := _trusted_slope(moved(f, u))) is None:
+        return 0
+    same(list(first(*primals)), want, "jvp")
+    if (want := _trusted_slope(moved(first, v))) is None:
+        return 1
+    same(list(jvp(first, tuple(x.clone() for x in primals), v)[1]), want, "jvp of jvp")
+
+    def dot(xs, ys):
+        return sum((x.conj() * y).sum().real for x, y in zip(xs, ys, strict=True))
+
+    w = like(want)
+    same(dot(vjp(first, *primals)[1](w), v), dot(w, want), "vjp of jvp")
+    return 2
