@@ -53,3 +53,8 @@
     CompositeExplicitAutograd: _block_diag_batched
     Meta: _block_diag_batched_meta
   autogen: _block_diag_batched.out
+
+- func: _cdist_gradient(Tensor grad_output, Tensor x1, Tensor x2, float p, Tensor cdist) -> Tensor
+  dispatch:
+    CompositeExplicitAutograd: _cdist_gradient
+  autogen: _cdist_gradient.out

@@ -70,3 +70,87 @@
 - name: _block_diag_batched(Tensor[] blocks) -> Tensor
   blocks: diagonal_blocks_vjp(grad, to_args_sizes_symint(blocks), to_args_scalartypes(blocks))
   result: diagonal_blocks_jvp(blocks, at::_block_diag_batched)
+
+- name: _scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float dropout_p=0.0, bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)
+  attn_mask: "attention_mask_vjp({{query, key, value, attn_mask}, is_causal, scale}, grad)"
+  output: "attention_jvp({{query_p, key_p, value_p, attn_mask_p}, is_causal, scale}, {query_t, key_t, value_t, attn_mask_t})"
+
+- name: _scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value)
+  grad_out, query, key, value, attn_mask: "attention_backward_vjp({{query, key, value, attn_mask}, is_causal, scale}, grad_out, {grads[0], grads[1], grads[2]})"
+  out: non_differentiable
+  logsumexp: non_differentiable
+  grad_query, grad_key, grad_value: "attention_backward_jvp({{query_p, key_p, value_p, attn_mask_p}, is_causal, scale}, grad_out_p, grad_out_t, {query_t, key_t, value_t, attn_mask_t})"
+
+- name:  _safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor
+  result: safe_softmax_jvp(result, self_t, dim)
+
+- name: native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)
+  result0: "layer_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, normalized_shape, eps)"
+
+- name: native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, running_mean, running_var, training, eps)"
+
+- name: _native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, running_mean, running_var, training, eps)"
+
+- name: _native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, {}, {}, training, eps)"
+
+- name: _batch_norm_with_update(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, running_mean, running_var, /*training=*/true, eps)"
+
+- name: cudnn_batch_norm(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon) -> (Tensor, Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, running_mean, running_var, training, epsilon)"
+
+- name: miopen_batch_norm(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon) -> (Tensor, Tensor, Tensor)
+  result0: "batch_norm_tangent({input_p, input_t, weight_p, weight_t, bias_t}, running_mean, running_var, training, epsilon)"
+
+- name: cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor
+  result: cumprod_tangent(self_p, self_t, result, dim)
+
+- name: logcumsumexp(Tensor self, int dim) -> Tensor
+  result: logcumsumexp_tangent(self_p, self_t, result, dim)
+
+- name: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor
+  self, src: "scatter_reduce_vjp({self, dim, index, src, reduce, include_self, result}, grad)"
+  result: "scatter_reduce_tangent({self_p, dim, index, src_p, reduce, include_self, result}, self_t, src_t)"
+
+- name: _cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor
+  x1: at::_cdist_gradient(grad, x1, x2, p, result)
+  x2: at::_cdist_gradient(grad.mT(), x2, x1, p, result.mT())
+  result: "cdist_jvp({x1_p, x2_p, p}, x1_t, x2_t)"
+
+- name: _cdist_gradient(Tensor grad_output, Tensor x1, Tensor x2, float p, Tensor cdist) -> Tensor
+  grad_output, x1, x2: "cdist_backward_vjp({x1, x2, p}, grad_output, grad)"
+  cdist: non_differentiable
+  result: "cdist_backward_jvp({x1_p, x2_p, p}, grad_output_p, grad_output_t, x1_t, x2_t)"
+
+- name: _euclidean_dist(Tensor x1, Tensor x2) -> Tensor
+  x1, x2: euclidean_dist_vjp(grad, x1, x2, result)
+  result: euclidean_dist_jvp(x1_p, x2_p, x1_t, x2_t, result)
+
+- name: max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor
+  self: grad.flatten(-2).gather(-1, indices.flatten(-2)).reshape_as(indices)
+
+- name: max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor
+  self: grad.flatten(-3).gather(-1, indices.flatten(-3)).reshape_as(indices)
+
+- name: masked_scatter_backward(Tensor grad_output, Tensor mask, SymInt[] sizes) -> Tensor
+  result: masked_scatter_backward_symint(grad_output_t, mask, sizes)
+
+- name: glu(Tensor self, int dim=-1) -> Tensor
+  result: "self_t.chunk(2, dim)[0] * self_p.chunk(2, dim)[1].sigmoid() + result * self_p.chunk(2, dim)[1].neg().sigmoid() * self_t.chunk(2, dim)[1]"
+
+- name: glu_backward(Tensor grad_output, Tensor self, int dim) -> Tensor
+  result: at::native::glu_backward_jvp(result, grad_output_p, self_p, grad_output_t, self_t, dim)
+
+- name: hardsigmoid_backward(Tensor grad_output, Tensor self) -> Tensor
+  grad_output: hardsigmoid_backward(grad, self)
+  self: zeros_like(grad)
+  result: hardsigmoid_backward(grad_output_t, self_p)
+
+- name: huber_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, float delta) -> Tensor
+  result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + (self_p - target_p).abs().lt(delta) * (self_t - target_t) * grad_output_p / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+
+- name: soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
+  result: "soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t"

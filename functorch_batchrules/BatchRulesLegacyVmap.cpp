@@ -1,5 +1,3 @@
-#include <ATen/LegacyBatchedTensorImpl.h>
-#include <ATen/LegacyVmapTransforms.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
@@ -7,6 +5,10 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/irange.h>
 #include <torch/library.h>
+
+// These come last: they declare names that would make functorch's headers ambiguous.
+#include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/LegacyVmapTransforms.h>
 
 // torch.autograd.grad(is_grads_batched=True) runs on the older vmap, which has few rules of its own
 // and loops over samples for the rest. This lends it functorch's rules.

@@ -141,7 +141,9 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
         for info in nodes
     )
     gen_variable_type.GRADIENT_IMPLEMENTED_FOR_COMPLEX.update(new_names)
-    wanted = [f for f in functions if str(f.func.name) in ours.keys() | new_names]
+    # An in-place operator shares the entry of its functional twin.
+    names = ours.keys() | new_names
+    wanted = [f for f in functions if re.sub(r"_(?=\.|$)", "", str(f.func.name)) in names]
     kernels = [
         gen_variable_type.gen_variable_type_func(f)
         for f in match_differentiability_info(wanted, infos)

@@ -23,12 +23,24 @@ void vmap_check_escaped(const std::optional<DynamicLayer>& layer, const char* wh
   TORCH_CHECK(layer, what, ": got a tensor that has escaped from a function under vmap");
 }
 
+void vmapIncompatibleInplaceError(const char* schema_name) {
+  TORCH_CHECK(
+      false, "vmap: ", schema_name,
+      "(self, *extra_args) is not possible when self is shared by all samples and another "
+      "argument is mapped. Use the out-of-place operator.");
+}
+
 } // namespace at::functorch
 
 namespace torch::autograd::VariableType {
 
 const at::Tensor& unpack(const Tensor& t, const char* name, int pos) {
   TORCH_CHECK(t.defined(), "Argument #", pos, " '", name, "' must be a tensor, but is None");
+  return t;
+}
+
+at::Tensor& unpack(Tensor& t, const char* name, int pos) {
+  unpack(std::as_const(t), name, pos);
   return t;
 }
 

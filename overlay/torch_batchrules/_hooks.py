@@ -1,9 +1,14 @@
 """What the series changes in torch's Python files, applied to a stock torch."""
 
 import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import eager_transforms
 
 
 def _guard_flatten_parameters() -> None:
@@ -22,5 +27,52 @@ def _guard_flatten_parameters() -> None:
     nn.RNNBase.flatten_parameters = flatten_parameters  # type: ignore[method-assign]
 
 
+def _amend(function: Callable[..., Any], old: str, new: str) -> None:
+    """Edits a function in memory, unless this release no longer has that text.
+
+    The function stays the same object, so those who have already imported it see the edit, and
+    TorchScript, which reads the file, does not.
+    """
+    lines, first = inspect.getsourcelines(function)
+    if old in (source := "".join(lines)):
+        padded = "\n" * (first - 1) + source.replace(old, new)
+        module = compile(padded, function.__code__.co_filename, "exec", dont_inherit=True)
+        function.__code__ = next(
+            c for c in module.co_consts if isinstance(c, CodeType) and c.co_name == function.__name__
+        )
+
+
+def _outside_inference_mode(transform: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(transform)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return transform(*args, **kwargs)
+        # Leaving inference mode also turns gradients on.
+        grad_mode = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
+            return transform(*args, **kwargs)
+
+    return run
+
+
 def install() -> None:
     _guard_flatten_parameters()
+    active = "torch._C._are_functorch_transforms_active()"
+    _amend(
+        torch.backends.mha.get_fastpath_enabled,
+        "return _is_fastpath_enabled",
+        f"return _is_fastpath_enabled and not {active}",
+    )
+    _amend(
+        nn.modules.transformer._detect_is_causal_mask,
+        "bool((mask == causal_comparison).all())",
+        "bool((mask == causal_comparison).all()._is_all_true())",
+    )
+    _amend(
+        nn.functional.gaussian_nll_loss,
+        "torch.any(var < 0)",
+        f"((var < 0)._is_any_true() if {active} else torch.any(var < 0))",
+    )
+    if not hasattr(eager_transforms, "_disable_inference_mode"):
+        for name in ("_autograd_grad", "_jvp_with_argnums", "_vjp_with_argnums", "grad_and_value_impl"):
+            setattr(eager_transforms, name, _outside_inference_mode(getattr(eager_transforms, name)))

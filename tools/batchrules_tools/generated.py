@@ -25,7 +25,7 @@ class Table:
     upstream: str
 
     def entries(self, text: str) -> dict[str, re.Match[str]]:
-        pattern = rf"^- {self.key}: ([\w.]+)\(.*\n(?: +.*\n)*"
+        pattern = rf"^- {self.key}: +([\w.]+)\(.*\n(?: +.*\n)*"
         return {match[1]: match for match in re.finditer(pattern, text, re.M)}
 
     def put(self, text: str, name: str, entry: str | None) -> str:
@@ -93,6 +93,11 @@ class Generated:
         }
         names = {change.name for change in changes}
         found = [f"{n} is not in the series" for n in self.manifest.patches if n not in names]
+        found += [
+            f"{file} would replace PyTorch's own {path}: give it another name"
+            for file, _ in self._listed("files")
+            if self.store.resolve(f"{self.base}:{(path := self.manifest.upstream_path(file))}")
+        ]
         for kind, written in [
             ("files", on_disk),
             *((t.kind, set(self.entries[t])) for t in TABLES),

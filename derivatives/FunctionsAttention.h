@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace torch::autograd::generated::details {
+
+// The inputs of attention, or their tangents. The mask may be undefined.
+struct AttentionInputs {
+  at::Tensor query, key, value, mask;
+};
+
+struct AttentionCall {
+  AttentionInputs inputs;
+  bool is_causal;
+  std::optional<double> scale;
+};
+
+at::Tensor attention_jvp(const AttentionCall& call, const AttentionInputs& tangents);
+
+at::Tensor attention_mask_vjp(const AttentionCall& call, const at::Tensor& grad);
+
+// The tangents of the gradients of query, key and value.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_backward_jvp(
+    const AttentionCall& call,
+    const at::Tensor& grad_out,
+    const at::Tensor& grad_out_t,
+    const AttentionInputs& tangents);
+
+// The gradients of grad_out, query, key, value and the mask.
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+attention_backward_vjp(const AttentionCall& call, const at::Tensor& grad_out, at::TensorList grads);
+
+// Reads only the result, which is zero, and not NaN, where everything is masked.
+at::Tensor safe_softmax_jvp(const at::Tensor& result, const at::Tensor& self_t, int64_t dim);
+
+} // namespace torch::autograd::generated::details

@@ -1,0 +1,316 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/functorch/BatchRulesSamples.h>
+
+// Indices are never shifted from one sample's range into the next. They go to gather, scatter and
+// index_put beside the mapped dimension, and those kernels check them.
+
+namespace at::functorch {
+namespace {
+
+void check_long(const char* name, const Tensor& index) {
+  TORCH_CHECK(
+      index.scalar_type() == kLong, name, "(): Expected a long tensor for index, but got ",
+      index.scalar_type());
+}
+
+void check_same_type(const char* name, const Tensor& self, const Tensor& source) {
+  TORCH_CHECK(
+      self.scalar_type() == source.scalar_type(), name, "(): self (", self.scalar_type(),
+      ") and source (", source.scalar_type(), ") must have the same scalar type");
+}
+
+Tensor take(const Tensor& self, const Tensor& index) {
+  check_long("take", index);
+  return self.flatten().index({index.flatten()}).reshape_as(index);
+}
+
+Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
+  check_long("put_", index);
+  check_same_type("put_", self, source);
+  TORCH_CHECK_INDEX(
+      source.sym_numel() == index.sym_numel(),
+      "put_(): Expected source and index to have the same number of elements, but got "
+      "source.numel() = ",
+      source.sym_numel(), ", index.numel() = ", index.sym_numel());
+  return self.flatten().index_put({index.flatten()}, source.flatten(), accumulate).reshape_as(self);
+}
+
+void check_index_vector(const char* name, const Tensor& index) {
+  TORCH_CHECK_INDEX(
+      index.dim() <= 1, name, "(): Index is supposed to be a vector, but got dim: ", index.dim());
+}
+
+// A vector, reshaped to run along `dim` of a tensor of that rank.
+Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
+  return pad_rank(vector, rank).movedim(-1, dim);
+}
+
+// The arguments of index_add or index_reduce, checked, and with at least one dimension.
+struct Slices {
+  Tensor self, index, source;
+  int64_t dim;
+
+  Slices(const char* name, const Tensor& into, int64_t d, const Tensor& at, const Tensor& from)
+      : self(pad_rank(into, 1)),
+        index(pad_rank(at, 1)),
+        source(pad_rank(from, 1)),
+        dim(maybe_wrap_dim(d, into.dim())) {
+    check_index_vector(name, at);
+    TORCH_CHECK(
+        at.scalar_type() == kLong || at.scalar_type() == kInt, name,
+        "(): Expected dtype int32/int64 for index but got: ", at.scalar_type());
+    check_same_type(name, self, source);
+    SymDimVector expected(self.sym_sizes());
+    expected[dim] = index.sym_size(0);
+    TORCH_CHECK(
+        source.sym_sizes() == SymIntArrayRef(expected), name,
+        "(): source tensor shape must match self tensor shape, with the number of indices at "
+        "dimension ",
+        dim, ". Got self.shape = ", into.sym_sizes(), " source.shape = ", from.sym_sizes(), " and ",
+        index.sym_size(0), " indices");
+  }
+
+  Tensor scatter_index() const {
+    return along(index.to(kLong), dim, source.dim()).expand_as(source);
+  }
+
+  // Only an index that differs between the samples needs the slower scatter.
+  Tensor index_if_mapped() const {
+    return is_mapped(index) ? scatter_index() : Tensor();
+  }
+};
+
+Tensor scaled(const Tensor& source, const Scalar& alpha) {
+  return alpha.equal(1) ? source : (source * alpha).to(source.scalar_type());
+}
+
+Tensor index_add(
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    const Scalar& alpha) {
+  const Slices s("index_add_", self, dim, index, source);
+  const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
+    return at.defined() ? all.scatter_add(s.dim + 1, at, scaled(from, alpha))
+                        : all.index_add(s.dim + 1, s.index, from, alpha);
+  };
+  return with_batch_dim(run, s.self, s.index_if_mapped(), s.source).view_as(self);
+}
+
+Tensor& index_add_(
+    Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    const Scalar& alpha) {
+  check_updatable("index_add_", self, {index, source});
+  const Slices s("index_add_", self, dim, index, source);
+  const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
+    return at.defined() ? all.scatter_add_(s.dim + 1, at, scaled(from, alpha))
+                        : all.index_add_(s.dim + 1, s.index, from, alpha);
+  };
+  with_batch_dim(run, s.self, s.index_if_mapped(), s.source);
+  return self;
+}
+
+// Unlike index_reduce, scatter_reduce has a forward derivative.
+Tensor index_reduce(
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    std::string_view reduce,
+    bool include_self) {
+  TORCH_CHECK(
+      reduce == "prod" || reduce == "mean" || reduce == "amax" || reduce == "amin",
+      "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got ", reduce,
+      ".");
+  const Slices s("index_reduce", self, dim, index, source);
+  return s.self.scatter_reduce(s.dim, s.scatter_index(), s.source, reduce, include_self)
+      .view_as(self);
+}
+
+Tensor& index_reduce_(
+    Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    std::string_view reduce,
+    bool include_self) {
+  return self.copy_(at::index_reduce(self.clone(), dim, index, source, reduce, include_self));
+}
+
+Tensor masked_fill(const Tensor& self, const Tensor& mask, const Tensor& value) {
+  TORCH_CHECK(
+      value.dim() == 0,
+      "masked_fill_ only supports a 0-dimensional value tensor, but got tensor with ", value.dim(),
+      " dimension(s).");
+  TORCH_CHECK(
+      mask.scalar_type() == kBool,
+      "masked_fill_ only supports boolean masks, but got mask with dtype ", mask.scalar_type());
+  TORCH_CHECK(
+      self.is_complex() || !value.is_complex(),
+      "Converting a complex value to a non-complex type is not supported");
+  return at::where(mask, value.to(self.options()), self);
+}
+
+template <typename Value>
+Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Value& value) {
+  check_index_vector("index_fill_", index);
+  check_long("index_fill_", index);
+  dim = maybe_wrap_dim(dim, self.dim());
+  const auto x = pad_rank(self, 1);
+  const auto flags = index.options().dtype(kBool);
+  const auto chosen =
+      at::zeros_symint(x.sym_size(dim), flags).index_put({index.flatten()}, at::ones({}, flags));
+  return x.masked_fill(along(chosen, dim, x.dim()), value).view_as(self);
+}
+
+// The element of the source that each true element of the mask takes. The others get `spare`.
+Tensor source_positions(const Tensor& flat_mask, const c10::SymInt& spare) {
+  return at::where(flat_mask, flat_mask.cumsum(0) - 1, spare);
+}
+
+Tensor masked_scatter(const Tensor& self, const Tensor& mask, const Tensor& source) {
+  TORCH_CHECK(
+      mask.scalar_type() == kBool,
+      "masked_scatter_ only supports boolean masks, but got mask with dtype ", mask.scalar_type());
+  check_same_type("masked_scatter", self, source);
+  const auto full = mask.expand_symint(infer_size_symint(self.sym_sizes(), mask.sym_sizes()));
+  check_all(
+      full.sum().le(source.sym_numel()), "Number of elements of source < number of ones in mask");
+  const auto taken = at::constant_pad_nd(source.flatten(), {0, 1})
+                         .gather(0, source_positions(full.flatten(), source.sym_numel()));
+  return at::where(full, taken.view_as(full), self);
+}
+
+Tensor masked_scatter_backward(const Tensor& grad, const Tensor& mask, SymIntArrayRef sizes) {
+  const c10::SymInt count = c10::multiply_integers(sizes);
+  return grad.new_zeros_symint(count + 1)
+      .scatter_add(0, source_positions(mask.expand_as(grad).flatten(), count), grad.flatten())
+      .narrow_symint(0, 0, count)
+      .view_symint(sizes);
+}
+
+Tensor slice_scatter(
+    const Tensor& self,
+    const Tensor& src,
+    int64_t dim,
+    std::optional<c10::SymInt> start,
+    std::optional<c10::SymInt> end,
+    c10::SymInt step) {
+  const auto slice = self.slice_symint(dim, start, end, step);
+  TORCH_CHECK(
+      slice.sym_sizes() == src.sym_sizes(),
+      "expected src to have a size equal to the slice of self. src size = ", src.sym_sizes(),
+      ", slice size = ", slice.sym_sizes());
+  const auto run = [&](const Tensor& x, const Tensor& y) {
+    return at::slice_scatter_symint(x, y, maybe_wrap_dim(dim, self.dim()) + 1, start, end, step);
+  };
+  return with_batch_dim(run, self, src);
+}
+
+Tensor unfold_backward(
+    const Tensor& grad,
+    SymIntArrayRef input_sizes,
+    int64_t dim,
+    int64_t size,
+    int64_t step) {
+  if (input_sizes.empty()) {
+    return grad.sum();
+  }
+  dim = maybe_wrap_dim(dim, static_cast<int64_t>(input_sizes.size()));
+  const auto run = [&](const Tensor& g) {
+    return at::unfold_backward_symint(g, prepend(g.sym_size(0), input_sizes), dim + 1, size, step);
+  };
+  return with_batch_dim(run, grad);
+}
+
+// The length of the result depends on the data, so all samples must agree on it.
+Tensor repeat_interleave(const Tensor& repeats, std::optional<c10::SymInt> output_size) {
+  TORCH_CHECK(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat");
+  const auto run = [&](const Tensor& all) {
+    const auto samples = all.sym_size(0);
+    const auto totals = all.sum(1);
+    if (output_size) {
+      check_all(
+          totals.eq(*output_size), "repeat_interleave: output_size is not the sum of repeats");
+    } else {
+      check_all(
+          totals.eq(totals.slice(0, 0, 1)),
+          "vmap: repeat_interleave needs repeats that have the same sum in every sample");
+    }
+    const auto flat = at::repeat_interleave_symint(
+        all.flatten(), output_size ? std::optional(*output_size * samples) : std::nullopt);
+    const auto length = output_size.value_or(flat.sym_size(0) / samples.max(1));
+    return flat.view_symint({samples, length}).remainder(all.sym_size(1).max(1));
+  };
+  return with_batch_dim(run, repeats);
+}
+
+Tensor nonzero_static(const Tensor& self, const c10::SymInt& size, int64_t fill_value) {
+  TORCH_CHECK(size >= 0, "nonzero_static: 'size' must be an non-negative integer");
+  const auto longs = self.options().dtype(kLong);
+  auto position = at::searchsorted(self.ne(0).flatten().cumsum(0), at::arange(size, longs) + 1);
+  const auto missing = position.ge(self.sym_numel()).unsqueeze(1);
+  std::vector<Tensor> columns(self.dim() + 1, position.unsqueeze(1).narrow(1, 0, 0));
+  for (auto dim = self.dim() - 1; dim >= 0; --dim) {
+    const auto extent = self.sym_size(dim).max(1);
+    columns[dim] = position.remainder(extent).unsqueeze(1);
+    position = position.div(extent, "floor");
+  }
+  return at::cat(columns, 1).masked_fill(missing, fill_value);
+}
+
+// The schema has int in some releases and SymInt in others.
+void nonzero_static_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const auto args = torch::jit::pop(*stack, 3);
+  stack->emplace_back(nonzero_static(args[0].toTensor(), args[1].toSymInt(), args[2].toInt()));
+}
+
+// The composite reads the indices through a pointer, which a transform's wrapper does not have.
+std::vector<Tensor> tensor_split(const Tensor& self, const Tensor& where, int64_t dim) {
+  if (where.dim() != 1 || where.scalar_type() != kLong || !where.is_cpu()) {
+    return native::tensor_split(self, where, dim);
+  }
+  const auto indices = c10::fmap(where.unbind(), [](const Tensor& t) { return t.item<int64_t>(); });
+  return self.tensor_split(indices, dim);
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("take", take);
+  m.impl("put", put);
+  m.impl("put_", in_place_kernel("put"));
+  m.impl("index_add", index_add);
+  m.impl("index_add_", index_add_);
+  m.impl("index_copy_", in_place_kernel("index_copy"));
+  m.impl("index_fill.int_Scalar", index_fill<Scalar>);
+  m.impl("index_fill.int_Tensor", index_fill<Tensor>);
+  m.impl("index_fill_.int_Scalar", in_place_kernel("index_fill.int_Scalar"));
+  m.impl("index_fill_.int_Tensor", in_place_kernel("index_fill.int_Tensor"));
+  m.impl("masked_fill.Tensor", masked_fill);
+  m.impl("masked_fill_.Tensor", in_place_kernel("masked_fill.Tensor"));
+  m.impl("masked_scatter", masked_scatter);
+  m.impl("masked_scatter_", in_place_kernel("masked_scatter"));
+  m.impl("masked_scatter_backward", masked_scatter_backward);
+  m.impl("scatter_.reduce", in_place_kernel("scatter.reduce"));
+  m.impl("scatter_.src", in_place_kernel("scatter.src"));
+  m.impl("scatter_.value", in_place_kernel("scatter.value"));
+  m.impl("scatter_.value_reduce", in_place_kernel("scatter.value_reduce"));
+  m.impl("scatter_add_", in_place_kernel("scatter_add"));
+  m.impl("slice_scatter", slice_scatter);
+  m.impl("unfold_backward", unfold_backward);
+  m.impl("repeat_interleave.Tensor", repeat_interleave);
+  m.impl("nonzero_static", torch::CppFunction::makeFromBoxedFunction<&nonzero_static_boxed>());
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("index_reduce", index_reduce);
+  m.impl("index_reduce_", index_reduce_);
+  m.impl("tensor_split.tensor_indices_or_sections", tensor_split);
+}
+
+} // namespace at::functorch

@@ -1,0 +1,193 @@
+#include <ATen/OpMathType.h>
+#include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/functorch/BatchRulesSamples.h>
+
+// Layers that come apart into operators with rules.
+
+namespace at::functorch {
+namespace {
+
+// Each operand lacks the dimensions in its `expand`. Their product is summed over `sumdim`.
+Tensor trilinear(
+    const Tensor& i1,
+    const Tensor& i2,
+    const Tensor& i3,
+    IntArrayRef expand1,
+    IntArrayRef expand2,
+    IntArrayRef expand3,
+    IntArrayRef sumdim,
+    int64_t /*unroll_dim*/) {
+  const auto rank = i1.dim() + static_cast<int64_t>(expand1.size());
+  TORCH_CHECK(rank <= 26, "vmap: _trilinear supports up to 26 dimensions");
+  const auto all_but = [&](IntArrayRef dims) {
+    const auto absent = dim_list_to_bitset(dims, rank);
+    std::string letters;
+    for (const auto dim : c10::irange(rank)) {
+      letters.append(!absent[dim], static_cast<char>('a' + dim));
+    }
+    return letters;
+  };
+  const auto equation = c10::str(
+      all_but(expand1), ",", all_but(expand2), ",", all_but(expand3), "->", all_but(sumdim));
+  return at::einsum(equation, {i1, i2, i3});
+}
+
+Tensor conv_tbc(const Tensor& self, const Tensor& weight, const Tensor& bias, int64_t pad) {
+  TORCH_CHECK(self.dim() == 3, "Input must have 3 dims: time, batch, in_channel");
+  TORCH_CHECK(
+      weight.dim() == 3,
+      "Weight tensor must have 3 dims: kernel_width, in_channels, out_channels.");
+  return at::conv1d(self.permute({1, 2, 0}), weight.permute({2, 1, 0}), bias, 1, pad)
+      .permute({2, 0, 1});
+}
+
+std::tuple<Tensor, Tensor, Tensor> conv_tbc_backward(
+    const Tensor& grad,
+    const Tensor& input,
+    const Tensor& weight,
+    const Tensor& /*bias*/,
+    int64_t pad) {
+  const auto windows =
+      at::constant_pad_nd(input, {0, 0, 0, 0, pad, pad}).unfold(0, weight.size(0), 1);
+  return {
+      at::conv_transpose1d(grad.permute({1, 2, 0}), weight.permute({2, 1, 0}), {}, 1, pad)
+          .permute({2, 0, 1}),
+      at::einsum("tbik,tbo->kio", {windows, grad}), grad.sum({0, 1})};
+}
+
+Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim) {
+  const auto gate = x.chunk(2, dim)[1].sigmoid();
+  const auto halves = dx.chunk(2, dim);
+  return halves[0] * gate + glu * (1 - gate) * halves[1];
+}
+
+// The fused kernel has no forward derivative, and its backward reads norms that have none at all.
+Tensor weight_norm(const Tensor& v, const Tensor& g, int64_t dim) {
+  return v * (g / at::norm_except_dim(v, 2, dim));
+}
+
+std::tuple<Tensor, Tensor> weight_norm_interface(const Tensor& v, const Tensor& g, int64_t dim) {
+  const auto norms = at::norm_except_dim(v.to(toOpMathType(v.scalar_type())), 2, dim);
+  return {(v * (g / norms)).to(v.scalar_type()), norms};
+}
+
+using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using Optional = const std::optional<Tensor>&;
+
+template <bool update, typename Statistic>
+FourTensors batch_norm(
+    const Tensor& input,
+    Optional weight,
+    Optional bias,
+    Statistic running_mean,
+    Statistic running_var,
+    double momentum,
+    double eps) {
+  return std::tuple_cat(
+      at::native_batch_norm(input, weight, bias, running_mean, running_var, update, momentum, eps),
+      std::make_tuple(at::empty({0}, input.options().dtype(kByte))));
+}
+
+std::tuple<Tensor, Tensor, Tensor> batch_norm_no_training(
+    const Tensor& input,
+    Optional weight,
+    Optional bias,
+    const Tensor& running_mean,
+    const Tensor& running_var,
+    double momentum,
+    double eps) {
+  return at::native_batch_norm(
+      input, weight, bias, running_mean, running_var, false, momentum, eps);
+}
+
+std::tuple<Tensor, Tensor, Tensor> batch_norm_backward(
+    const Tensor& grad,
+    const Tensor& input,
+    const Tensor& weight,
+    Optional running_mean,
+    Optional running_var,
+    Optional mean,
+    Optional invstd,
+    bool update,
+    double eps,
+    std::array<bool, 3> mask,
+    const Tensor& /*reserve*/) {
+  return at::native_batch_norm_backward(
+      grad, input, weight, running_mean, running_var, mean, invstd, update, eps, mask);
+}
+
+// rrelu draws its slopes with an operator that honours vmap's `randomness`, and only in training.
+Tensor rrelu_with_noise(
+    const Tensor& self,
+    Tensor& noise,
+    const Scalar& lower,
+    const Scalar& upper,
+    bool training,
+    std::optional<Generator> generator) {
+  const auto low = lower.toDouble(), high = upper.toDouble();
+  TORCH_CHECK(low <= high, "Lower bound should be less than or equal to the upper bound");
+  if (!training) {
+    return at::leaky_relu(self, (low + high) / 2);
+  }
+  const auto drawn = at::rand_symint(self.sym_sizes(), std::move(generator), self.options());
+  const auto slopes = at::where(self.le(0), low + (high - low) * drawn, 1);
+  if (noise.defined()) {
+    noise.copy_(slopes);
+  }
+  return self * slopes;
+}
+
+template <typename... Options>
+Tensor rrelu(const Tensor& self, Options... options) {
+  Tensor no_noise;
+  return functorch::rrelu_with_noise(self, no_noise, options...);
+}
+
+template <auto functional, typename... Arguments>
+Tensor& in_place(Tensor& self, Arguments... arguments) {
+  return self.copy_(functional(self.clone(), arguments...));
+}
+
+template <typename... Options, typename Library>
+void register_rrelu(Library& m) {
+  m.impl("rrelu", rrelu<Options...>);
+  m.impl("rrelu_", in_place<&rrelu<Options...>, Options...>);
+  m.impl("rrelu_with_noise", rrelu_with_noise);
+  m.impl("rrelu_with_noise_", in_place<&rrelu_with_noise, Tensor&, Options...>);
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("_trilinear", trilinear);
+  m.impl("conv_tbc", conv_tbc);
+  m.impl("glu_jvp", glu_jvp);
+  m.impl("_weight_norm_interface", weight_norm_interface);
+  m.impl("_weight_norm_interface_backward", native::_weight_norm_differentiable_backward);
+  m.impl("_batch_norm_with_update", batch_norm<true, Tensor&>);
+  m.impl("_batch_norm_no_update", batch_norm<false, Optional>);
+  m.impl("_native_batch_norm_legit_no_training", batch_norm_no_training);
+  m.impl("batch_norm_backward", batch_norm_backward);
+  OP_DECOMPOSE(glu_backward_jvp);
+  OP_DECOMPOSE(rrelu_with_noise_backward);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
+  register_rrelu<const Scalar&, const Scalar&, bool, std::optional<Generator>>(m);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("_weight_norm", weight_norm);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  m.impl("conv_tbc_backward", conv_tbc_backward);
+  for (const char* name :
+       {"_weight_norm_differentiable_backward", "bilinear",
+        "infinitely_differentiable_gelu_backward", "mish_backward", "native_channel_shuffle",
+        "norm_except_dim"}) {
+    m.impl(name, composite_kernel());
+  }
+}
+
+} // namespace at::functorch

@@ -1,0 +1,166 @@
+#include <ATen/functorch/BatchRulesSamples.h>
+
+// Pooling, unpooling, upsampling and sampling grids. All treat the images of a minibatch apart.
+
+namespace at::functorch {
+namespace {
+
+// An image has channels and `dims` spatial dimensions. The minibatch is optional.
+template <typename Body, typename... Tensors>
+auto on_images(int64_t dims, Body body, const Tensor& first, const Tensors&... rest) {
+  TORCH_CHECK(
+      first.dim() == dims + 1 || first.dim() == dims + 2, "Expected a ", dims + 1, "D or ",
+      dims + 2, "D tensor for input, but got: ", first.sym_sizes());
+  return first.dim() == dims + 1 ? with_batch_dim(body, first, rest...)
+                                 : with_folded(body, first, rest...);
+}
+
+void check_same_shape(const Tensor& self, const Tensor& indices) {
+  TORCH_CHECK(
+      self.sym_sizes() == indices.sym_sizes(),
+      "Expected shape of indices to be same as that of the input tensor (", self.sym_sizes(),
+      ") but got indices tensor with shape: ", indices.sym_sizes());
+}
+
+Tensor max_unpool2d(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size) {
+  check_same_shape(self, indices);
+  const auto run = [&](auto x, auto i) { return at::max_unpool2d_symint(x, i, output_size); };
+  return on_images(2, run, self, indices);
+}
+
+Tensor max_unpool3d(
+    const Tensor& self,
+    const Tensor& indices,
+    SymIntArrayRef output_size,
+    IntArrayRef stride,
+    IntArrayRef padding) {
+  check_same_shape(self, indices);
+  const auto run = [&](const Tensor& x, const Tensor& i) {
+    return at::max_unpool3d_symint(x, i, output_size, stride, padding);
+  };
+  return on_images(3, run, self, indices);
+}
+
+template <int64_t dims, auto pool>
+std::tuple<Tensor, Tensor> fractional_max_pool(
+    const Tensor& self,
+    IntArrayRef kernel_size,
+    IntArrayRef output_size,
+    const Tensor& random_samples) {
+  TORCH_CHECK(
+      random_samples.dim() == 3, "Expect _random_samples to have 3 dimensions, got ",
+      random_samples.dim());
+  // The kernel ignores rows of random_samples beyond the minibatch.
+  const auto draws = self.dim() == dims + 2 ? random_samples.narrow_symint(0, 0, self.sym_size(0))
+                                            : random_samples.select(0, 0);
+  const auto run = [&](auto x, auto r) { return pool(x, kernel_size, output_size, r); };
+  return on_images(dims, run, self, draws);
+}
+
+template <int64_t dims, auto backward>
+Tensor fractional_max_pool_backward(
+    const Tensor& grad,
+    const Tensor& self,
+    IntArrayRef kernel_size,
+    IntArrayRef output_size,
+    const Tensor& indices) {
+  const auto run = [&](const Tensor& g, const Tensor& x, const Tensor& i) {
+    return backward(g, x, kernel_size, output_size, i.contiguous());
+  };
+  return on_images(dims, run, grad, self, indices);
+}
+
+template <auto backward, typename... Scales>
+Tensor upsample_backward(
+    const Tensor& grad,
+    SymIntArrayRef output_size,
+    SymIntArrayRef input_size,
+    Scales... scales) {
+  const auto run = [&](const Tensor& g) {
+    return backward(g, output_size, prepend(g.sym_size(0), input_size.slice(1)), scales...);
+  };
+  return with_folded(run, grad);
+}
+
+Tensor affine_grid_generator(const Tensor& theta, SymIntArrayRef size, bool align_corners) {
+  TORCH_CHECK(
+      theta.dim() == 3 && !size.empty() && theta.sym_size(0) == size[0],
+      "affine_grid: expected a batch of matrices for size ", size, ", but got theta of shape ",
+      theta.sym_sizes());
+  const auto run = [&](const Tensor& t) {
+    return at::affine_grid_generator_symint(
+        t, prepend(t.sym_size(0), size.slice(1)), align_corners);
+  };
+  return with_folded(run, theta);
+}
+
+// Shared images are sampled at more points, and shared points in more channels.
+template <auto sample>
+Tensor grid_sampler(
+    const Tensor& input,
+    const Tensor& grid,
+    int64_t interpolation,
+    int64_t padding,
+    bool align_corners) {
+  const auto run = [&](const Tensor& x, const Tensor& points) {
+    return sample(x, points, interpolation, padding, align_corners);
+  };
+  TORCH_CHECK(
+      input.dim() >= 4 && input.dim() == grid.dim(),
+      "grid_sampler(): expected input and grid with the same number of dimensions, 4 or 5, but got "
+      "input with sizes ",
+      input.sym_sizes(), " and grid with sizes ", grid.sym_sizes());
+  if (is_mapped(input) == is_mapped(grid)) {
+    return with_folded(run, input, grid);
+  }
+  const bool images = is_mapped(input);
+  const auto widened = [&](const Tensor& t) {
+    const auto wide = t.transpose(0, 1).flatten(1, 2);
+    const int64_t dim = images ? 1 : 2;
+    return (images ? run(wide, grid) : run(input, wide))
+        .unflatten_symint(dim, {t.sym_size(0), t.sym_size(2)})
+        .movedim(dim, 0);
+  };
+  return with_batch_dim(widened, images ? input : grid);
+}
+
+using Scale = std::optional<double>;
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("max_unpool2d", max_unpool2d);
+  m.impl("max_unpool3d", max_unpool3d);
+  m.impl("fractional_max_pool2d", fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>);
+  m.impl("fractional_max_pool3d", fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>);
+  m.impl(
+      "fractional_max_pool2d_backward",
+      fractional_max_pool_backward<2, &ATEN_FN(fractional_max_pool2d_backward)>);
+  m.impl(
+      "fractional_max_pool3d_backward",
+      fractional_max_pool_backward<3, &ATEN_FN(fractional_max_pool3d_backward)>);
+  EXISTING_BDIM(_upsample_nearest_exact1d);
+  EXISTING_BDIM(_upsample_nearest_exact2d);
+  EXISTING_BDIM(_upsample_nearest_exact3d);
+  m.impl(
+      "_upsample_nearest_exact1d_backward",
+      upsample_backward<&ATEN_FN(_upsample_nearest_exact1d_backward), Scale>);
+  m.impl(
+      "_upsample_nearest_exact2d_backward",
+      upsample_backward<&ATEN_FN(_upsample_nearest_exact2d_backward), Scale, Scale>);
+  m.impl(
+      "_upsample_nearest_exact3d_backward",
+      upsample_backward<&ATEN_FN(_upsample_nearest_exact3d_backward), Scale, Scale, Scale>);
+  m.impl("affine_grid_generator", affine_grid_generator);
+  m.impl("grid_sampler_2d", grid_sampler<&ATEN_FN(grid_sampler_2d)>);
+  m.impl("grid_sampler_3d", grid_sampler<&ATEN_FN(grid_sampler_3d)>);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  m.impl("_upsample_nearest_exact1d.vec", composite_kernel());
+  m.impl("_upsample_nearest_exact2d.vec", composite_kernel());
+  m.impl("_upsample_nearest_exact3d.vec", composite_kernel());
+  m.impl("affine_grid_generator_backward", composite_kernel());
+}
+
+} // namespace at::functorch

@@ -1,0 +1,115 @@
+#include <ATen/functorch/BatchRulesSamples.h>
+
+// Views, their copying variants, and operators that only move elements.
+
+namespace at::functorch {
+namespace {
+
+// Runs foo_copy as foo, then clones.
+void view_then_clone(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& [name, overload] = op.operator_name();
+  const auto view = name.substr(0, name.size() - std::strlen("_copy"));
+  c10::Dispatcher::singleton().findSchemaOrThrow(view.c_str(), overload.c_str()).callBoxed(stack);
+  const auto clone = [](const Tensor& t) { return t.clone(MemoryFormat::Contiguous); };
+  auto& result = stack->back();
+  result = result.isTensor() ? IValue(clone(result.toTensor()))
+                             : IValue(c10::fmap(result.toTensorVector(), clone));
+}
+
+Tensor view_dtype(const Tensor& self, ScalarType dtype) {
+  TORCH_CHECK(
+      self.dim() > 0 || self.element_size() == static_cast<int64_t>(elementSize(dtype)),
+      "self.dim() cannot be 0 to view ", self.scalar_type(), " as ", dtype,
+      " (different element sizes)");
+  return with_batch_dim([&](const Tensor& all) { return all.view(dtype); }, self);
+}
+
+Tensor roll(const Tensor& self, SymIntArrayRef shifts, IntArrayRef dims) {
+  if (dims.empty()) {
+    return at::roll_symint(self.flatten(), shifts, 0).reshape_as(self);
+  }
+  TORCH_CHECK_INDEX(
+      self.dim() > 0, "Dimension specified as ", dims[0], " but tensor has no dimensions");
+  const auto physical =
+      c10::fmap(dims, [&](int64_t d) { return maybe_wrap_dim(d, self.dim()) + 1; });
+  return with_batch_dim([&](auto all) { return at::roll_symint(all, shifts, physical); }, self);
+}
+
+template <bool lower>
+Tensor triangle(const Tensor& self, const c10::SymInt& diagonal) {
+  TORCH_CHECK(
+      self.dim() >= 2, lower ? "tril" : "triu", ": input tensor must have at least 2 dimensions");
+  const auto k = diagonal.guard_int(__FILE__, __LINE__);
+  return with_batch_dim([&](const Tensor& all) { return lower ? all.tril(k) : all.triu(k); }, self);
+}
+
+// The schema has int in some releases and SymInt in others.
+template <bool lower>
+void triangle_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const auto args = torch::jit::pop(*stack, 2);
+  stack->emplace_back(triangle<lower>(args[0].toTensor(), args[1].toSymInt()));
+}
+
+// The composites of these two fill a new tensor in place.
+
+Tensor pad_sequence(TensorList sequences, bool batch_first, double value, std::string_view side) {
+  TORCH_CHECK(!sequences.empty(), "received an empty list of sequences");
+  TORCH_CHECK(
+      side == "left" || side == "right",
+      "Expected padding_side to be one of left or right, but got ", side, ".");
+  c10::SymInt longest = 0;
+  for (const auto& sequence : sequences) {
+    longest = longest.max(sequence.sym_size(0));
+  }
+  const auto padded = c10::fmap(sequences, [&](const Tensor& sequence) {
+    SymDimVector amounts(2 * sequence.dim(), 0);
+    amounts[amounts.size() - (side == "left" ? 2 : 1)] = longest - sequence.sym_size(0);
+    return at::constant_pad_nd_symint(sequence.to(sequences[0].options()), amounts, value);
+  });
+  return at::stack(padded, batch_first ? 0 : 1);
+}
+
+Tensor vander(const Tensor& x, std::optional<int64_t> N, bool increasing) {
+  TORCH_CHECK(x.dim() == 1, "x must be a one-dimensional tensor.");
+  TORCH_CHECK(N.value_or(0) >= 0, "N must be non-negative.");
+  const auto first =
+      at::arange(N ? c10::SymInt(*N) : x.sym_size(0), x.options().dtype(kLong)).eq(0);
+  const auto powers = at::where(first, 1, x.unsqueeze(1)).cumprod(1);
+  return increasing ? powers : powers.flip(1);
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  for (const char* name :
+       {"_conj_copy", "detach_copy", "permute_copy", "select_copy.int", "slice_copy.Tensor",
+        "split_copy.Tensor", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims", "t_copy",
+        "transpose_copy.int", "unbind_copy.int", "unsqueeze_copy", "view_as_complex_copy",
+        "view_as_real_copy", "view_copy.dtype"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&view_then_clone>());
+  }
+  m.impl("view.dtype", view_dtype);
+  m.impl("roll", roll);
+  m.impl("tril", torch::CppFunction::makeFromBoxedFunction<&triangle_boxed<true>>());
+  m.impl("triu", torch::CppFunction::makeFromBoxedFunction<&triangle_boxed<false>>());
+  OP_DECOMPOSE(_chunk_cat);
+  m.impl("unsafe_split_with_sizes", ATEN_FN(split_with_sizes));
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("pad_sequence", pad_sequence);
+  m.impl("vander", vander);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  for (const char* name :
+       {"argwhere", "chain_matmul", "chalf", "column_stack", "conj", "diagflat",
+        "flatten_dense_tensors", "linalg_cond.p_str", "linalg_matrix_rank",
+        "linalg_matrix_rank.tol_tensor", "linalg_pinv.rcond_tensor",
+        "matrix_exp_backward", "moveaxis.int", "narrow.Tensor", "nonzero_numpy", "to_dense",
+        "to_dense_backward", "unflatten_dense_tensors"}) {
+    m.impl(name, composite_kernel());
+  }
+}
+
+} // namespace at::functorch
