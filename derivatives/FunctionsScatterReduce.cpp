@@ -24,7 +24,7 @@ Tensor product_of_others(const Tensor& src, const Tensor& index, int64_t dim) {
   if (src.dim() == 0) {
     return at::ones_like(src);
   }
-  const auto [keys, order] = index.sort(/*stable=*/true, dim);
+  const auto [keys, order] = index.sort(/*stable=*/std::optional(true), dim);
   const auto earlier = [&](const Tensor& k, const Tensor& x) {
     const auto starts = k.ne(shifted(k, dim, -1));
     return linear_recurrence(shifted(x, dim, 0).masked_fill(starts, 0), starts.to(x.dtype()), dim);

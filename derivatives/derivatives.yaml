@@ -154,3 +154,21 @@
 
 - name: soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
   result: "soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t"
+
+- name: index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor
+  value: "at::isTensorSubclassLike(index) ? grad.where(at::zeros_like(grad, at::kBool).index_fill(dim, index, true), 0).sum() : grad.index_select(dim, std::get<0>(at::_unique(index, /*sorted=*/false))).sum()"
+
+- name: triangular_solve(Tensor self, Tensor A, bool upper=True, bool transpose=False, bool unitriangular=False) -> (Tensor solution, Tensor cloned_coefficient)
+  solution: "triangular_solution_jvp(solution, A_p, A_t, self_t, upper, transpose, unitriangular)"
+
+- name: _linalg_eigh(Tensor A, str UPLO="L", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)
+  eigenvalues, eigenvectors: eigenpairs_jvp(A_t, eigenvalues, eigenvectors, /*hermitian=*/true)
+
+- name: linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)
+  eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
+
+- name: logaddexp(Tensor self, Tensor other) -> Tensor
+  result: self_t * (self_p - other_p).sigmoid() + other_t * (other_p - self_p).sigmoid()
+
+- name: logaddexp2(Tensor self, Tensor other) -> Tensor
+  result: self_t * ((self_p - other_p) * M_LN2).sigmoid() + other_t * ((other_p - self_p) * M_LN2).sigmoid()

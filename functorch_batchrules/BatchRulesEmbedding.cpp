@@ -58,9 +58,8 @@ Tensor& embedding_renorm_(Tensor& self, const Tensor& indices, double max_norm, 
     const Samples samples(indices);
     return at::embedding_renorm_(self, samples.stacked(indices), max_norm, norm_type);
   }
-  const auto flags = self.options().dtype(kBool);
-  const auto used = at::zeros_symint(self.sym_size(0), flags)
-                        .index_put({indices.flatten().to(kLong)}, at::ones({}, flags));
+  const auto none = at::zeros_symint(self.sym_size(0), self.options().dtype(kBool));
+  const auto used = none.put(indices.to(kLong), at::ones_like(indices, kBool));
   const auto norms = at::linalg_vector_norm(self, norm_type, 1);
   return self.mul_(at::where(used & norms.gt(max_norm), max_norm / (norms + 1e-7), 1).unsqueeze(1));
 }

@@ -38,6 +38,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "addmv_",
         "addr_",
         "baddbmm_",
+        "clamp_",
+        "clamp_.Tensor",
         "conj_physical_",
         "cumprod_",
         "cumsum_",

@@ -19,9 +19,15 @@ void check_same_type(const char* name, const Tensor& self, const Tensor& source)
       ") and source (", source.scalar_type(), ") must have the same scalar type");
 }
 
+// Addresses, in each sample's row, that sample's columns.
+c10::List<std::optional<Tensor>> in_own_row(const Tensor& columns) {
+  return {at::arange(columns.sym_size(0), columns.options()).unsqueeze(1), columns};
+}
+
 Tensor take(const Tensor& self, const Tensor& index) {
   check_long("take", index);
-  return self.flatten().index({index.flatten()}).reshape_as(index);
+  const auto run = [](const Tensor& x, const Tensor& i) { return x.index(in_own_row(i)); };
+  return with_batch_dim(run, self.flatten(), index.flatten()).reshape_as(index);
 }
 
 Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
@@ -32,7 +38,10 @@ Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool a
       "put_(): Expected source and index to have the same number of elements, but got "
       "source.numel() = ",
       source.sym_numel(), ", index.numel() = ", index.sym_numel());
-  return self.flatten().index_put({index.flatten()}, source.flatten(), accumulate).reshape_as(self);
+  const auto run = [&](const Tensor& x, const Tensor& i, const Tensor& values) {
+    return x.index_put(in_own_row(i), values, accumulate);
+  };
+  return with_batch_dim(run, self.flatten(), index.flatten(), source.flatten()).reshape_as(self);
 }
 
 void check_index_vector(const char* name, const Tensor& index) {
@@ -161,9 +170,8 @@ Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Va
   check_long("index_fill_", index);
   dim = maybe_wrap_dim(dim, self.dim());
   const auto x = pad_rank(self, 1);
-  const auto flags = index.options().dtype(kBool);
-  const auto chosen =
-      at::zeros_symint(x.sym_size(dim), flags).index_put({index.flatten()}, at::ones({}, flags));
+  const auto none = at::zeros_symint(x.sym_size(dim), index.options().dtype(kBool));
+  const auto chosen = none.put(index, at::ones_like(index, kBool));
   return x.masked_fill(along(chosen, dim, x.dim()), value).view_as(self);
 }
 

@@ -6,39 +6,40 @@ namespace at::functorch {
 namespace {
 
 // An image has channels and `dims` spatial dimensions. The minibatch is optional.
+void check_images(const Tensor& t, int64_t dims) {
+  TORCH_CHECK(
+      t.dim() == dims + 1 || t.dim() == dims + 2, "Expected a ", dims + 1, "D or ", dims + 2,
+      "D tensor for input, but got: ", t.sym_sizes());
+}
+
 template <typename Body, typename... Tensors>
 auto on_images(int64_t dims, Body body, const Tensor& first, const Tensors&... rest) {
-  TORCH_CHECK(
-      first.dim() == dims + 1 || first.dim() == dims + 2, "Expected a ", dims + 1, "D or ",
-      dims + 2, "D tensor for input, but got: ", first.sym_sizes());
+  check_images(first, dims);
   return first.dim() == dims + 1 ? with_batch_dim(body, first, rest...)
                                  : with_folded(body, first, rest...);
 }
 
-void check_same_shape(const Tensor& self, const Tensor& indices) {
+// Where overlapping windows name one position twice the last value stays. In the kernel that would
+// depend on how its threads divide the samples.
+template <int64_t dims, typename... Unused>
+Tensor
+max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size, Unused...) {
+  check_images(self, dims);
+  TORCH_CHECK(
+      output_size.size() == dims, "There should be exactly ", dims, " elements in output_size");
+  TORCH_CHECK(
+      indices.scalar_type() == kLong,
+      "elements in indices should be type int64 but got: ", indices.scalar_type());
   TORCH_CHECK(
       self.sym_sizes() == indices.sym_sizes(),
       "Expected shape of indices to be same as that of the input tensor (", self.sym_sizes(),
       ") but got indices tensor with shape: ", indices.sym_sizes());
-}
-
-Tensor max_unpool2d(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size) {
-  check_same_shape(self, indices);
-  const auto run = [&](auto x, auto i) { return at::max_unpool2d_symint(x, i, output_size); };
-  return on_images(2, run, self, indices);
-}
-
-Tensor max_unpool3d(
-    const Tensor& self,
-    const Tensor& indices,
-    SymIntArrayRef output_size,
-    IntArrayRef stride,
-    IntArrayRef padding) {
-  check_same_shape(self, indices);
-  const auto run = [&](const Tensor& x, const Tensor& i) {
-    return at::max_unpool3d_symint(x, i, output_size, stride, padding);
-  };
-  return on_images(3, run, self, indices);
+  SymDimVector planes(self.sym_sizes().slice(0, self.dim() - dims));
+  planes.push_back(c10::multiply_integers(output_size));
+  check_all(indices.ge(0) & indices.lt(planes.back()), "Found an invalid max index");
+  return self.new_zeros_symint(planes)
+      .scatter(-1, indices.flatten(-dims), self.flatten(-dims))
+      .unflatten_symint(-1, output_size);
 }
 
 template <int64_t dims, auto pool>
@@ -129,8 +130,8 @@ using Scale = std::optional<double>;
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("max_unpool2d", max_unpool2d);
-  m.impl("max_unpool3d", max_unpool3d);
+  m.impl("max_unpool2d", max_unpool<2>);
+  m.impl("max_unpool3d", max_unpool<3, IntArrayRef, IntArrayRef>);
   m.impl("fractional_max_pool2d", fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>);
   m.impl("fractional_max_pool3d", fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>);
   m.impl(

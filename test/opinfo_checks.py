@@ -1,5 +1,6 @@
 """Checks that turn a sample of PyTorch's OpInfo database into a test of the transforms."""
 
+import copy
 import functools
 import itertools
 import random
@@ -10,6 +11,12 @@ from torch.func import jvp, vjp, vmap
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from oracles import loop, operators_of
+
+RANDOM = set(
+    "alpha_dropout bernoulli cauchy dropout dropout2d dropout3d exponential feature_alpha_dropout "
+    "geometric log_normal multinomial normal pca_lowrank rand_like randint_like randn_like "
+    "svd_lowrank uniform".split()
+)
 
 
 @functools.cache
@@ -23,12 +30,12 @@ def inexact(x):
     return x.is_floating_point() or x.is_complex()
 
 
-def samples(op, dtype, count):
+def samples(op, dtype, count, wanted=lambda call: True):
     """Up to `count` small samples, evenly spread."""
     torch.manual_seed(0)
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     pool = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), 200)
-    calls = [Call(op, sample) for sample in pool]
+    calls = filter(wanted, (Call(op, sample) for sample in pool))
     small = [c for c in calls if c.tensors and max(t.numel() for t in c.tensors) <= 4096]
     picks = ((2 * k + 1) * len(small) // (2 * count) for k in range(count if small else 0))
     return [small[i] for i in dict.fromkeys(picks)]
@@ -64,6 +71,14 @@ class Call:
 
         return f, tuple(tensors[k] for k in self.varied)
 
+    def differentiable(self, tensors):
+        """Like of_varied, within the operator's domain, and without results such as workspaces."""
+        call = copy.copy(self)
+        call.op = functools.partial(self.op.gradcheck_wrapper, self.op.get_op())
+        f, primals = call.of_varied(tensors)
+        live = [y.requires_grad for y in f(*(x.clone().requires_grad_() for x in primals))]
+        return lambda *xs: tuple(itertools.compress(f(*xs), live)), primals
+
 
 def _plain_vjp(f, primals, cotangents):
     primals = [x.clone().requires_grad_() for x in primals]
@@ -77,6 +92,17 @@ def _plain_jvp(f, primals, tangents):
         duals = [forward_ad.make_dual(x.clone(), t) for x, t in zip(primals, tangents, strict=True)]
         pairs = map(forward_ad.unpack_dual, f(*duals))
         return tuple(torch.zeros_like(y) if t is None else t for y, t in pairs)
+
+
+def modes_of(call):
+    op = call.op
+    applies = {
+        "value": True,
+        "in-place": op.inplace_variant and not call.sample.broadcasts_input,
+        "vjp": call.varied,
+        "jvp": call.varied and op.supports_forward_ad,
+    }
+    return [mode for mode in applies if applies[mode]]
 
 
 def functions(call, mode):
@@ -116,6 +142,10 @@ def _stacked(x, dim, size, differ):
     return torch.stack([sample(i) for i in range(size)], dim)
 
 
+def _copy_with_strides(x):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
+
+
 def subsets(count):
     sizes = range(1, count + 1) if count <= 4 else (1, count - 1, count)
     return [chosen for n in sizes for chosen in itertools.combinations(range(count), n)]
@@ -134,7 +164,7 @@ def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
 
     for differs in (lambda x: vary_integers or inexact(x), inexact, lambda _: False):
         try:
-            want = loop(lambda *xs: oracle(*(x.clone() for x in xs)), dims)(*batch(3, differs))
+            want = loop(lambda *xs: oracle(*map(_copy_with_strides, xs)), dims)(*batch(3, differs))
             break
         except (RuntimeError, IndexError, ValueError, AssertionError):
             continue
@@ -156,10 +186,14 @@ def _slope(g, step):
 
 
 def _trusted_slope(g):
-    """Finite differences at 0, or None where two step sizes disagree: at a kink or a pole."""
+    """Finite differences at 0, or None where step sizes or sides disagree: at a kink or a pole."""
     coarse, fine = _slope(g, 1e-4), _slope(g, 2e-5)
-    close = functools.partial(torch.allclose, rtol=1e-6, atol=1e-6)
-    return fine if all(map(close, coarse, fine)) else None
+    one_sided = [(4 * b - 3 * a - c) / 2e-6 for a, b, c in zip(g(0), g(1e-6), g(2e-6), strict=True)]
+    agree = all(
+        torch.allclose(a, b, rtol=1e-6, atol=1e-6) and torch.allclose(b, c, rtol=1e-4, atol=1e-4)
+        for a, b, c in zip(coarse, fine, one_sided, strict=True)
+    )
+    return fine if agree else None
 
 
 def check_forward_derivatives(f, primals):

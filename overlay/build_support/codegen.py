@@ -167,6 +167,7 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
     }
     source = lines(
         [
+            "#include <ATen/TensorSubclassLikeUtils.h>",
             "#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>",
             *(f'#include "{header}"' for header in sorted((ROOT / "derivatives").glob("*.h"))),
             (PACKAGED / "autograd/templates/Functions.cpp").read_text(),

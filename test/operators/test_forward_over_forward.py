@@ -1,0 +1,32 @@
+"""Forward mode, and both modes over it, against finite differences, for the whole database."""
+
+import pytest
+import torch
+
+from opinfo_checks import RANDOM, check_forward_derivatives, database, samples
+
+# Vectors that are free up to a phase or a rotation, which finite differences do not hold still.
+GAUGE = {"linalg.eig", "linalg.svd", "svd"}
+# Derivatives in raw storage, which moving the values does not follow.
+STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+NAMES = [
+    name
+    for name, op in database().items()
+    if op.supports_forward_ad
+    and torch.float64 in op.supported_dtypes("cpu")
+    and name.split(".")[0] not in RANDOM | STORAGE
+    and name not in GAUGE
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_second_derivatives_over_forward_mode(name):
+    compared = 0
+    for call in samples(database()[name], torch.float64, 3, lambda call: call.varied):
+        f, primals = call.differentiable(call.tensors)
+        results = f(*primals)
+        if results and all(y.dtype in (torch.float64, torch.complex128) for y in results):
+            compared += check_forward_derivatives(f, primals)
+    if not compared:
+        pytest.skip("no sample is smooth and in double precision")
