@@ -181,11 +181,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  m.impl("native_channel_shuffle", ATEN_FN(channel_shuffle));
   m.impl("conv_tbc_backward", conv_tbc_backward);
   for (const char* name :
        {"_weight_norm_differentiable_backward", "bilinear",
-        "infinitely_differentiable_gelu_backward", "mish_backward", "native_channel_shuffle",
-        "norm_except_dim"}) {
+        "infinitely_differentiable_gelu_backward", "mish_backward", "norm_except_dim"}) {
     m.impl(name, composite_kernel());
   }
 }

@@ -130,8 +130,6 @@ using Scale = std::optional<double>;
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("max_unpool2d", max_unpool<2>);
-  m.impl("max_unpool3d", max_unpool<3, IntArrayRef, IntArrayRef>);
   m.impl("fractional_max_pool2d", fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>);
   m.impl("fractional_max_pool3d", fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>);
   m.impl(
@@ -155,6 +153,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("affine_grid_generator", affine_grid_generator);
   m.impl("grid_sampler_2d", grid_sampler<&ATEN_FN(grid_sampler_2d)>);
   m.impl("grid_sampler_3d", grid_sampler<&ATEN_FN(grid_sampler_3d)>);
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("max_unpool2d", max_unpool<2>);
+  m.impl("max_unpool3d", max_unpool<3, IntArrayRef, IntArrayRef>);
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

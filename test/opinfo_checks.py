@@ -36,7 +36,8 @@ def samples(op, dtype, count, wanted=lambda call: True):
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     pool = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), 200)
     calls = filter(wanted, (Call(op, sample) for sample in pool))
-    small = [c for c in calls if c.tensors and max(t.numel() for t in c.tensors) <= 4096]
+    calls = [c for c in calls if c.tensors]
+    small = [c for c in calls if max(t.numel() for t in c.tensors) <= 4096] or calls[:1]
     picks = ((2 * k + 1) * len(small) // (2 * count) for k in range(count if small else 0))
     return [small[i] for i in dict.fromkeys(picks)]
 

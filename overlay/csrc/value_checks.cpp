@@ -1,5 +1,5 @@
 // Stands in for the series' edits to quantile and istft, which check values with at::equal. Inside
-// those two, and only there, `equal` answers for all samples at once.
+// those two, and only there, `equal` on mapped tensors raises or gives the answer that passes.
 
 #include <ATen/functorch/BatchRulesSamples.h>
 #include <c10/util/ScopeExit.h>
@@ -7,22 +7,38 @@
 namespace at::functorch {
 namespace {
 
-using Verdict = Tensor (*)(const Tensor&);
-thread_local Verdict verdict = nullptr;
+struct Check {
+  bool passes;
+  const char* message;
+};
+
+constexpr Check kQuantile{true, "quantile() q values must be in the range [0, 1]"};
+constexpr Check kIstft{false, "istft(): window overlap add min is zero"};
+thread_local const Check* current = nullptr;
 
 bool equal(const Tensor& self, const Tensor& other) {
   TORCH_CHECK(
-      verdict,
+      current,
       "Batching rule not implemented for aten::equal: vmap cannot return a Python bool that "
       "depends on the data. Use (a == b).all()");
-  return verdict(self.eq(other)).item<bool>();
+  check_all(self.eq(other).eq(current->passes), current->message);
+  return current->passes;
 }
 
-template <Verdict chosen>
-void with_verdict(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto restore = c10::make_scope_exit([old = verdict] { verdict = old; });
-  verdict = chosen;
+template <const Check* check>
+void checked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto restore = c10::make_scope_exit([old = current] { current = old; });
+  current = check;
   op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+// Newer releases skip the check of a mapped q.
+void quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto q = torch::jit::peek(*stack, 1, op.schema().arguments().size()).toTensor();
+  if (q.is_cpu() && q.is_floating_point()) {
+    check_all(q.ge(0) & q.le(1), kQuantile.message);
+  }
+  checked<&kQuantile>(op, stack);
 }
 
 } // namespace
@@ -32,10 +48,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  using torch::CppFunction;
-  m.impl("quantile", CppFunction::makeFromBoxedFunction<&with_verdict<at::_is_all_true>>());
-  m.impl("nanquantile", CppFunction::makeFromBoxedFunction<&with_verdict<at::_is_all_true>>());
-  m.impl("istft", CppFunction::makeFromBoxedFunction<&with_verdict<at::_is_any_true>>());
+  m.impl("quantile", torch::CppFunction::makeFromBoxedFunction<&quantile>());
+  m.impl("nanquantile", torch::CppFunction::makeFromBoxedFunction<&quantile>());
+  m.impl("istft", torch::CppFunction::makeFromBoxedFunction<&checked<&kIstft>>());
 }
 
 } // namespace at::functorch

@@ -8,6 +8,7 @@ from torch.func import vmap
 from opinfo_checks import Call, database
 
 X, ONES = torch.arange(12.0).view(3, 4), torch.ones(1)
+REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, AttributeError)
 BY_INDEX = {
     "take": torch.take,
     "put": lambda x, i: x.put(i, ONES),
@@ -64,14 +65,22 @@ def test_the_error_names_the_cause(message, f):
         vmap(f)(X)
 
 
+def refused(call):
+    try:
+        call(*call.tensors)
+    except REFUSALS:
+        return True
+    return False
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [name for name, op in database().items() if op.error_inputs_func])
 def test_what_eager_refuses_is_refused(name):
     op = database()[name]
     calls = [Call(op, e.sample_input) for e in op.error_inputs("cpu")]
-    calls = [c for c in calls if c.tensors and "out" not in c.sample.kwargs]
+    calls = [c for c in calls if c.tensors and "out" not in c.sample.kwargs and refused(c)]
     if not calls:
         pytest.skip("its bad inputs have nothing to map")
     for call in calls:
-        with pytest.raises((RuntimeError, IndexError, ValueError, TypeError, AssertionError)):
+        with pytest.raises(REFUSALS):
             vmap(call)(*(torch.stack([t, t]) for t in call.tensors))

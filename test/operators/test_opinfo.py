@@ -45,6 +45,9 @@ def mapped_subsets(call, mode, count):
     # An argument that all samples share cannot be updated from one that they do not.
     if mode == "in-place":
         return [s for s in chosen if 0 in s]
+    # These update a tensor in place, and with it a tangent that may be shared.
+    if mode == "jvp" and call.op.name.endswith(("quantile", "gaussian_nll_loss")):
+        return chosen[-1:]
     if call.op.name == "_batch_norm_with_update":
         return chosen[-1:]
     if call.sample.kwargs.get("max_norm") is not None:
@@ -57,8 +60,17 @@ def is_random(call):
     if "fractional" in call.op.name:
         return given.get("_random_samples") is None
     if "multi_head" in call.op.name:
-        return bool(call.sample.args[9])
+        return call.sample.args[9] and given["training"]
     return bool(given.get("dropout_p") or ("rrelu" in call.op.name and given.get("training")))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Where an index repeats, eager's own result can depend on how threads race."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -74,7 +86,8 @@ def test_every_subset_of_mapped_arguments(name, kind):
         "complex": (torch.complex128,),
     }[kind]
     dtype = next((d for d in wanted if d in op.supported_dtypes("cpu")), None)
-    if dtype is None:
+    # Stock's rule for addmv lets a fractional beta promote integers.
+    if dtype is None or (name, kind) == ("addmv", "integer"):
         pytest.skip(f"it takes no {kind}")
     checked = 0
     for call in samples(op, dtype, 4 if kind == "float" else 2, lambda c: not is_random(c)):

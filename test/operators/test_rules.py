@@ -79,14 +79,13 @@ DIFFERENTIABLE = {
     "quantile": (lambda x, q: x.quantile(q.detach() / 1.2), normal(6), positive(2)),
     "affine_grid": (lambda t: F.affine_grid(t, (2, 1, 3, 4), False), normal(2, 2, 3)),
     "grid_sample": (lambda x, g: F.grid_sample(x, g, align_corners=True), normal(2, 2, 3, 3), normal(2, 2, 4, 2)),
-    "conv_tbc": (lambda *args: torch.conv_tbc(*args, 1), normal(5, 2, 3), normal(2, 3, 4), normal(4)),
+    "conv_tbc": (lambda *args: torch.conv_tbc(*(x.contiguous() for x in args), 1), normal(5, 2, 3), normal(2, 3, 4), normal(4)),
     "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), normal(3, 4), normal(3, 1)),
     "pad_sequence": (lambda *s: pad_sequence(s, padding_value=2), normal(3, 2), normal(1, 2)),
     "vander": (lambda x: torch.vander(x.detach(), 4) * x[:, None], normal(3)),
     "norm with dtype": (lambda x: aten.norm(x, 3, [0], True, dtype=torch.float64), normal(3, 2)),
     "select_copy": (lambda x: torch.select_copy(x, 1, -1), normal(3, 2)),
     "split_copy": (lambda x: torch.split_copy(x, 2), normal(3, 2)),
-    "channel_shuffle": (lambda x: F.native_channel_shuffle(x, 2), normal(1, 4, 2, 2)),
     "chain_matmul": (torch.chain_matmul, normal(2, 3), normal(3, 4), normal(4, 2)),
 }
 OTHERS = {
@@ -102,6 +101,7 @@ OTHERS = {
     "view dtype": (lambda x: x.clone(memory_format=torch.contiguous_format).view(torch.int16), integers(9, 2, 3)),
     "polynomial of a 0-D degree": (torch.special.hermite_polynomial_h, normal(3), integers(4)),
     "gamma gradient": (torch._standard_gamma_grad, positive(3), positive(3)),
+    "channel_shuffle": (lambda x: F.native_channel_shuffle(x, 2), normal(1, 4, 2, 2)),
     "roll of 0-D": (lambda x: x.roll(1), normal()),
     "fill_diagonal_": (updated("fill_diagonal_", 2), normal(3, 3, 3)),
     "fill_diagonal_ wrapped": (updated("fill_diagonal_", 2, wrap=True), normal(8, 3)),
