@@ -7,6 +7,7 @@
 #include <ATen/ops/_rnn_linear_scan.h>
 #include <ATen/ops/_rnn_scan.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/ones_like.h>
 #endif
 
 namespace at::native::rnn {
@@ -23,6 +24,57 @@ Sequences LinearScan::solve(const Sequences& u, bool transpose) const {
       or_nullopt(cells.x.carry), w_hh, or_nullopt(w_hr), static_cast<int64_t>(cells.mode),
       time.reverse, transpose));
 }
+
+namespace {
+
+// One step's gradients of its input and states. A Jacobian pulls many gradients back through each
+// point, so the cell's slopes are worked out once, and the gates are never held all together.
+ScanInputs step_backward(
+    const Step& cell,
+    const StepOutput& grad,
+    const Weights& w,
+    bool want_input,
+    bool want_h0) {
+  const Mode mode = cell.mode;
+  const Tensor like = cell.x.gates.chunk(gate_count(mode), -1)[0];
+  const auto slopes = [&](const Tensor& g, const StepOutput& unit) {
+    return g.defined() ? cell.vjp(unit) : StepInput();
+  };
+  const StepInput by_out = slopes(grad.out, {at::ones_like(like), {}});
+  const StepInput by_c = slopes(grad.c, {{}, at::ones_like(like)});
+  const auto pulled = [&](const auto& part) {
+    const auto term = [&](const Tensor& g, const StepInput& by) {
+      return g.defined() ? g.mul(part(by)) : g;
+    };
+    return plus(term(grad.out, by_out), term(grad.c, by_c));
+  };
+  const auto size = like.sym_size(-1);
+  ScanInputs result;
+  for (int64_t k = 0; k < gate_count(mode); ++k) {
+    // A GRU's third gate comes from h0 alone, and its fourth from the input alone.
+    const bool to_input = want_input && (mode != Mode::Gru || k != 2);
+    const bool to_h0 = want_h0 && k < weight_gate_count(mode);
+    if (!to_input && !to_h0) {
+      continue;
+    }
+    const Tensor g =
+        pulled([&](const StepInput& by) { return by.gates.narrow_symint(-1, size * k, size); });
+    const auto rows = size * std::min(k, weight_gate_count(mode) - 1);
+    if (to_input) {
+      result.input = plus(result.input, dense_transposed(g, w.w_ih.narrow_symint(1, rows, size)));
+    }
+    if (to_h0) {
+      result.h0 = plus(result.h0, dense_transposed(g, w.w_hh.narrow_symint(1, rows, size)));
+    }
+  }
+  if (mode == Mode::Lstm || (mode == Mode::Gru && want_h0)) {
+    Tensor& initial = mode == Mode::Gru ? result.h0 : result.c0;
+    initial = plus(initial, pulled([](const StepInput& by) { return by.carry; }));
+  }
+  return result;
+}
+
+} // namespace
 
 // With z = F(z, x), the multipliers m = (I - L^T)^-1 grad give the gradient (dF/dx)^T m.
 //
@@ -52,6 +104,14 @@ ScanInputs scan_backward(
       conjugate(x.w.w_hh),
       conjugate(x.w.w_hr),
       time};
+  const bool want_weights = want_w_ih || want_w_hh || want_b_ih || want_b_hh || want_w_hr;
+  if (time.steps.maybe_as_int() == 1 && !want_weights && !x.w.w_hr.defined() &&
+      !grad.gates.defined() && (grad.h.defined() || (mode == Mode::Lstm && grad.c.defined()))) {
+    const Weights w{conjugate(x.w.w_ih), system.w_hh, {}, {}, {}};
+    const ScanInputs g =
+        step_backward(system.cells, cell_part(mode, grad, {}), w, want_input, want_h0);
+    return {g.input, time.first(g.h0), time.first(g.c0), {}};
+  }
   const Sequences m = system.solve(grad, /*transpose=*/true);
 
   ScanInputs result;

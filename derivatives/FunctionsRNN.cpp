@@ -1,6 +1,15 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <torch/csrc/autograd/FunctionsRNN.h>
 
+#include <ATen/functorch/TensorWrapper.h>
+
+#ifndef AT_PER_OPERATOR_HEADERS
+#include <ATen/Functions.h>
+#else
+#include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
+#endif
+
 namespace torch::autograd::generated::details {
 
 using at::Tensor;
@@ -16,6 +25,39 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> as_tuple(Sequences z) {
 StepInput cell_arguments(const LinearScan& system, const Sequences& z) {
   return {z.gates, system.time.previous(carry_of(system.cells.mode, z.h, z.c))};
 }
+
+// An absent tangent reaches a formula as a ZeroTensor, which a transform's wrapper conceals.
+Tensor unless_zero(const Tensor& tangent) {
+  Tensor value = tangent;
+  while (const auto* wrapper =
+             value.defined() ? at::functorch::maybeGetTensorWrapper(value) : nullptr) {
+    value = wrapper->value();
+  }
+  return value.defined() && value._is_zerotensor() ? Tensor() : tangent;
+}
+
+// A sum of products with the gates' columns. The gates are the widest of all sequences, so the
+// factors are joined instead, and the sum is written once.
+class GateSum {
+ public:
+  // `place` is gates_from_input or gates_from_hidden.
+  void add(const Tensor& x, const Tensor& w, Tensor (*place)(Mode, const Tensor&), Mode mode) {
+    if (x.defined() && w.defined()) {
+      inputs_.push_back(x);
+      weights_.push_back(place(mode, w.mT()));
+    }
+  }
+
+  Tensor total() const {
+    if (inputs_.size() < 2) {
+      return inputs_.empty() ? Tensor() : dense_transposed(inputs_[0], weights_[0]);
+    }
+    return dense_transposed(at::cat(inputs_, -1), at::cat(weights_, 1));
+  }
+
+ private:
+  std::vector<Tensor> inputs_, weights_;
+};
 
 } // namespace
 
@@ -54,19 +96,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_scan_jvp(
   const Tensor h_prev = time.previous(z.h, h0);
   const Tensor carry = cell == Mode::Lstm ? time.previous(z.c, c0) : carry_of(cell, h_prev, {});
   const LinearScan system{{cell, {z.gates, carry}}, w_hh, w_hr, time};
+  const Tensor dh0 = unless_zero(tangent.h0), dc0 = unless_zero(tangent.c0);
   const Weights& dw = tangent.w;
 
-  const Tensor from_input =
-      plus(plus(dense(input, dw.w_ih), over_rows_and_steps(dw.b_ih)), dense(tangent.input, w_ih));
-  const Tensor from_hidden = plus(
-      plus(dense(h_prev, dw.w_hh), over_rows_and_steps(dw.b_hh)),
-      time.impulse(dense(tangent.h0, w_hh)));
+  GateSum gates;
+  gates.add(unless_zero(tangent.input), w_ih, gates_from_input, cell);
+  gates.add(input, unless_zero(dw.w_ih), gates_from_input, cell);
+  gates.add(h_prev, unless_zero(dw.w_hh), gates_from_hidden, cell);
+  gates.add(time.impulse(dh0), w_hh, gates_from_hidden, cell);
+  const Tensor ones = at::ones({}, input.options())
+                          .expand_symint({input.sym_size(0), input.sym_size(1), time.steps, 1});
+  const auto as_column = [](const Tensor& bias) {
+    return bias.defined() ? bias.unsqueeze(2) : bias;
+  };
+  gates.add(ones, as_column(unless_zero(dw.b_ih)), gates_from_input, cell);
+  gates.add(ones, as_column(unless_zero(dw.b_hh)), gates_from_hidden, cell);
   const Step first{cell, {time.first(z.gates), time.first(carry)}};
-  const StepOutput from_start = first.jvp({Tensor(), carry_of(cell, tangent.h0, tangent.c0)});
+  const StepOutput from_start = first.jvp({Tensor(), carry_of(cell, dh0, dc0)});
 
   Sequences u = from_cell({time.impulse(from_start.out), time.impulse(from_start.c)}, w_hr);
-  u.gates = plus(gates_from_input(cell, from_input), gates_from_hidden(cell, from_hidden));
-  u.h = plus(u.h, dense(z.out, dw.w_hr));
+  u.gates = gates.total();
+  u.h = plus(u.h, dense(z.out, unless_zero(dw.w_hr)));
   return as_tuple(system.solve(u, /*transpose=*/false));
 }
 
@@ -123,8 +173,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_l
 std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
     const Sequences& du,
     const StepInput& dpoint,
-    const Tensor& dw_hh,
-    const Tensor& dw_hr,
+    const Tensor& w_hh_t,
+    const Tensor& w_hr_t,
     const StepInput& point,
     const Tensor& w_hh,
     const Tensor& w_hr,
@@ -135,6 +185,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Mode cell = to_mode(mode);
   const LinearScan system{{cell, point}, w_hh, w_hr, {point.gates.sym_size(2), reverse}};
+  const Tensor dw_hh = unless_zero(w_hh_t), dw_hr = unless_zero(w_hr_t);
   Sequences dl_z;
   if (transpose) {
     const StepInput slope = system.cells.vjp_slope(cell_part(cell, z, w_hr), dpoint);
@@ -148,7 +199,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
     dl_z.h = plus(dl_z.h, dense(z.out, dw_hr));
     dl_z.gates = gates_from_hidden(cell, dense(system.time.previous(z.h), dw_hh));
   }
-  return as_tuple(system.solve(plus(du, dl_z), transpose));
+  return as_tuple(system.solve(plus(du.map(unless_zero), dl_z), transpose));
 }
 
 } // namespace torch::autograd::generated::details

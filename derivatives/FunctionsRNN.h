@@ -66,8 +66,8 @@ rnn_linear_scan_backward(
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rnn_linear_scan_jvp(
     const at::native::rnn::Sequences& du,
     const at::native::rnn::StepInput& dpoint,
-    const at::Tensor& dw_hh,
-    const at::Tensor& dw_hr,
+    const at::Tensor& w_hh_t,
+    const at::Tensor& w_hr_t,
     const at::native::rnn::StepInput& point,
     const at::Tensor& w_hh,
     const at::Tensor& w_hr,

@@ -172,3 +172,6 @@
 
 - name: logaddexp2(Tensor self, Tensor other) -> Tensor
   result: self_t * ((self_p - other_p) * M_LN2).sigmoid() + other_t * ((other_p - self_p) * M_LN2).sigmoid()
+
+- name: mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
+  result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"

@@ -52,7 +52,7 @@ std::tuple<Tensor, Tensor, Tensor> conv_tbc_backward(
   return {
       at::conv_transpose1d(grad.permute({1, 2, 0}), weight.permute({2, 1, 0}), {}, 1, pad)
           .permute({2, 0, 1}),
-      at::einsum("tbik,tbo->kio", {windows, grad}), grad.sum({0, 1})};
+      at::einsum("tbik,tbo->kio", {windows, grad}), grad.flatten(0, 1).sum(0)};
 }
 
 Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim) {

@@ -105,9 +105,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   for (const char* name :
        {"argwhere", "chain_matmul", "chalf", "column_stack", "conj", "diagflat",
         "flatten_dense_tensors", "linalg_cond.p_str", "linalg_matrix_rank",
-        "linalg_matrix_rank.tol_tensor", "linalg_pinv.rcond_tensor",
-        "matrix_exp_backward", "moveaxis.int", "narrow.Tensor", "nonzero_numpy", "to_dense",
-        "to_dense_backward", "unflatten_dense_tensors"}) {
+        "linalg_matrix_rank.tol_tensor", "linalg_pinv.rcond_tensor", "matrix_exp_backward",
+        "moveaxis.int", "narrow.Tensor", "nonzero_numpy", "to_dense", "to_dense_backward",
+        "unflatten_dense_tensors"}) {
     m.impl(name, composite_kernel());
   }
 }

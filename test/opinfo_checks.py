@@ -13,9 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from oracles import loop, operators_of
 
 RANDOM = set(
-    "alpha_dropout bernoulli cauchy dropout dropout2d dropout3d exponential feature_alpha_dropout "
-    "geometric log_normal multinomial normal pca_lowrank rand_like randint_like randn_like "
-    "svd_lowrank uniform".split()
+    ["alpha_dropout", "bernoulli", "cauchy", "dropout", "dropout2d", "dropout3d", "exponential", "feature_alpha_dropout", "geometric", "log_normal", "multinomial", "normal", "pca_lowrank", "rand_like", "randint_like", "randn_like", "svd_lowrank", "uniform"]
 )
 
 
@@ -172,7 +170,9 @@ def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
     else:
         return False
     double = {torch.float64, torch.complex128}
-    tol = 1e-7 if {x.dtype for x in [*tensors, *tree_leaves(want)] if inexact(x)} <= double else 1e-3
+    tol = (
+        1e-7 if {x.dtype for x in [*tensors, *tree_leaves(want)] if inexact(x)} <= double else 1e-3
+    )
     got = vmap(tested, dims)(*batch(3, differs))
     torch.testing.assert_close(got, want, rtol=tol, atol=tol, equal_nan=True)
     few, many = (len(operators_of(vmap(tested, dims), *batch(n, lambda _: False))) for n in (3, 17))

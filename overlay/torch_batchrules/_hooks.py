@@ -38,7 +38,9 @@ def _amend(function: Callable[..., Any], old: str, new: str) -> None:
         padded = "\n" * (first - 1) + source.replace(old, new)
         module = compile(padded, function.__code__.co_filename, "exec", dont_inherit=True)
         function.__code__ = next(
-            c for c in module.co_consts if isinstance(c, CodeType) and c.co_name == function.__name__
+            c
+            for c in module.co_consts
+            if isinstance(c, CodeType) and c.co_name == function.__name__
         )
 
 
@@ -74,5 +76,12 @@ def install() -> None:
         f"((var < 0)._is_any_true() if {active} else torch.any(var < 0))",
     )
     if not hasattr(eager_transforms, "_disable_inference_mode"):
-        for name in ("_autograd_grad", "_jvp_with_argnums", "_vjp_with_argnums", "grad_and_value_impl"):
-            setattr(eager_transforms, name, _outside_inference_mode(getattr(eager_transforms, name)))
+        for name in (
+            "_autograd_grad",
+            "_jvp_with_argnums",
+            "_vjp_with_argnums",
+            "grad_and_value_impl",
+        ):
+            setattr(
+                eager_transforms, name, _outside_inference_mode(getattr(eager_transforms, name))
+            )

@@ -81,7 +81,11 @@ class SelfAttention(nn.MultiheadAttention):
 @pytest.mark.parametrize("kind", ["attention", "encoder"])
 def test_modules_with_masks(kind, masks_differ, training):
     layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
-    model = nn.TransformerEncoder(layer, 2) if kind == "encoder" else SelfAttention(4, 2, batch_first=True)
+    model = (
+        nn.TransformerEncoder(layer, 2)
+        if kind == "encoder"
+        else SelfAttention(4, 2, batch_first=True)
+    )
     model.double().train(training)
     x = normal(3, 2, 5, 4)()
     padding = torch.arange(5) >= torch.randint(1, 6, (3, 2, 1))

@@ -64,7 +64,9 @@ CASES = {
     ),
     "cumprod at zeros": Case.of(lambda x: x.cumprod(0), ZEROS, oracle=running_product),
     "cumprod_ at zeros": Case.of(lambda x: x.clone().cumprod_(0), ZEROS, oracle=running_product),
-    "prod at zeros": Case.of(torch.prod, fixed(0, 2, 0, 3), oracle=lambda x: running_product(x)[-1]),
+    "prod at zeros": Case.of(
+        torch.prod, fixed(0, 2, 0, 3), oracle=lambda x: running_product(x)[-1]
+    ),
     "logcumsumexp over a wide range": Case.of(
         lambda x: x.logcumsumexp(0),
         fixed(-900, -899, 0, 1, 800, -5),
@@ -72,7 +74,9 @@ CASES = {
     ),
     **{
         f"{name} prod at zeros, include_self={keep}": Case.of(
-            lambda x, s, name=name, keep=keep: getattr(x, name)(0, INDEX, s, "prod", include_self=keep),
+            lambda x, s, name=name, keep=keep: getattr(x, name)(
+                0, INDEX, s, "prod", include_self=keep
+            ),
             *(fixed(2, 7, 0, 4), ZEROS),
             oracle=lambda x, s, keep=keep: scattered_product(x, s, keep),
         )
@@ -149,7 +153,9 @@ def test_logaddexp_far_from_its_bend(f):
 
 def test_logcumsumexp_after_impossible_events():
     x = fixed(-math.inf, -math.inf, 0, 0)()
-    assert_close(jacfwd(lambda v: v.logcumsumexp(0))(x)[2:], fixed([0, 0, 1, 0], [0, 0, 0.5, 0.5])())
+    assert_close(
+        jacfwd(lambda v: v.logcumsumexp(0))(x)[2:], fixed([0, 0, 1, 0], [0, 0, 0.5, 0.5])()
+    )
 
 
 def test_distances_within_one_set_have_a_finite_hessian():

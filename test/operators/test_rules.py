@@ -61,14 +61,28 @@ DIFFERENTIABLE = {
     "pdist": (lambda x: F.pdist(x, 3), normal(4, 3)),
     "cdist": (torch.cdist, normal(3, 2), normal(2, 4, 2)),
     "take": (torch.take, normal(2, 3), lambda: integers(12, 2, 2)() - 6),
-    "index_add": (lambda x, i, s: x.index_add(1, i, s, alpha=2), normal(2, 4), integers(4, 3), normal(2, 3)),
+    "index_add": (
+        lambda x, i, s: x.index_add(1, i, s, alpha=2),
+        normal(2, 4),
+        integers(4, 3),
+        normal(2, 3),
+    ),
     "index_fill": (lambda x, i, v: x.index_fill(-1, i, v), normal(2, 4), integers(4, 3), normal()),
     "index_reduce": (
         lambda x, i, s: x.index_reduce(0, i, s, "prod"),
         *(normal(3, 2), integers(3, 4), normal(4, 2)),
     ),
-    "masked_scatter": (lambda x, m, s: x.masked_scatter(m > 0, s), normal(2, 3), normal(3), normal(7)),
-    "repeat_interleave": (lambda x, n: x.repeat_interleave(n, output_size=5), normal(3), lengths(5, 3)),
+    "masked_scatter": (
+        lambda x, m, s: x.masked_scatter(m > 0, s),
+        normal(2, 3),
+        normal(3),
+        normal(7),
+    ),
+    "repeat_interleave": (
+        lambda x, n: x.repeat_interleave(n, output_size=5),
+        normal(3),
+        lengths(5, 3),
+    ),
     "repeat_interleave, equal sums": (torch.repeat_interleave, normal(3), lengths(5, 3)),
     "segment_reduce": (
         lambda x, n: torch.segment_reduce(x, "sum", lengths=n),
@@ -78,8 +92,17 @@ DIFFERENTIABLE = {
     "cov": (lambda x, w: torch.cov(x, aweights=w.detach()), normal(2, 5), positive(5)),
     "quantile": (lambda x, q: x.quantile(q.detach() / 1.2), normal(6), positive(2)),
     "affine_grid": (lambda t: F.affine_grid(t, (2, 1, 3, 4), False), normal(2, 2, 3)),
-    "grid_sample": (lambda x, g: F.grid_sample(x, g, align_corners=True), normal(2, 2, 3, 3), normal(2, 2, 4, 2)),
-    "conv_tbc": (lambda *args: torch.conv_tbc(*(x.contiguous() for x in args), 1), normal(5, 2, 3), normal(2, 3, 4), normal(4)),
+    "grid_sample": (
+        lambda x, g: F.grid_sample(x, g, align_corners=True),
+        normal(2, 2, 3, 3),
+        normal(2, 2, 4, 2),
+    ),
+    "conv_tbc": (
+        lambda *args: torch.conv_tbc(*(x.contiguous() for x in args), 1),
+        normal(5, 2, 3),
+        normal(2, 3, 4),
+        normal(4),
+    ),
     "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), normal(3, 4), normal(3, 1)),
     "pad_sequence": (lambda *s: pad_sequence(s, padding_value=2), normal(3, 2), normal(1, 2)),
     "vander": (lambda x: torch.vander(x.detach(), 4) * x[:, None], normal(3)),
@@ -94,11 +117,17 @@ OTHERS = {
     "histc on the edges": (lambda x: x.double().histc(7), integers(22, 30)),
     "histogram on the edges": (lambda x: tuple((x.double() / 10).histogram(7)), integers(22, 30)),
     "isin": (lambda x, pool: torch.isin(x, pool, invert=True), integers(6, 2, 3), integers(6, 4)),
-    "isin with NaN": (lambda x, pool: torch.isin(x.log(), pool.log()), *[lambda: integers(5, 4)() - 2.0] * 2),
+    "isin with NaN": (
+        lambda x, pool: torch.isin(x.log(), pool.log()),
+        *[lambda: integers(5, 4)() - 2.0] * 2,
+    ),
     "isin scalars": (lambda x: (torch.isin(x, 2.0), torch.isin(2, x)), integers(4, 3)),
     "searchsorted": (lambda x: torch.searchsorted(x.sort()[0], 1.5), integers(4, 5)),
     "nonzero_static": (lambda x: x.nonzero_static(size=4), integers(2, 2, 3)),
-    "view dtype": (lambda x: x.clone(memory_format=torch.contiguous_format).view(torch.int16), integers(9, 2, 3)),
+    "view dtype": (
+        lambda x: x.clone(memory_format=torch.contiguous_format).view(torch.int16),
+        integers(9, 2, 3),
+    ),
     "polynomial of a 0-D degree": (torch.special.hermite_polynomial_h, normal(3), integers(4)),
     "gamma gradient": (torch._standard_gamma_grad, positive(3), positive(3)),
     "channel_shuffle": (lambda x: F.native_channel_shuffle(x, 2), normal(1, 4, 2, 2)),
@@ -156,13 +185,18 @@ def test_an_empty_batch(name):
 def test_a_shared_table_is_renormalised_for_all_samples():
     weight, ids = normal(5, 3, scale=9)(), torch.tensor([[0, 1], [1, 3]])
     want = weight.clone()
-    assert_close(vmap(lambda i: F.embedding(i, weight, max_norm=1))(ids), F.embedding(ids, want, max_norm=1))
+    assert_close(
+        vmap(lambda i: F.embedding(i, weight, max_norm=1))(ids), F.embedding(ids, want, max_norm=1)
+    )
     assert_close(weight, want)
 
 
 def test_in_place_updates_can_be_differentiated_afterwards():
     x = normal(3, 4)()
-    assert_close(grad(lambda x: vmap(updated("cumprod_", 0))(x).sum())(x), grad(lambda x: x.cumprod(1).sum())(x))
+    assert_close(
+        grad(lambda x: vmap(updated("cumprod_", 0))(x).sum())(x),
+        grad(lambda x: x.cumprod(1).sum())(x),
+    )
 
 
 @pytest.mark.parametrize("dim", [0, 2, 4])
@@ -192,6 +226,8 @@ def test_rrelu_honours_randomness(inplace):
         vmap(f)(x)
     same, different = (vmap(f, randomness=mode)(x) for mode in ("same", "different"))
     assert same[0].equal(same[1]) and not different[0].equal(different[1])
-    assert -0.2 <= different.min() and different.max() <= -0.1
-    slopes, y = vmap(grad(lambda s: ((y := f(s)).sum(), y), has_aux=True), randomness="different")(x)
+    assert different.min() >= -0.2 and different.max() <= -0.1
+    slopes, y = vmap(grad(lambda s: ((y := f(s)).sum(), y), has_aux=True), randomness="different")(
+        x
+    )
     assert_close(slopes, -y)

@@ -48,7 +48,9 @@ TABLES = (
 
 
 def _fields(entry: str) -> dict[str, str]:
-    return {m[1]: m[0] for m in re.finditer(r"^[- ] (\S[^:\n]*):.*\n(?:   .*\n)*", entry, re.M)}
+    """An entry's lines by key. A comment is its own key."""
+    field = r"^[- ] (#.*|\S[^:\n]*:).*\n(?:   .*\n)*"
+    return {match[1]: match[0] for match in re.finditer(field, entry, re.M)}
 
 
 def _extend(stock: str, ours: str) -> str:
