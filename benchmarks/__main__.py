@@ -3,113 +3,78 @@
 import argparse
 import json
 import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from . import report
 from .cases import CASES
+from .measure import Contest
 
-# Long enough for the previous contestant's threads to stop spinning.
-PAUSE_SECONDS = 0.25
-TOLERANCE = {"float32": 1e-4, "float64": 1e-5}
-
-
-class Worker:
-    def __init__(self, stack: ExitStack, python: str, name: str, case: str, threads: int) -> None:
-        self.name = name
-        self.file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.npz"
-        command = [python, "-m", "benchmarks.worker", name, case, str(threads), str(self.file)]
-        self.process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        )
-        self.report: dict[str, Any] = self._read()
-
-    def time_once(self) -> None:
-        """Times the second of two calls, so that no contestant pays for the others' use of the caches."""
-        assert self.process.stdin
-        time.sleep(PAUSE_SECONDS)
-        for _ in range(2):
-            print(file=self.process.stdin, flush=True)
-            seconds = self._read()
-        self.report.setdefault("ms", []).append(1e3 * seconds)
-
-    def relative_error(self, reference: "Worker") -> float:
-        def rows(worker: Worker) -> Any:
-            arrays = np.load(worker.file)
-            return np.hstack([arrays[k].reshape(len(arrays[k]), -1) for k in sorted(arrays)])
-
-        got, want = rows(self), rows(reference)
-        return float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
-
-    def _read(self) -> Any:
-        assert self.process.stdout
-        return json.loads(self.process.stdout.readline() or sys.exit(f"error: {self.name} failed"))
+EVERYWHERE = ["loop", "stock", "jax"]
+# Too slow to be worth waiting for in the sweeps.
+RIVALS = ["workaround", "opacus", "batched"]
 
 
-def measure(case: str, pythons: dict[str, str], rounds: int, threads: int) -> dict[str, Any]:
-    with ExitStack() as stack:
-        reference = Worker(stack, sys.executable, "loop", case, threads)
-        workers = [Worker(stack, python, name, case, threads) for name, python in pythons.items()]
-        running = [worker for worker in workers if "absent" not in worker.report]
-        for worker in running:
-            error = worker.report["relative_error"] = worker.relative_error(reference)
-            if not error <= TOLERANCE[CASES[case].dtype]:
-                sys.exit(f"error: on {case}, {worker.name} differs from the loop by {error:.1e}")
-        for _ in range(rounds):
-            for worker in running:
-                worker.time_once()
-        return {worker.name: worker.report for worker in workers}
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="PREFIX", help="only these cases: W1, W7, sweep-batch, ...")
+    add("--rounds", type=int, default=7, help="interleaved timings of each contestant")
+    add("--threads", type=int, default=min(2, len(os.sched_getaffinity(0))), help="cores to use")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
+    add("--wheel-python", metavar="PYTHON", help="what --wheel PATH sets up")
+    args = parser.parse_args()
+    if unknown := [p for p in args.cases if not any(case.startswith(p) for case in CASES)]:
+        parser.error(f"no case starts with {unknown[0]}; the cases are {', '.join(CASES)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not 1 <= args.threads <= len(os.sched_getaffinity(0)):
+        parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}")
+    if args.plot and args.plot.suffix not in (".png", ".svg"):
+        parser.error("--plot must end in .png or .svg")
+    for file in (args.json, args.plot):
+        if file and not file.parent.is_dir():
+            parser.error(f"the folder of {file} does not exist")
+    return args
 
 
-def cell(report: dict[str, Any]) -> str:
-    if "absent" in report:
-        return str(report["absent"])
-    return f"{min(report['ms']):.1f} ({statistics.median(report['ms']):.1f})"
-
-
-def speedup(report: dict[str, Any], ours: dict[str, Any]) -> str:
-    return "-" if "absent" in report else f"{min(report['ms']) / min(ours['ms']):.1f}x"
+def contestants(case: str, ours: list[str]) -> list[str]:
+    if case.startswith("scale"):
+        return [*ours, "loop", "batched"]
+    return [*ours, *EVERYWHERE, *([] if case.startswith("sweep") else RIVALS)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="PREFIX", help=f"of {', '.join(CASES)}")
-    parser.add_argument(
-        "--rounds", type=int, default=9, help="interleaved timings of each contestant"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every timing here")
-    parser.add_argument("--wheel-python", metavar="PYTHON", help="what --wheel PATH sets up")
-    args = parser.parse_args()
-    if unknown := [p for p in args.cases if not any(case.startswith(p) for case in CASES)]:
-        parser.error(f"no case starts with {unknown[0]}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-
-    wheel = {"wheel": args.wheel_python} if args.wheel_python else {}
-    pythons = (
-        {"overlay": sys.executable}
-        | wheel
-        | dict.fromkeys(("stock", "jax", "floor"), sys.executable)
-    )
-    threads = len(os.sched_getaffinity(0))
-    print(f"Milliseconds, best (median) of {args.rounds} interleaved rounds, on {threads} cores\n")
-    columns = ["case", *pythons, "stock / overlay", "jax / overlay", "what"]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
-    results = {}
-    for case in (c for c in CASES if c.startswith(tuple(args.cases) or "")):
-        reports = results[case] = measure(case, pythons, args.rounds, threads)
-        ratios = (speedup(reports[peer], reports["overlay"]) for peer in ("stock", "jax"))
-        row = [case, *map(cell, reports.values()), *ratios, CASES[case].summary]
-        print("| " + " | ".join(row) + " |", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    args = parse_arguments()
+    pythons = {"wheel": args.wheel_python} if args.wheel_python else {}
+    chosen = [case for case in CASES if case.startswith(tuple(args.cases) or "")]
+    plan = {args.threads: chosen}
+    if args.device == "cpu" and (sweeps := [case for case in chosen if case.startswith("sweep")]):
+        plan.setdefault(1, sweeps)
+    results: report.Results = {}
+    rates: dict[int, Any] = {}
+    done, total = 0, sum(map(len, plan.values()))
+    for threads, cases in plan.items():
+        with ExitStack() as stack:
+            contest = Contest(stack, pythons, args.device, threads)
+            rates[threads] = {"flops": contest.gemm_rates, "bytes": contest.bandwidth}
+            for case in cases:
+                done += 1
+                print(
+                    f"[{done}/{total}] {case}: {CASES[case].summary}", file=sys.stderr, flush=True
+                )
+                reports = contest.run(case, contestants(case, ["overlay", *pythons]), args.rounds)
+                results.setdefault(threads, {})[case] = reports
+                if args.json:
+                    record = {"device": args.device, "per_second": rates, "results": results}
+                    args.json.write_text(json.dumps(record, indent=1) + "\n")
+    print(report.tables(results))
+    if args.plot:
+        report.plot(results, args.plot)
 
 
 if __name__ == "__main__":

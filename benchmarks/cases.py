@@ -1,5 +1,6 @@
 """The workloads' sizes and inputs, which every contestant shares."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,12 @@ class Case:
     samples: int
     dtype: str = "float32"
     options: dict[str, Any] = field(default_factory=dict)
+    #: Floating point operations that no algorithm in use avoids, for the floor.
+    flops: float = 0
+    #: Whether the function is mapped over the samples, or called once on all of them.
+    vmapped: bool = True
+    #: How far a result may be from plain autograd's, relative to its norm.
+    tolerance: float = 1e-4
 
     def inputs(self) -> tuple[Arrays, Arrays]:
         rng = np.random.default_rng(0)
@@ -52,20 +59,66 @@ def _linear(name: str, features: int, outputs: int) -> Any:
     return {f"{name}_weight": ((outputs, features), scale), f"{name}_bias": ((outputs,), scale)}
 
 
+def _multiplications(arrays: Any) -> int:
+    return sum(math.prod(shape) for shape, _ in arrays.values() if len(shape) == 2)
+
+
+def _regressor(layer: str, features: int, hidden: int, projection: int = 0) -> Any:
+    gates = 4 if layer == "LSTM" else 3
+    return _recurrent(gates, features, hidden, projection) | _linear(
+        "head", projection or hidden, 1
+    )
+
+
 def _per_sample(
     layer: str, features: int, hidden: int, projection: int, steps: int, samples: int
 ) -> Case:
     sizes = f"{features}, {hidden}" + (f", proj_size={projection}" if projection else "")
+    weights = _regressor(layer, features, hidden, projection)
+    # Forward, backward and the weights' gradients; the input needs no gradient.
+    products = 3 * _multiplications(weights) - math.prod(weights["weight_ih_l0"][0])
     return Case(
         "per_sample_gradients",
         f"per-sample gradients of {layer}({sizes}), {steps} steps, {samples} samples",
-        _recurrent(4 if layer == "LSTM" else 3, features, hidden, projection)
-        | _linear("head", projection or hidden, 1),
+        weights,
         {"x": ((steps, features), 1), "y": ((steps, 1), 1)},
         samples,
+        flops=2 * products * steps * samples,
     )
 
 
+def _small_matrices(operator: str, order: int, samples: int) -> Case:
+    return Case(
+        "small_matrices",
+        f"{operator} of {samples} matrices of order {order}",
+        {},
+        {"A": ((order, order), 1)} | ({"b": ((order,), 1)} if operator == "solve" else {}),
+        samples,
+        "float64",
+        {"operator": operator},
+        flops=(2 if operator == "gradslogdet" else 2 / 3) * order**3 * samples,
+        tolerance=1e-9,
+    )
+
+
+def _encoder(layers: int, width: int, inner: int) -> Any:
+    arrays: dict[str, Any] = {}
+    for i in range(layers):
+        for name, features, outputs in (
+            ("self_attn.in_proj", width, 3 * width),
+            ("self_attn.out_proj", width, width),
+            ("linear1", width, inner),
+            ("linear2", inner, width),
+        ):
+            arrays |= _linear(f"layers.{i}.{name}", features, outputs)
+        for name in ("norm1_weight", "norm1_bias", "norm2_weight", "norm2_bias"):
+            arrays[f"layers.{i}.{name}"] = (width,), 1
+    return arrays
+
+
+_W1_WEIGHTS = _regressor("GRU", 64, 256)
+_W1_FORWARD = 2 * _multiplications(_W1_WEIGHTS) * 128 * 64
+_ENCODER = _encoder(2, 64, 256)
 CASES = {
     "W1": _per_sample("GRU", 64, 256, 0, 128, 64),
     "W2": _per_sample("LSTM", 64, 256, 128, 128, 64),
@@ -75,6 +128,7 @@ CASES = {
         _recurrent(3, 32, 256, tag="") | _linear("mid", 256, 256) | _linear("out", 256, 32),
         {"mean": ((32,), 1), "h": ((256,), 1)},
         256,
+        flops=2 * 256 * 32 * (32 * 256 + 256 * 256 + 3 * 256 * 32),
     ),
     **{
         f"W4-{n}": Case(
@@ -84,6 +138,8 @@ CASES = {
             {"x": ((n,), 1)},
             1024,
             "float64",
+            # The matrices are nearly singular, and this is their third derivative.
+            tolerance=1e-3,
         )
         for n in (4, 6)
     },
@@ -104,21 +160,41 @@ CASES = {
         {"x": ((100, 16, 16), 1), "y": ((100, 16, 32), 1)},
         _recurrent(4, 16, 32),
         32,
+        flops=2 * 128 * (3 * 32 + 2 * 16) * 100 * 16 * 32,
     ),
     **{
-        f"W7-{operator}-{n}": Case(
-            "small_matrices",
-            f"{operator} of 65536 matrices of order {n}",
-            {},
-            {"A": ((n, n), 1), "b": ((n,), 1)},
-            65536,
-            "float64",
-            {"operator": operator},
-        )
+        f"W7-{operator}-{n}": _small_matrices(operator, n, 65536)
         for operator in ("solve", "slogdet", "gradslogdet")
         for n in (4, 8)
     },
     "W8": _per_sample("GRU", 8, 32, 0, 256, 32),
+    "hvp": Case(
+        "hessian_vector_product",
+        "a Hessian-vector product of W1's model and batch",
+        _W1_WEIGHTS | {f"direction_{name}": spec for name, spec in _W1_WEIGHTS.items()},
+        {"x": ((128, 64), 1), "y": ((128, 1), 1)},
+        64,
+        flops=8 * _W1_FORWARD,
+        vmapped=False,
+    ),
+    "jacfwd": Case(
+        "sensitivities",
+        "jacfwd of W1's model and batch, by the gains of 8 groups of inputs",
+        _W1_WEIGHTS | {"gains": ((8,), 1)},
+        {"x": ((128, 64), 1)},
+        64,
+        flops=9 * _W1_FORWARD,
+        vmapped=False,
+    ),
+    "transformer": Case(
+        "transformer",
+        "per-sample gradients of 2 encoder layers of width 64, 32 tokens, 128 samples",
+        _ENCODER,
+        {"x": ((32, 64), 1), "y": ((32, 64), 1)},
+        128,
+        options={"heads": 4},
+        flops=6 * _multiplications(_ENCODER) * 32 * 128,
+    ),
     **{
         f"eager-{operator}": Case(
             "eager_backward",
@@ -128,7 +204,20 @@ CASES = {
             4096,
             "float64",
             {"operator": operator},
+            vmapped=False,
+            tolerance=1e-9,
         )
         for operator in ("det", "slogdet", "solve")
     },
+    "scale-length": _per_sample("GRU", 64, 256, 0, 1280, 64),
+    "scale-batch": _per_sample("GRU", 64, 256, 0, 128, 640),
 }
+
+# The recurrent sweeps use an LSTM, because there stock runs, by looping over oneDNN's kernel.
+SWEEPS = {
+    "batch": {n: _per_sample("LSTM", 16, 64, 0, 32, n) for n in (1, 4, 16, 64, 256, 1024)},
+    "length": {n: _per_sample("LSTM", 16, 64, 0, n, 16) for n in (8, 64, 512, 4096)},
+    "hidden": {n: _per_sample("LSTM", 16, n, 0, 32, 16) for n in (8, 32, 128, 512, 1024)},
+    "order": {n: _small_matrices("gradslogdet", n, 1024) for n in (2, 4, 8, 16, 32, 64)},
+}
+CASES |= {f"sweep-{axis}-{n}": case for axis in SWEEPS for n, case in SWEEPS[axis].items()}

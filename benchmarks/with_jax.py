@@ -1,4 +1,4 @@
-"""The workloads in JAX. Each returns its spellings of what one sample computes; the faster counts."""
+"""The workloads in JAX. Each returns its spellings of the computation; the faster counts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,12 +43,55 @@ def _layer(p: Tree, x: Any, project_first: bool) -> Any:
     return jax.lax.scan(step, start, _from_input(p, x, "_l0") if project_first else x)[1]
 
 
-def per_sample_gradients() -> Spellings:
-    def loss(p: Tree, data: Tree, project_first: bool) -> Any:
-        prediction = _linear(p, "head", jax.nn.relu(_layer(p, data["x"], project_first)))
-        return jnp.mean((prediction - data["y"]) ** 2)
+def _predictions(p: Tree, x: Any, project_first: bool) -> Any:
+    """Takes one sequence, or a batch of them."""
+    states = _layer(p, jnp.moveaxis(x, -2, 0), project_first)
+    return jnp.moveaxis(_linear(p, "head", jax.nn.relu(states)), 0, -2)
 
-    return [jax.grad(partial(loss, project_first=flag)) for flag in (False, True)]
+
+def _loss(p: Tree, data: Tree, project_first: bool) -> Any:
+    return jnp.mean((_predictions(p, data["x"], project_first) - data["y"]) ** 2)
+
+
+def per_sample_gradients() -> Spellings:
+    return [jax.grad(partial(_loss, project_first=flag)) for flag in (False, True)]
+
+
+def hessian_vector_product() -> Spellings:
+    def product(given: Tree, data: Tree, project_first: bool) -> Any:
+        p = {name: w for name, w in given.items() if f"direction_{name}" in given}
+        gradient = jax.grad(partial(_loss, data=data, project_first=project_first))
+        return jax.jvp(gradient, (p,), ({name: given[f"direction_{name}"] for name in p},))[1]
+
+    return [partial(product, project_first=flag) for flag in (False, True)]
+
+
+def sensitivities() -> Spellings:
+    def jacobian(p: Tree, data: Tree, project_first: bool) -> Tree:
+        def predictions(gains: Any) -> Any:
+            x = data["x"] * jnp.tile(gains, data["x"].shape[-1] // len(gains))
+            return _predictions(p, x, project_first)
+
+        return {"jacobian": jax.jacfwd(predictions)(p["gains"])}
+
+    return [partial(jacobian, project_first=flag) for flag in (False, True)]
+
+
+def transformer(heads: int) -> Spellings:
+    def norm(p: Tree, name: str, x: Any) -> Any:
+        return jax.nn.standardize(x, epsilon=1e-5) * p[f"{name}_weight"] + p[f"{name}_bias"]
+
+    def loss(p: Tree, data: Tree) -> Any:
+        x = data["x"]
+        for layer in sorted({name.rpartition(".")[0] for name in p if "norm1" in name}):
+            projected = _linear(p, f"{layer}.self_attn.in_proj", x).reshape(len(x), 3, heads, -1)
+            mixed = jax.nn.dot_product_attention(*jnp.unstack(projected, axis=1)).reshape(x.shape)
+            x = norm(p, f"{layer}.norm1", x + _linear(p, f"{layer}.self_attn.out_proj", mixed))
+            inner = jax.nn.relu(_linear(p, f"{layer}.linear1", x))
+            x = norm(p, f"{layer}.norm2", x + _linear(p, f"{layer}.linear2", inner))
+        return jnp.mean((x - data["y"]) ** 2)
+
+    return [jax.grad(loss)]
 
 
 def cell_jacobians() -> Spellings:

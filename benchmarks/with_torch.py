@@ -1,7 +1,7 @@
 """The workloads in ordinary PyTorch.
 
 Each returns what one sample computes, as a function of the shared and the mapped tensors. It
-differentiates with the `grad` and `jacobian` that it is given: torch.func's, or plain autograd's.
+differentiates with the operations that it is given: torch.func's, or plain autograd's.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, linalg, nn
+from torch.autograd import functional
 from torch.func import functional_call
 
 Tensors = dict[str, Tensor]
@@ -19,6 +20,8 @@ Sample = Callable[[Tensors, Tensors], Tensors]
 class Derivatives(NamedTuple):
     grad: Callable[..., Any]
     jacobian: Callable[..., Any]
+    forward_jacobian: Callable[..., Any]
+    hvp: Callable[..., Any]
 
 
 def _plain_grad(f: Callable[[Tensors], Tensor]) -> Callable[[Tensors], Tensors]:
@@ -30,9 +33,29 @@ def _plain_grad(f: Callable[[Tensors], Tensor]) -> Callable[[Tensors], Tensors]:
     return run
 
 
-TRANSFORMS = Derivatives(torch.func.grad, torch.func.jacrev)
+def _plain_forward_jacobian(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: torch.stack([functional.jvp(f, x, e)[1] for e in torch.eye(len(x)).to(x)], -1)
+
+
+def _plain_hvp(f: Callable[[Tensors], Tensor], at: Tensors, direction: Tensors) -> Tensors:
+    def of_values(*values: Tensor) -> Tensor:
+        return f(dict(zip(at, values, strict=True)))
+
+    products = functional.vhp(of_values, tuple(at.values()), tuple(direction.values()))[1]
+    return dict(zip(at, products, strict=True))
+
+
+TRANSFORMS = Derivatives(
+    torch.func.grad,
+    torch.func.jacrev,
+    torch.func.jacfwd,
+    lambda f, at, direction: torch.func.jvp(torch.func.grad(f), (at,), (direction,))[1],
+)
 PLAIN = Derivatives(
-    _plain_grad, lambda f: lambda x: torch.autograd.functional.jacobian(f, x, create_graph=True)
+    _plain_grad,
+    lambda f: lambda x: functional.jacobian(f, x, create_graph=True),
+    _plain_forward_jacobian,
+    _plain_hvp,
 )
 
 
@@ -44,14 +67,59 @@ def _call(module: nn.Module, p: Tensors, *args: Tensor) -> Any:
     return functional_call(module, {name: p[name] for name, _ in module.named_parameters()}, args)
 
 
+def recurrent_layer(p: Tensors, batch_first: bool = False) -> nn.RNNBase:
+    (rows, features), width = p["weight_ih_l0"].shape, p["weight_hh_l0"].shape[1]
+    if rows == 3 * width:
+        return nn.GRU(features, width, batch_first=batch_first)
+    projection = width if "weight_hr_l0" in p else 0
+    return nn.LSTM(features, rows // 4, proj_size=projection, batch_first=batch_first)
+
+
+def regressor(shared: Tensors) -> Callable[[Tensors, Tensor], Tensor]:
+    """Takes one sequence, or a batch of them."""
+    layer = recurrent_layer(shared, batch_first=True)
+    return lambda p, x: _linear(p, "head", _call(layer, p, x)[0].relu())
+
+
 def per_sample_gradients(d: Derivatives, shared: Tensors) -> Sample:
-    rows, features = shared["weight_ih_l0"].shape
-    layer: nn.Module = nn.GRU(features, rows // 3)
-    if "weight_hr_l0" in shared:
-        layer = nn.LSTM(features, rows // 4, proj_size=len(shared["weight_hr_l0"]))
+    model = regressor(shared)
+    return lambda params, s: d.grad(lambda p: F.mse_loss(model(p, s["x"]), s["y"]))(params)
+
+
+def hessian_vector_product(d: Derivatives, shared: Tensors) -> Sample:
+    model = regressor(shared)
+    names = [name for name in shared if f"direction_{name}" in shared]
+    return lambda given, s: d.hvp(
+        lambda p: F.mse_loss(model(p, s["x"]), s["y"]),
+        {name: given[name] for name in names},
+        {name: given[f"direction_{name}"] for name in names},
+    )
+
+
+def sensitivities(d: Derivatives, shared: Tensors) -> Sample:
+    model = regressor(shared)
+
+    def jacobian(p: Tensors, s: Tensors) -> Tensors:
+        def predictions(gains: Tensor) -> Tensor:
+            return model(p, s["x"] * gains.repeat(s["x"].shape[-1] // len(gains)))
+
+        return {"jacobian": d.forward_jacobian(predictions)(p["gains"])}
+
+    return jacobian
+
+
+def transformer(d: Derivatives, shared: Tensors, heads: int) -> Sample:
+    inner, width = shared["layers.0.linear1_weight"].shape
+    layer = nn.TransformerEncoderLayer(width, heads, inner, dropout=0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, sum("linear1_weight" in name for name in shared))
+    keys = {
+        name: name.replace(".weight", "_weight").replace(".bias", "_bias")
+        for name, _ in encoder.named_parameters()
+    }
 
     def loss(p: Tensors, data: Tensors) -> Tensor:
-        return F.mse_loss(_linear(p, "head", _call(layer, p, data["x"])[0].relu()), data["y"])
+        weights = {name: p[key] for name, key in keys.items()}
+        return F.mse_loss(functional_call(encoder, weights, data["x"]), data["y"])
 
     return lambda params, data: d.grad(lambda p: loss(p, data))(params)
 
@@ -107,7 +175,6 @@ def small_matrices(d: Derivatives, shared: Tensors, operator: str) -> Sample:
 
 
 def eager_backward(d: Derivatives, shared: Tensors, operator: str) -> Sample:
-    """Not transformed: it is called on the whole batch."""
     operators: dict[str, Callable[[Tensors], Tensor]] = {
         "det": lambda s: linalg.det(s["A"]).sum(),
         "slogdet": lambda s: linalg.slogdet(s["A"])[1].sum(),

@@ -12,10 +12,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from oracles import loop, operators_of
 
-RANDOM = set(
-    ["alpha_dropout", "bernoulli", "cauchy", "dropout", "dropout2d", "dropout3d", "exponential", "feature_alpha_dropout", "geometric", "log_normal", "multinomial", "normal", "pca_lowrank", "rand_like", "randint_like", "randn_like", "svd_lowrank", "uniform"]
-)
-
 
 @functools.cache
 def database():

@@ -6,7 +6,7 @@ from torch.func import functional_call, grad, vmap
 
 
 def check(layer: nn.Module) -> None:
-    params = dict(layer.named_parameters())
+    params: dict[str, Tensor] = dict(layer.named_parameters())
     samples = torch.randn(3, 6, 4)
 
     def loss(params: dict[str, Tensor], x: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def check(layer: nn.Module) -> None:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    torch._C._functorch._set_vmap_fallback_enabled(False)
+    torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
     check(nn.GRU(4, 5, num_layers=2))
     check(nn.LSTM(4, 5, proj_size=3, bidirectional=True))
     capability = torch.backends.cpu.get_cpu_capability()

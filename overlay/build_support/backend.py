@@ -16,7 +16,7 @@ Settings = dict[str, str | list[str]] | None
 
 @contextmanager
 def _scikit_build() -> Iterator[ModuleType]:
-    """Without build isolation pip installs no build tools, so missing ones go to a scratch folder."""
+    """Without build isolation pip installs no build tools: missing ones go to a scratch folder."""
     modules = {"scikit_build_core": "scikit-build-core", "yaml": "pyyaml"}
     missing = [name for module, name in modules.items() if not importlib.util.find_spec(module)]
     missing += [

@@ -11,7 +11,7 @@ FAMILIES = {
     "losses": "ctc_loss gaussian_nll_loss kl_div margin_ranking_loss multi_margin_loss "
     "multilabel_margin_loss soft_margin_loss triplet_margin_loss",
     "layers": "bilinear glu rrelu _batch_norm_with_update",
-    "resampling": "fractional_max_pool2d fractional_max_pool3d grid_sample max_unpool1d "
+    "resampling": "fractional_max_pool2d grid_sample max_unpool1d "
     "max_unpool2d max_unpool3d max_unpool2d.grad interpolate.nearest-exact",
     "distances": "cdist pdist",
     "indexing": "index_add index_copy index_fill index_reduce.amax index_reduce.amin "
@@ -60,7 +60,7 @@ def is_random(call):
     if "fractional" in call.op.name:
         return given.get("_random_samples") is None
     if "multi_head" in call.op.name:
-        return call.sample.args[9] and given["training"]
+        return given["training"]
     return bool(given.get("dropout_p") or ("rrelu" in call.op.name and given.get("training")))
 
 

@@ -97,6 +97,10 @@ DIFFERENTIABLE = {
         normal(2, 2, 3, 3),
         normal(2, 2, 4, 2),
     ),
+    "fractional_max_pool3d": (
+        lambda x, u: F.fractional_max_pool3d(x, 2, (2, 3, 2), _random_samples=u.detach() / 1.2),
+        *(normal(2, 2, 4, 5, 4), positive(2, 2, 3)),
+    ),
     "conv_tbc": (
         lambda *args: torch.conv_tbc(*(x.contiguous() for x in args), 1),
         normal(5, 2, 3),

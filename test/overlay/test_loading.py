@@ -44,7 +44,8 @@ def test_a_kernel_that_torch_already_has_is_kept():
         "library = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('_pack_padded_sequence', lambda *args: None, 'FuncTorchBatched')\n"
         "import torch_batchrules as t\n"
-        "print(*(r.outcome for r in t.registrations if r[1:] == ('FuncTorchBatched', '_pack_padded_sequence')))"
+        "outcomes = {r[1:]: r.outcome for r in t.registrations}\n"
+        "print(outcomes['FuncTorchBatched', '_pack_padded_sequence'])"
     )
     assert run_python("-c", script) == "stock\n"
 

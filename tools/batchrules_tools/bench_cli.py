@@ -1,4 +1,7 @@
-"""Sets up the overlay and JAX in the cache folder, and runs the benchmarks."""
+"""Sets up the overlay, JAX and Opacus in the cache folder, and runs the benchmarks.
+
+Other arguments go to the benchmarks: see docs/performance.md.
+"""
 
 import argparse
 from contextlib import ExitStack
@@ -9,26 +12,23 @@ from .common import main
 
 
 def command() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="PREFIX", help="only these cases: W1, W7, eager, ..."
+    parser = argparse.ArgumentParser(
+        prog="benchmarks/run.sh", description=__doc__, allow_abbrev=False
     )
     parser.add_argument(
         "--wheel", type=Path, metavar="PATH", help="also time a wheel of build_patched.sh"
     )
-    parser.add_argument("--rounds", metavar="N", help="interleaved timings of each contestant")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every timing here")
-    args = parser.parse_args()
-    options = [*args.cases]
-    options += ["--rounds", args.rounds] if args.rounds else []
-    options += ["--json", str(args.json.resolve())] if args.json else []
+    parser.add_argument(
+        "--torch", metavar="VERSION", default=environments.STOCK_TORCH, help="the overlay's torch"
+    )
+    args, rest = parser.parse_known_args()
     with ExitStack() as stack:
         if args.wheel:
             wheel_venv = stack.enter_context(environments.patched(args.wheel))
-            options += ["--wheel-python", str(wheel_venv / "bin/python")]
-        venv = stack.enter_context(environments.overlay(environments.STOCK_TORCH))
+            rest += ["--wheel-python", str(wheel_venv / "bin/python")]
+        venv = stack.enter_context(environments.overlay(args.torch))
         machine.pip_install(venv, *environments.requirements("bench"))
-        environments.run_module(venv, "benchmarks", *options)
+        environments.run_python(venv, "-m", "benchmarks", *rest, cwd=Path.cwd())
 
 
 if __name__ == "__main__":

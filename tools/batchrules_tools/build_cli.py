@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
         "--profile",
         choices=["quick", "release"],
         default="release",
-        help="release (the default) optimises everything; quick only our files and the vector kernels",
+        help="release (the default) optimises everything; quick only our files and the kernels",
     )
     add(
         "--source",

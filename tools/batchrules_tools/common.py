@@ -60,7 +60,7 @@ def write_if_changed(path: Path, text: str) -> bool:
 
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
-    """Waits for others who work on `path`. Children that inherit the descriptor hold the lock too."""
+    """Waits for others who work on `path`. Children that inherit the descriptor hold it too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name(path.name + ".lock").open("w") as lock:
         try:

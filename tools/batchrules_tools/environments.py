@@ -54,7 +54,7 @@ def overlay(torch_version: str) -> Iterator[Path]:
 
 @contextmanager
 def patched(wheel: Path) -> Iterator[Path]:
-    """A built wheel in a new environment, with the overlay's package, which there must do nothing."""
+    """A built wheel in a new environment, beside the overlay, which there must do nothing."""
     if not wheel.is_file():
         raise Refusal(f"--wheel {wheel} is not a file")
     with _venv("wheel") as venv:
@@ -67,7 +67,8 @@ def patched(wheel: Path) -> Iterator[Path]:
         yield venv
 
 
-def run_module(venv: Path, *args: str) -> None:
-    """Ends this process with the module's exit status."""
-    command = [venv / "bin/python", "-m", *args]
-    sys.exit(subprocess.run(command, cwd=ROOT, env=machine.clean_environment()).returncode)
+def run_python(venv: Path, *args: str, cwd: Path = ROOT) -> None:
+    """Runs with the checkout on the module path, and ends this process with the exit status."""
+    command = [str(venv / "bin/python"), *args]
+    env = machine.clean_environment() | {"PYTHONPATH": str(ROOT)}
+    sys.exit(subprocess.run(command, cwd=cwd, env=env).returncode)

@@ -17,7 +17,7 @@ _SOURCE_SUFFIXES = (".cpp", ".h")
 
 @dataclass(frozen=True)
 class Table:
-    """A YAML list of upstream's that we add entries to. It is edited as text, to keep its layout."""
+    """A YAML list of upstream's that we add to. It is edited as text, to keep its layout."""
 
     kind: str
     key: str
@@ -113,7 +113,7 @@ class Generated:
         return [f"patches/manifest.toml: {problem}" for problem in found]
 
     def refresh(self, changes: list[Change]) -> list[Change]:
-        """Puts each source into the tree of its patch and all later ones, and into no earlier one."""
+        """Puts each source into the tree of its patch and all later ones, and of no earlier one."""
         if problems := self.problems(changes):
             raise Refusal("\n".join(problems))
         return [

@@ -72,8 +72,8 @@ def clean_environment() -> dict[str, str]:
 
 
 def pip_install(venv: Path, *args: str | Path) -> None:
-    pip = [venv / "bin/python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    run([*pip, *args], env=clean_environment())
+    pip = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    run([venv / "bin/python", *pip, *args], env=clean_environment())
 
 
 def ensure_venv(venv: Path, requirements: list[str], alone: Sequence[str] = ()) -> Path:

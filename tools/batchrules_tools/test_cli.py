@@ -23,7 +23,7 @@ def command() -> None:
     with (
         environments.patched(args.wheel) if args.wheel else environments.overlay(args.torch) as venv
     ):
-        environments.run_module(venv, "pytest", "-q", *rest)
+        environments.run_python(venv, "-m", "pytest", "-q", *rest)
 
 
 if __name__ == "__main__":
