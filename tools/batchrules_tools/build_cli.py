@@ -8,7 +8,6 @@ from pathlib import Path
 from . import machine, series, source, wheel
 from .build import Build, build_options, compilers
 from .common import ROOT, Refusal, cache_folder, locked, main, say
-from .generated import Generated
 from .patchset import Patchset
 
 # Gigabytes for a first build, and for one that finds its folder in place.
@@ -67,21 +66,17 @@ def command() -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise Refusal(f"--out {out}: {existing} is not a folder that can be written to")
 
-    patchset = Patchset(ROOT, cache)
+    patchset = Patchset(ROOT, cache, args.source)
     pin, store = patchset.pin, patchset.store
     # A compiler of the user's choice is tried first: installing packages would not bring it.
     for name in ("CC", "CXX"):
         if chosen := os.environ.get(name):
             machine.require_compiler(chosen)
-    base = (
-        source.import_users_source(store, pin, args.source.resolve(), cache)
-        if args.source
-        else patchset.base
-    )
+    base = patchset.base
     say(f"Applying {len(patchset.patches)} patches to PyTorch {pin.version}")
-    changes = series.apply(store, base, patchset.patches)
+    changes = patchset.changes
     tree = patched = changes[-1].tree if changes else base
-    if stale := Generated(ROOT, patchset.manifest, store, base).stale(changes):
+    if stale := patchset.generated.stale(changes):
         raise Refusal(f"patches/ does not match {', '.join(stale)}: run tools/patchset export")
     own_submodules = source.has_submodules(store, pin, base)
     if not own_submodules:

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class Pin:
     version: str
     content_paths: list[str]
     content_sha256: str
-    source: Archive
+    #: None for a PyTorch that can only be had with --source.
+    source: Archive | None
     submodules: list[Archive]
     build: BuildRecipe
 
@@ -57,7 +58,7 @@ class Pin:
                 data["version"],
                 data["content"]["paths"],
                 data["content"]["sha256"],
-                Archive(**data["source"]),
+                Archive(**data["source"]) if "source" in data else None,
                 [Archive(**entry) for entry in data.get("submodules", [])],
                 BuildRecipe(**data["build"]),
             )
@@ -70,9 +71,14 @@ class Contents:
     files: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)
     derivatives: list[str] = field(default_factory=list)
+    #: The pin has the patch. Its sources stay for the overlay, on releases that do not.
+    absorbed: bool = False
 
     def __post_init__(self) -> None:
-        for kind, names in vars(self).items():
+        if not isinstance(self.absorbed, bool):
+            raise TypeError("absorbed must be true or false")
+        for kind in ("files", "operators", "derivatives"):
+            names = getattr(self, kind)
             if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
                 raise TypeError(f"{kind} must be a list of strings")
 
@@ -90,6 +96,10 @@ class Manifest:
         with _parsing(root / "patches/manifest.toml") as data:
             patches = {name: Contents(**entry) for name, entry in data.get("patches", {}).items()}
             return Manifest(data["folders"], data.get("source_lists", {}), patches)
+
+    def with_absorbed(self, names: list[str]) -> "Manifest":
+        marked = {n: replace(c, absorbed=True) for n, c in self.patches.items() if n in names}
+        return replace(self, patches=self.patches | marked)
 
     def upstream_path(self, file: str) -> str:
         folder, _, rest = file.partition("/")

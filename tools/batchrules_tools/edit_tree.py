@@ -1,8 +1,11 @@
 """The git work tree in which patches are edited as commits."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 
+from . import merge
 from .common import ROOT, Refusal, capture, write_if_changed
 from .store import Store, git
 
@@ -13,6 +16,8 @@ class EditTree:
     def __init__(self, path: Path, store: Store) -> None:
         self.path, self.store = path, store
         self._record = path / ".git/patchset.json"
+        #: Exists while the series is being moved to another PyTorch.
+        self.move_record = path / ".git/patchset-rebase.json"
 
     def exists(self) -> bool:
         return self._record.exists()
@@ -22,15 +27,22 @@ class EditTree:
         return str(json.loads(self._record.read_text())[key])
 
     def head(self) -> str:
-        return self._git("rev-parse", "HEAD").strip()
+        return self.git("rev-parse", "HEAD").strip()
+
+    def is_rebasing(self) -> bool:
+        return (self.path / ".git/rebase-merge").exists()
+
+    def refuse_while_moving(self) -> None:
+        if self.move_record.exists():
+            raise Refusal("a rebase is under way: run tools/patchset rebase --continue, or --abort")
 
     def unfinished(self) -> str | None:
         for state in ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD"):
             if (self.path / ".git" / state).exists():
                 return "an unfinished rebase or merge"
-        if self._git("status", "--porcelain"):
+        if self.git("status", "--porcelain"):
             return "uncommitted changes"
-        if self._git("branch", "--show-current").strip() != "series":
+        if self.git("branch", "--show-current").strip() != "series":
             return "a branch other than `series` checked out"
         return None
 
@@ -47,8 +59,9 @@ class EditTree:
             self._create()
         objects = f"{self.store.path / 'objects'}\n"
         write_if_changed(self.path / ".git/objects/info/alternates", objects)
-        self._git("checkout", "--quiet", "--force", "-B", "series", head)
-        self._git("tag", "--force", "pin", base)
+        self._merge_lists_by_line()
+        self.git("checkout", "--quiet", "--force", "-B", "series", head)
+        self.git("tag", "--force", "pin", base)
         write_if_changed(self._record, json.dumps({"base": base, "head": head, "series": series}))
 
     def _create(self) -> None:
@@ -56,11 +69,18 @@ class EditTree:
         if self.path.exists() and any(self.path.iterdir()) and not started.exists():
             raise Refusal(f"{self.path} is not empty, and is not an edit tree")
         write_if_changed(started, "")
-        self._git("init", "--quiet")
+        self.git("init", "--quiet")
         write_if_changed(self.path / ".git/info/exclude", "__pycache__/\n.pytest_cache/\n")
         for key in ("user.name", "user.email"):
             if value := capture(["git", "config", "--default", "", key], cwd=ROOT).strip():
-                self._git("config", key, value)
+                self.git("config", key, value)
 
-    def _git(self, *args: str) -> str:
-        return git(*args, cwd=self.path)
+    def _merge_lists_by_line(self) -> None:
+        patterns = [pattern.replace("*/", "**/").replace("/*", "/**") for pattern in merge.LISTS]
+        attributes = "* -text\n" + "".join(f"{pattern} merge=lists\n" for pattern in patterns)
+        write_if_changed(self.path / ".git/info/attributes", attributes)
+        driver = shlex.join([sys.executable, "-P", merge.__file__])
+        self.git("config", "merge.lists.driver", f"{driver} %O %A %B %P")
+
+    def git(self, *args: str, **env: str) -> str:
+        return git(*args, stdin="", cwd=self.path, **env)

@@ -94,7 +94,11 @@ class Generated:
             if path.suffix in _SOURCE_SUFFIXES
         }
         names = {change.name for change in changes}
-        found = [f"{n} is not in the series" for n in self.manifest.patches if n not in names]
+        found = [
+            f"{name} is {'absorbed, but' if contents.absorbed else 'not'} in the series"
+            for name, contents in self.manifest.patches.items()
+            if contents.absorbed == (name in names)
+        ]
         found += [
             f"{file} would replace PyTorch's own {path}: give it another name"
             for file, _ in self._listed("files")
@@ -104,7 +108,7 @@ class Generated:
             ("files", on_disk),
             *((t.kind, set(self.entries[t])) for t in TABLES),
         ]:
-            listed = Counter(item for item, _ in self._listed(kind))
+            listed = Counter(i for c in self.manifest.patches.values() for i in getattr(c, kind))
             found += [
                 f"no patch has {item} among its {kind}" for item in sorted(written - listed.keys())
             ]
@@ -142,7 +146,8 @@ class Generated:
 
     def _listed(self, kind: str) -> Iterator[tuple[str, str]]:
         for patch, contents in self.manifest.patches.items():
-            yield from ((item, patch) for item in getattr(contents, kind))
+            if not contents.absorbed:
+                yield from ((item, patch) for item in getattr(contents, kind))
 
     def _copies(self, tree: str) -> dict[str, str | None]:
         copies = {

@@ -10,13 +10,14 @@ from .common import Refusal, capture
 from .config import Manifest, Pin
 from .edit_tree import EditTree
 from .generated import Generated
-from .source import import_archive
+from .isolation import Isolation
+from .source import import_pin
 from .store import Store
 
 
 class Patchset:
-    def __init__(self, root: Path, cache: Path) -> None:
-        self.root, self.cache = root, cache
+    def __init__(self, root: Path, cache: Path, source: Path | None = None) -> None:
+        self.root, self.cache, self._source = root, cache, source
         self.folder = root / "patches"
         self.pin = Pin.load(root)
         self.manifest = Manifest.load(root)
@@ -28,7 +29,15 @@ class Patchset:
 
     @cached_property
     def base(self) -> str:
-        return import_archive(self.store, self.pin.source, self.cache)
+        return import_pin(self.store, self.pin, self._source, self.cache)
+
+    @cached_property
+    def changes(self) -> list[series.Change]:
+        return series.apply(self.store, self.base, self.patches)
+
+    @cached_property
+    def isolation(self) -> Isolation:
+        return Isolation(self.store, self.base, self.changes)
 
     @cached_property
     def generated(self) -> Generated:
@@ -37,30 +46,35 @@ class Patchset:
     def edit(self) -> str:
         """Brings the edit tree up to date, unless that would lose work. Says what it holds."""
         if self.tree.exists() and (self.tree.unfinished() or self.tree.has_new_commits()):
-            if self._tree_is_behind():
+            if self.tree_is_behind():
                 raise self._diverged()
             return "it holds work that is not exported yet, and was left as it is"
-        self._reset_tree(series.apply(self.store, self.base, self.patches))
+        self._reset_tree(self.base, self.changes)
         return "one commit per patch, on top of the tag `pin`"
 
     def export(self) -> list[str]:
         """Returns the files of patches/ that changed."""
+        self.tree.refuse_while_moving()
         if self.tree.exists() and (state := self.tree.unfinished()):
             raise Refusal(f"the edit tree {self.tree.path} has {state}: commit or undo that first")
         if self.tree.exists() and self.tree.has_new_commits():
             changes = self._changes_of_tree()
         else:
             changes = self._changes_of_patches()
-        patches = series.format_patches(self.store, self.base, changes)
+        return self.save(self.base, changes)
+
+    def save(self, base: str, changes: list[series.Change]) -> list[str]:
+        """Makes patches/ and the edit tree hold these changes."""
+        patches = series.format_patches(self.store, base, changes)
         if taken := set(series.unlisted_files(self.folder, self.patches)) & {
             p.file for p in patches
         }:
             raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
         changed = series.write_series(self.folder, self.patches, patches)
         self.patches = patches
-        self.store.git("update-ref", self._last_export, changes[-1].tree if changes else self.base)
+        self.store.git("update-ref", self._last_export, changes[-1].tree if changes else base)
         if self.tree.exists():
-            self._reset_tree(changes)
+            self._reset_tree(base, changes)
         return changed
 
     def check(self) -> list[str]:
@@ -69,7 +83,7 @@ class Patchset:
             f"patches/{file} is not listed in patches/series"
             for file in series.unlisted_files(self.folder, self.patches)
         ]
-        changes = series.apply(self.store, self.base, self.patches)
+        changes = self.changes
         problems += [problem for change in changes for problem in change.problems()]
         if incomplete := self.generated.problems(changes):
             return problems + incomplete
@@ -86,7 +100,7 @@ class Patchset:
         return problems
 
     def _changes_of_patches(self) -> list[series.Change]:
-        applied = series.apply(self.store, self.base, self.patches)
+        applied = self.changes
         changes = self.generated.refresh(applied)
         if changes and applied[-1].tree != changes[-1].tree:
             edited = self.generated.edited(self._known_trees(), applied[-1].tree, changes[-1].tree)
@@ -113,7 +127,7 @@ class Patchset:
             )
 
     def _changes_of_tree(self) -> list[series.Change]:
-        if self._tree_is_behind():
+        if self.tree_is_behind():
             raise self._diverged()
         head = self.tree.fetch()
         changes = self.generated.refresh(series.read_commits(self.store, self.base, head))
@@ -122,7 +136,7 @@ class Patchset:
         self._refuse_to_lose(edited, "the edit tree")
         return changes
 
-    def _tree_is_behind(self) -> bool:
+    def tree_is_behind(self) -> bool:
         synced = self.tree.synced("base"), self.tree.synced("series")
         return synced != (self.base, series.series_digest(self.patches))
 
@@ -134,6 +148,6 @@ class Patchset:
             "cherry-pick from the branch."
         )
 
-    def _reset_tree(self, changes: list[series.Change]) -> None:
-        commits = series.commit(self.store, self.base, changes, named=True)
-        self.tree.reset(self.base, [self.base, *commits][-1], series.series_digest(self.patches))
+    def _reset_tree(self, base: str, changes: list[series.Change]) -> None:
+        commits = series.commit(self.store, base, changes, named=True)
+        self.tree.reset(base, [base, *commits][-1], series.series_digest(self.patches))

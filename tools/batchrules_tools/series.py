@@ -3,15 +3,19 @@
 import hashlib
 import re
 import tempfile
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .common import Refusal, read_text, write_if_changed
-from .store import Store
+from .store import Repository, Store
 
 STATUSES = ("Pending", "Submitted", "Backport", "Denied", "Inappropriate")
 # In a commit, this trailer holds the name of its patch file.
 _NAME_TRAILER = re.compile(r"^Patch-Name: *(\S+) *\n", re.M)
+_TRAILER = re.compile(r"^[A-Z]\w*(-\w+)+:.*\n?", re.M)
+_DEPENDS_ON = re.compile(r"^Depends-On:(.*)\n?", re.M)
+_REPRODUCER = re.compile(r"^Reproducer:\n((?:[ \t]+.*\n|\n)*)", re.M)
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,44 @@ class Change:
     email: str
     date: str
 
+    @property
+    def subject(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def reason(self) -> str:
+        return _TRAILER.sub("", _REPRODUCER.sub("", self.message.partition("\n")[2])).strip()
+
+    @property
+    def reproducer(self) -> str:
+        block = _REPRODUCER.search(self.message)
+        return textwrap.dedent(block[1]).strip() + "\n" if block else ""
+
+    @property
+    def status(self) -> str:
+        return " and ".join(re.findall(r"^Upstream-Status: *(\S*)", self.message, re.M))
+
+    @property
+    def is_for_upstream(self) -> bool:
+        return self.status != "Inappropriate"
+
+    @property
+    def prerequisites(self) -> list[str]:
+        names = " ".join(_DEPENDS_ON.findall(self.message)).replace(",", " ").split()
+        return [name.removesuffix(".patch") for name in names]
+
+    def without_prerequisites(self, names: list[str]) -> "Change":
+        kept = [name for name in self.prerequisites if name not in names]
+        if kept == self.prerequisites:
+            return self
+        trailer = f"Depends-On: {', '.join(kept)}\n" if kept else ""
+        return replace(self, message=_DEPENDS_ON.sub("", self.message) + trailer)
+
     def problems(self) -> list[str]:
         found = []
-        statuses = re.findall(r"^Upstream-Status: *(\S*)", self.message, re.M)
-        if len(statuses) != 1 or statuses[0] not in STATUSES:
+        if self.status not in STATUSES:
             found.append(f"needs one 'Upstream-Status:' line, with one of {', '.join(STATUSES)}")
-        body = self.message.partition("\n")[2]
-        if not re.sub(r"^[A-Z]\w*(-\w+)+:.*$", "", body, flags=re.M).strip():
+        if not self.reason:
             found.append("gives no reason: below the subject, say why the patch exists")
         return [f"patches/{self.name}.patch {problem}" for problem in found]
 
@@ -116,21 +151,17 @@ def apply(store: Store, base: str, patches: list[Patch]) -> list[Change]:
     return changes
 
 
-def commit(store: Store, base: str, changes: list[Change], *, named: bool) -> list[str]:
+def commit(
+    store: Repository, base: str, changes: list[Change], *, named: bool = False
+) -> list[str]:
     commits = [base]
     for change in changes:
         trailer = f"Patch-Name: {change.name}\n" if named else ""
         separator = "\n" if named and "\n\n" not in change.message else ""
-        commits.append(
-            store.commit(
-                change.tree,
-                commits[-1],
-                change.message + separator + trailer,
-                GIT_AUTHOR_NAME=change.author,
-                GIT_AUTHOR_EMAIL=change.email,
-                GIT_AUTHOR_DATE=change.date,
-            )
-        )
+        fields = {"NAME": change.author, "EMAIL": change.email, "DATE": change.date}
+        who = {f"GIT_{role}_{k}": v for role in ("AUTHOR", "COMMITTER") for k, v in fields.items()}
+        message = change.message + separator + trailer
+        commits.append(store.commit(change.tree, commits[-1], message, **who))
     return commits[1:]
 
 
@@ -159,7 +190,7 @@ def read_commits(store: Store, base: str, head: str) -> list[Change]:
 def format_patches(store: Store, base: str, changes: list[Change]) -> list[Patch]:
     """The same changes always give the same bytes. Blob hashes, which churn, are left out."""
     patches = []
-    for change, commit_id in zip(changes, commit(store, base, changes, named=False), strict=True):
+    for change, commit_id in zip(changes, commit(store, base, changes), strict=True):
         mail = store.git(
             "format-patch", "-1", "--stdout", "--zero-commit", "--no-signature", "--no-stat",
             "--no-renames", "--diff-algorithm=histogram", commit_id,

@@ -119,25 +119,45 @@ def content_digest(store: Store, tree: str, paths: list[str]) -> str:
     return digest.hexdigest()
 
 
-def import_users_source(store: Store, pin: Pin, source: Path, cache: Path) -> str:
-    """Returns a commit of a checkout or archive, after verifying that it is the pin."""
+def snapshot(store: Store, source: Path, cache: Path) -> str:
+    """Returns the tree of a user's checkout or archive, which is only read."""
     if not source.exists():
-        raise Refusal(f"--source {source} does not exist")
+        raise Refusal(f"{source} does not exist")
     say(f"Reading {source}")
-    if source.is_dir():
-        if not (source / "setup.py").exists():
-            raise Refusal(f"--source {source} is not a PyTorch tree: it has no setup.py")
-        tree = store.snapshot(source, _files(source))
-    else:
+    if not source.is_dir():
         with _unpacked(source, "*", cache) as folder:
-            tree = store.snapshot(folder, _files(folder))
-    if (found := content_digest(store, tree, pin.content_paths)) != pin.content_sha256:
-        version = (store.read(tree, "version.txt") or "missing").strip()
-        raise Refusal(
-            f"--source {source} is not an unmodified PyTorch {pin.version}: its content has "
-            f"SHA-256 {found}, but pin.toml says {pin.content_sha256} (its version.txt: {version})"
-        )
-    return store.commit(tree, None, f"PyTorch {pin.version}\n")
+            return store.snapshot(folder, _files(folder))
+    if not (source / "setup.py").exists():
+        raise Refusal(f"{source} is not a PyTorch tree: it has no setup.py")
+    return store.snapshot(source, _files(source))
+
+
+def remember(store: Store, tree: str, digest: str) -> str:
+    """Returns a commit of the tree, which from now on serves a pin that names no archive."""
+    commit = store.commit(tree, None, "PyTorch\n")
+    store.git("update-ref", f"refs/pins/{digest}", commit)
+    return commit
+
+
+def import_pin(store: Store, pin: Pin, source: Path | None, cache: Path) -> str:
+    """Returns a commit of the pinned PyTorch. A user's own copy must prove to be it."""
+    if source:
+        tree = snapshot(store, source.resolve(), cache)
+        if (found := content_digest(store, tree, pin.content_paths)) != pin.content_sha256:
+            version = (store.read(tree, "version.txt") or "missing").strip()
+            raise Refusal(
+                f"--source {source} is not an unmodified PyTorch {pin.version}: its content has "
+                f"SHA-256 {found}, but pin.toml says {pin.content_sha256} "
+                f"(its version.txt: {version})"
+            )
+        return remember(store, tree, found)
+    if pin.source:
+        return import_archive(store, pin.source, cache)
+    if commit := store.resolve(f"refs/pins/{pin.content_sha256}"):
+        return commit
+    raise Refusal(
+        f"pin.toml has no [source]: pass your copy of PyTorch {pin.version} with --source"
+    )
 
 
 def has_submodules(store: Store, pin: Pin, tree: str) -> bool:

@@ -1,4 +1,4 @@
-"""A bare git repository in the cache, in which trees are made and compared without a checkout."""
+"""Git repositories in which trees are made and compared without a checkout."""
 
 import os
 import tempfile
@@ -27,15 +27,15 @@ def git(*args: str | Path, stdin: str = "", cwd: Path | None = None, **env: str)
     return capture(["git", *args], stdin=stdin, cwd=cwd, env=inherited | _ISOLATED | env)
 
 
-class Store:
+class Repository:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with locked(path):
-            if not (path / "info/attributes").exists():
-                git("init", "--quiet", "--bare", path)
-                # Edit trees borrow these objects, so none may be collected.
-                self.git("config", "gc.auto", "0")
-                write_if_changed(path / "info/attributes", "* -text -ident -filter\n")
+
+    @staticmethod
+    def of_checkout(folder: Path) -> "Repository":
+        if not (folder / ".git").exists():
+            raise Refusal(f"{folder} is not the top of a git checkout")
+        return Repository(Path(git("rev-parse", "--absolute-git-dir", cwd=folder).strip()))
 
     def git(self, *args: str | Path, stdin: str = "", cwd: Path | None = None, **env: str) -> str:
         return git(*args, stdin=stdin, cwd=cwd or self.path, GIT_DIR=str(self.path), **env)
@@ -47,8 +47,10 @@ class Store:
             return None
 
     def read(self, tree: str, path: str) -> str | None:
-        blob = self.resolve(f"{tree}:{path}")
-        return self.git("cat-file", "blob", blob) if blob else None
+        try:
+            return self.git("cat-file", "blob", f"{tree}:{path}")
+        except Refusal:
+            return None
 
     def commit(self, tree: str, parent: str | None, message: str, **env: str) -> str:
         parents = ["-p", parent] if parent else []
@@ -56,6 +58,14 @@ class Store:
 
     def changed_paths(self, old: str, new: str) -> list[str]:
         return self.git("diff-tree", "-r", "-z", "--name-only", old, new).split("\0")[:-1]
+
+    def modes(self, tree: str, paths: list[str]) -> dict[str, str]:
+        records = self.git("ls-tree", "-z", tree, "--", *paths).split("\0")[:-1]
+        return {record.partition("\t")[2]: record.split()[0] for record in records}
+
+    def extract(self, tree: str, paths: list[str], folder: Path) -> None:
+        with self.index() as index:
+            index.git("checkout", "--quiet", tree, "--", *paths, work=folder)
 
     @contextmanager
     def index(self, tree: str | None = None) -> Iterator["Index"]:
@@ -82,8 +92,21 @@ class Store:
         index.git("read-tree", "-u", "--reset", tree, work=folder)
 
 
+class Store(Repository):
+    """Our own bare repository, in the cache."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with locked(path):
+            if not (path / "info/attributes").exists():
+                git("init", "--quiet", "--bare", path)
+                # Edit trees borrow these objects, so none may be collected.
+                self.git("config", "gc.auto", "0")
+                write_if_changed(path / "info/attributes", "* -text -ident -filter\n")
+
+
 class Index:
-    def __init__(self, store: Store, path: Path) -> None:
+    def __init__(self, store: Repository, path: Path) -> None:
         self.store = store
         self.path = path
 
@@ -91,7 +114,7 @@ class Index:
         env = {"GIT_INDEX_FILE": str(self.path)} | ({"GIT_WORK_TREE": str(work)} if work else {})
         return self.store.git(*args, stdin=stdin, cwd=work, **env)
 
-    def update(self, files: Mapping[str, str | None]) -> None:
+    def update(self, files: Mapping[str, str | None], modes: Mapping[str, str] = {}) -> None:
         """Writes these files, and removes those that are None."""
         records = []
         for path, text in files.items():
@@ -99,7 +122,7 @@ class Index:
                 records.append(f"0 {'0' * 40}\t{path}\0")
             else:
                 blob = self.git("hash-object", "-w", "--stdin", stdin=text).strip()
-                records.append(f"100644 {blob}\t{path}\0")
+                records.append(f"{modes.get(path, '100644')} {blob}\t{path}\0")
         self.git("update-index", "-z", "--index-info", stdin="".join(records))
 
     def tree(self) -> str:

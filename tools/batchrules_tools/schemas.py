@@ -1,0 +1,47 @@
+"""Upstream's check that operator schemas stay compatible, and our entries in its allow-list."""
+
+import re
+import subprocess
+import tempfile
+from datetime import date, timedelta
+from pathlib import Path
+
+from .common import capture
+from .machine import clean_environment
+from .series import Patch
+
+CHECKER = "test/forward_backward_compatibility/check_forward_backward_compatibility.py"
+DUMPER = "test/forward_backward_compatibility/dump_all_function_schemas.py"
+_NOTICE = timedelta(days=31)
+_ENTRY = re.compile(r'^\+ *\("([^"]+)", datetime\.date\((\d+), *(\d+), *(\d+)\)', re.M)
+
+
+def expiring(patches: list[Patch], today: date) -> list[str]:
+    """Our allow-list entries that have expired, or will within a month."""
+    return [
+        f"patches/{patch.file}: the allow-list entry for {operator} "
+        f"{'expired' if day < today else 'expires'} on {day}. Extend it, or remove it if the "
+        "schema has settled."
+        for patch in patches
+        for operator, *numbers in _ENTRY.findall(patch.text)
+        if (day := date(*map(int, numbers))) - today <= _NOTICE
+    ]
+
+
+def dump(python: Path, dumper: Path) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "schemas.txt"
+        capture([python, dumper, "--filename", file], env=clean_environment())
+        return file.read_text().splitlines()
+
+
+def broken(python: Path, checker: Path, existing: list[str]) -> str:
+    """What the checker says against the torch of `python`; nothing if callers keep working."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "schemas.txt"
+        file.write_text("".join(f"{schema}\n" for schema in existing))
+        command = [str(python), str(checker), "--existing-schemas", str(file)]
+        done = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
+    return (
+        done.stderr.rpartition("Broken ops:")[2].strip() or "it failed" if done.returncode else ""
+    )

@@ -1,0 +1,97 @@
+"""Turns a patch into a branch and a description, ready to be an upstream PR. Nothing is pushed."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from . import reproducers, series
+from .common import Refusal
+from .generated import TABLES
+from .isolation import Isolation, replay
+from .merge import Conflict
+from .store import Repository
+
+_TESTS = re.compile(r"^test/(.*/)?test_\w+\.py$")
+
+
+def make_branch(isolation: Isolation, name: str, checkout: Path, start: str) -> str:
+    """Adds the branch to a checkout, on top of `start`. Its files and HEAD stay as they are."""
+    stack = isolation.stack(name)
+    if not stack[-1].is_for_upstream:
+        raise Refusal(f"{name} is {stack[-1].status}, so it is not for upstream")
+    target = Repository.of_checkout(checkout)
+    if not (head := target.resolve(start)):
+        raise Refusal(f"{checkout} has no commit yet")
+    before = isolation.base
+    for change in stack:
+        try:
+            tree = replay(isolation.store, before, change.tree, target, head)
+        except Conflict as files:
+            raise Refusal(
+                f"{change.name} conflicts with {checkout} in {files}. Move the series there "
+                "first, with tools/patchset rebase --onto"
+            ) from None
+        if tree != target.resolve(f"{head}^{{tree}}"):
+            message = f"{change.subject}\n\n{change.reason}\n"
+            [head] = series.commit(target, head, [replace(change, tree=tree, message=message)])
+        elif change.name == name:
+            raise Refusal(f"{checkout} already has everything that {name} changes")
+        before = change.tree
+    branch = f"batchrules/{name}"
+    if (existing := target.resolve(f"refs/heads/{branch}")) not in (None, head):
+        raise Refusal(
+            f"{checkout} already has another branch {branch}: rename or delete it, and stage again"
+        )
+    if not existing:
+        target.git("branch", branch, head)
+    return branch
+
+
+def _test_plan(isolation: Isolation, name: str) -> list[str]:
+    store, step = isolation.store, isolation.step(name)
+    commands = []
+    for path in store.changed_paths(*step):
+        added = store.git("diff-tree", "-r", "-U0", *step, "--", path)
+        if _TESTS.match(path):
+            tests = re.findall(r"^\+ *def (test_\w+)", added, re.M)
+            commands += [f"python {path} -k {test}" for test in tests] or [f"python {path}"]
+        for operator in re.findall(r'^\+ *OpInfo\(\n\+ *"([\w.]+)"', added, re.M):
+            commands += [
+                f"python test/{s}.py -k {operator}" for s in ("test_ops", "functorch/test_ops")
+            ]
+    return commands
+
+
+def _schema_changes(isolation: Isolation, name: str) -> list[str]:
+    table = TABLES[0]
+    old, new = (
+        {
+            operator: entry[0].splitlines()[0].partition(": ")[2]
+            for operator, entry in table.entries(
+                isolation.store.read(t, table.upstream) or ""
+            ).items()
+        }
+        for t in isolation.step(name)
+    )
+    return [
+        *(f"- New: `{schema}`" for op, schema in new.items() if op not in old),
+        *(f"- Changed: `{old[op]}` to `{s}`" for op, s in new.items() if old.get(op, s) != s),
+        *(f"- Removed: `{schema}`" for op, schema in old.items() if op not in new),
+    ]
+
+
+def describe(isolation: Isolation, name: str) -> str:
+    *prerequisites, change = isolation.stack(name)
+    users = [c.subject for c in isolation.changes.values() if name in c.prerequisites]
+    indirect = "It has no behaviour of its own." + "".join(f"\n- Needed by: {s}" for s in users)
+    script, plan = reproducers.script(change), "\n".join(_test_plan(isolation, name))
+    sections = {
+        "Problem": change.reason,
+        "Reproducer": f"This fails without the change:\n\n```python\n{script}```"
+        if script
+        else indirect,
+        "Test plan": f"```sh\n{plan}\n```" if plan else "The tests of the changes that use it.",
+        "Schema changes": "\n".join(_schema_changes(isolation, name)) or "None.",
+        "Prerequisites": "\n".join(f"- {c.subject}" for c in prerequisites) or "None.",
+    }
+    return f"# {change.subject}\n" + "".join(f"\n## {t}\n\n{s}\n" for t, s in sections.items())
