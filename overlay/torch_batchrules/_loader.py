@@ -3,15 +3,16 @@
 import ctypes
 import functools
 import json
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import _hooks
-from ._identity import is_patched, running_torch
+from ._identity import is_patched, running_torch, untested_notice
 from ._overrides import OVERRIDES
 
 _HERE = Path(__file__).parent
-_REBUILD = "In a checkout, run: pip install --no-build-isolation --force-reinstall ."
+_REBUILD = "Build it again: pip install --no-build-isolation --no-cache-dir --force-reinstall ."
 
 
 class Registration(NamedTuple):
@@ -48,6 +49,8 @@ def activate() -> tuple[Registration, ...]:
     if is_patched():
         return ()
     register = _load().torch_batchrules_activate
+    if notice := untested_notice():
+        warnings.warn(notice, stacklevel=2)
     register.restype = ctypes.c_char_p
     allowed = (f"{key} {operator}" for key, names in OVERRIDES.items() for operator in names)
     report: str = register("\n".join(allowed).encode()).decode()

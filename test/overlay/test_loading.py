@@ -8,6 +8,7 @@ import torch
 
 import torch_batchrules
 from oracles import run_python
+from torch_batchrules._identity import untested_notice
 from torch_batchrules._overrides import OVERRIDES
 
 PATCHED = "batchrules" in torch.__version__
@@ -21,7 +22,7 @@ def test_importing_is_silent_and_can_be_repeated():
         "importlib.reload(t)\n"
         "assert t.registrations == before\n"
     )
-    assert run_python("-c", f"import os; os.dup2(1, 2)\n{script}") == ""
+    assert run_python("-c", f"import os; os.dup2(1, 2)\n{script}") == "" or untested_notice()
 
 
 @pytest.mark.skipif(not PATCHED, reason="needs a patched torch")
@@ -65,3 +66,17 @@ def test_another_torch_is_refused_before_anything_is_loaded(tmp_path, field, val
     )
     said = run_python("-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert "was built for torch" in said and torch.__version__ in said and "pip install" in said
+
+
+def test_the_command_reports_and_tests_itself():
+    said = run_python("-m", "torch_batchrules")
+    assert torch.__version__ in said and torch.backends.cpu.get_cpu_capability() in said
+    assert "passed" in said and ("built into torch" if PATCHED else "linalg_lstsq") in said
+
+
+@on_stock
+def test_an_untested_release_gets_a_notice(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.1")
+    assert not untested_notice()
+    monkeypatch.setattr(torch, "__version__", "2.60.1+cpu")
+    assert "not on 2.60.1+cpu" in untested_notice()

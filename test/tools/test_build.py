@@ -82,7 +82,7 @@ def test_a_users_source_is_verified_and_left_alone(project, form):
     found = re.search(r"content has SHA-256 (\w+)", refusal(project, "--source", path))[1]
     project.replace("pin.toml", Pin.load(project.root).content_sha256, found)
     pin, store = Pin.load(project.root), Store(project.cache / "store.git")
-    commit = source.import_users_source(store, pin, path, project.cache)
+    commit = source.import_pin(store, pin, path, project.cache)
     assert store.read(commit, "version.txt") == "2.6.0a0\n"
     assert found == source.content_digest(
         store, source.import_archive(store, pin.source, project.cache), pin.content_paths

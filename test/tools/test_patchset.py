@@ -77,6 +77,12 @@ def test_moving_sources_to_another_patch(project):
             '["new", "newer"]',
             "newer (operators) does not exist",
         ),
+        (
+            "patches/manifest.toml",
+            "aten_native/New",
+            "aten_native/A",
+            "would replace PyTorch's own",
+        ),
         ("patches/manifest.toml", "files =", "flies =", "flies"),
         ("patches/manifest.toml", '["new"]', '"new"', "operators must be a list"),
         ("pin.toml", "[source]", "[source", "pin.toml"),

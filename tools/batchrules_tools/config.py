@@ -1,4 +1,4 @@
-"""pin.toml and patches/manifest.toml."""
+"""pin.toml, patches/manifest.toml and .ci/upstream.toml."""
 
 import tomllib
 from collections.abc import Iterator
@@ -109,3 +109,18 @@ class Manifest:
 
     def upstream_files(self) -> list[str]:
         return [self.upstream_path(f) for entry in self.patches.values() for f in entry.files]
+
+
+@dataclass(frozen=True)
+class UpstreamTests:
+    #: A pattern for files under PyTorch's test/ -> the keywords of the tests to run in them.
+    files: dict[str, str]
+    #: A pattern for FILE::CLASS::TEST -> what it needs that a wheel without submodules lacks.
+    lacking: dict[str, str]
+    #: How the names start of the operators that such a wheel lacks.
+    lacking_operators: list[str]
+
+    @staticmethod
+    def load(root: Path) -> "UpstreamTests":
+        with _parsing(root / ".ci/upstream.toml") as data:
+            return UpstreamTests(**data)

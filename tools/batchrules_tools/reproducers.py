@@ -18,13 +18,14 @@ torch.manual_seed(0)
 torch._C._functorch._set_vmap_fallback_enabled(False)
 
 """
-# Each runs in a fork, so that torch is imported once, and a crash spoils only its own verdict.
+# Each runs in a fork, so that torch and its lazy parts load once, and a crash spoils one verdict.
 _RUNNER = """
 import json, os, sys, warnings
-import torch
+import torch, torch._dynamo
 exec(sys.argv[1])
 warnings.simplefilter("ignore")
 torch.set_num_threads(1)
+torch.testing.assert_close(*torch.func.jvp(torch.neg, (torch.ones(1),), (torch.ones(1),)))
 outcomes = {}
 for name, script in json.load(sys.stdin).items():
     reader, writer = os.pipe()

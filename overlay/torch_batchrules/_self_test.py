@@ -1,0 +1,57 @@
+"""A few transforms that stock torch gets wrong or refuses, against loops of plain autograd.
+
+The wheel's build runs this file on its own, so it imports nothing of the package.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, hessian, vmap
+
+
+def _per_sample_gradients(layer: nn.Module) -> None:
+    params: dict[str, Tensor] = dict(layer.double().named_parameters())
+    samples = torch.randn(3, 6, 4).double()
+
+    def loss(params: dict[str, Tensor], x: Tensor) -> Tensor:
+        output: Tensor = functional_call(layer, params, (x,))[0]
+        return output.square().sum()
+
+    got = vmap(grad(loss), (None, 0))(params, samples)
+    for i, x in enumerate(samples):
+        want = torch.autograd.grad(loss(params, x), list(params.values()))
+        torch.testing.assert_close([g[i] for g in got.values()], list(want))
+
+
+def _hessians(f: Callable[[Tensor], Any]) -> None:
+    samples = torch.randn(20, 3, 3).double() + 4 * torch.eye(3)
+    want = [torch.autograd.functional.hessian(f, x) for x in samples]
+    torch.testing.assert_close(vmap(hessian(f))(samples), torch.stack(want))
+
+
+def run() -> list[str]:
+    """Returns what failed."""
+    torch.manual_seed(0)
+    torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+    checks = {
+        "GRU": partial(_per_sample_gradients, nn.GRU(4, 5, num_layers=2)),
+        "LSTM": partial(_per_sample_gradients, nn.LSTM(4, 5, proj_size=3, bidirectional=True)),
+        "slogdet": partial(_hessians, lambda a: torch.linalg.slogdet(a)[1]),
+        "block_diag": partial(_hessians, lambda a: torch.block_diag(a, a[0]).exp().sum()),
+        "take": partial(_hessians, lambda a: a.take(torch.tensor([0, 5])).prod()),
+    }
+    failures = []
+    for name, check in checks.items():
+        try:
+            check()
+        except (AssertionError, RuntimeError) as error:
+            failures.append(f"{name}: {error}")
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(run()) or None)

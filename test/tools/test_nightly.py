@@ -1,0 +1,58 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from batchrules_tools import junit, upstream_tests
+from batchrules_tools.common import Refusal
+from batchrules_tools.config import UpstreamTests
+from batchrules_tools.nightly_cli import run_stages
+
+
+def test_a_failed_stage_fails_the_run_and_only_it_is_repeated(tmp_path):
+    calls, broken = [], {"second"}
+
+    def stage(name):
+        def run():
+            calls.append(name)
+            if name in broken:
+                raise Refusal("it broke\nlike this")
+            return "fine"
+
+        return run
+
+    stages = {name: stage(name) for name in ("first", "second", "third")}
+    with pytest.raises(Refusal, match="failed: second"):
+        run_stages(stages, [], tmp_path, "key")
+    summary = (tmp_path / "summary.md").read_text()
+    assert "| second | failed | 0 | it broke |" in summary and "like this" in summary
+    assert junit.read(tmp_path / "junit/second.xml")[0].result == "failed"
+    broken.clear()
+    run_stages(stages, [], tmp_path, "key")
+    run_stages(stages, ["first"], tmp_path, "key")
+    assert calls == ["first", "second", "third", "second", "first"]
+    run_stages(stages, ["third"], tmp_path, "other files")
+    assert "| first | not run |" in (tmp_path / "summary.md").read_text()
+
+
+def test_upstream_failures_are_all_listed_and_blamed_rightly(tmp_path):
+    def site(name, patched):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "test_a.py").write_text(
+            "import unittest\n"
+            "class Test(unittest.TestCase):\n"
+            "    def test_fine(self): pass\n"
+            "    def test_old(self): assert False, 'long broken'\n"
+            f"    def test_new(self): assert not {patched}\n"
+            f"    def test_backend(self): assert not {patched}\n"
+            "    @unittest.expectedFailure\n"
+            f"    def test_mended(self): assert {patched}\n"
+        )
+        return upstream_tests.Site(Path(sys.executable), tmp_path / name)
+
+    plan = UpstreamTests({"test_*.py": ""}, {"*::test_backend": "oneDNN"}, [])
+    stock = site("stock", False)
+    found = upstream_tests.run(plan, site("patched", True), lambda: stock, tmp_path / "out")
+    ours, others = "\n".join(found.ours), "\n".join(found.others)
+    assert len(found.ours) == 2 and "test_new" in ours and "test_mended" in ours
+    assert len(found.others) == 2 and "long broken" in others and "oneDNN" in others

@@ -1,0 +1,50 @@
+"""The real series: what its messages claim, and upstream's schema check on its allow-list."""
+
+import sys
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from batchrules_tools import reproducers, schemas
+from batchrules_tools.common import ROOT, cache_folder
+from batchrules_tools.patchset import Patchset
+
+PYTHON = Path(sys.executable)
+
+
+@pytest.fixture(scope="module")
+def patchset():
+    return Patchset(ROOT, cache_folder())
+
+
+def test_every_reproducer_passes_with_the_patches(patchset):
+    failures = reproducers.failures(patchset.changes, PYTHON, "import torch_batchrules")
+    assert failures and not any(failures.values())
+
+
+def test_a_patch_for_upstream_has_a_reproducer_or_serves_one_that_has(patchset):
+    served = {n for c in patchset.changes if c.reproducer for n in patchset.isolation.needs(c.name)}
+    assert served >= {change.name for change in patchset.changes if change.is_for_upstream}
+
+
+def test_a_changed_schema_needs_an_allow_list_entry(patchset, tmp_path):
+    checker, text = tmp_path / "checker.py", patchset.store.read(patchset.base, schemas.CHECKER)
+    earlier = ["aten::_rnn_weight_grad(Tensor grad_output, Tensor input, int steps) -> Tensor"]
+
+    def broken(existing, entry=""):
+        allowing = text.replace("ALLOW_LIST = [", f"ALLOW_LIST = [{entry}")
+        checker.write_text(f"import torch_batchrules\n{allowing}")
+        return schemas.broken(PYTHON, checker, existing)
+
+    assert not broken([earlier[0].replace(", int steps", "")])
+    assert "_rnn_weight_grad" in broken(earlier)
+    assert not broken(earlier, '("aten::_rnn_weight_grad", datetime.date(9999, 1, 1)),')
+
+
+def test_entries_warn_a_month_before_they_expire(patchset):
+    assert not schemas.expiring(patchset.patches, date(2027, 11, 29))
+    warnings = schemas.expiring(patchset.patches, date(2027, 11, 30))
+    operators = [name for entry in patchset.manifest.patches.values() for name in entry.operators]
+    assert len(warnings) == len(operators) and "expires on 2027-12-31" in warnings[0]
+    assert "expired" in schemas.expiring(patchset.patches, date(2028, 1, 1))[0]

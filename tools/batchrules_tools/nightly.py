@@ -1,0 +1,137 @@
+"""The stages of the nightly run. Each returns its part of the summary, or refuses."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+
+from . import drift, environments, junit, schemas, series, upstream_tests
+from .common import ROOT, Refusal, cache_folder, capture, read_text, run, write_if_changed
+from .config import UpstreamTests
+from .patchset import Patchset
+from .source import sha256_of
+
+STAGES = ("wheel", "suite", "upstream", "schemas", "drift", "benchmarks")
+RELEASED_SCHEMAS = ROOT / ".ci/released_schemas.txt"
+
+
+def _bullets(lines: list[str]) -> str:
+    return "".join(f"\n- {line}" for line in lines)
+
+
+class Nightly:
+    def __init__(self, out: Path, profile: str, wheel: Path | None, source: Path | None) -> None:
+        self.out, self.profile, self.given_wheel, self.source = out, profile, wheel, source
+
+    @cached_property
+    def patchset(self) -> Patchset:
+        return Patchset(ROOT, cache_folder(), self.source)
+
+    def wheel_file(self) -> Path:
+        if self.given_wheel:
+            return self.given_wheel
+        digest = series.series_digest(self.patchset.patches)[:8]
+        for wheel in self.out.glob(f"torch-*.{self.profile}.s{digest}-*.whl"):
+            return wheel
+        raise Refusal("there is no wheel of this series: run the stage `wheel`, or pass --wheel")
+
+    def tests_of(self, tree: str, name: str) -> Path:
+        """PyTorch's test folder, apart from its torch folder, which would hide the wheel's."""
+        store, folder = self.patchset.store, cache_folder() / "upstream-tests" / name / "test"
+        store.check_out(f"{tree}:test", folder)
+        return folder
+
+    def patched_tests(self) -> Path:
+        return self.tests_of(self.patchset.changes[-1].tree, "patched")
+
+    def wheel(self) -> str:
+        if not self.given_wheel:
+            source = ["--source", str(self.source)] if self.source else []
+            run(
+                [
+                    ROOT / "tools/build_patched.sh",
+                    "--profile",
+                    self.profile,
+                    "--out",
+                    self.out,
+                    *source,
+                ]
+            )
+        return f"`{self.wheel_file().name}`, SHA-256 {sha256_of(self.wheel_file())[:16]}"
+
+    def suite(self) -> str:
+        report = self.out / "junit/suite-tests.xml"
+        report.unlink(missing_ok=True)
+        command = [ROOT / "tools/test.sh", "--wheel", self.wheel_file()]
+        status = subprocess.run([*map(str, command), f"--junitxml={report}"]).returncode
+        if not report.exists():
+            raise Refusal("the tests did not start")
+        outcomes = junit.read(report)
+        failed = [f"`{o.name}`: {o.reason}" for o in outcomes if o.result == "failed"]
+        if status:
+            raise Refusal(junit.counts(outcomes) + "\n" + _bullets(failed))
+        return junit.counts(outcomes)
+
+    def upstream(self) -> str:
+        wheel = self.wheel_file()
+        with ExitStack() as stack:
+            sites: list[upstream_tests.Site] = []
+
+            def stock() -> upstream_tests.Site:
+                if not sites:
+                    venv = stack.enter_context(environments.stock(self.patchset.pin.version))
+                    tests = self.tests_of(self.patchset.base, "stock")
+                    sites.append(upstream_tests.Site(venv / "bin/python", tests))
+                return sites[0]
+
+            venv = stack.enter_context(environments.patched(wheel))
+            patched = upstream_tests.Site(venv / "bin/python", self.patched_tests())
+            reports = self.out / "junit" / f"upstream-{sha256_of(wheel)[:8]}"
+            found = upstream_tests.run(UpstreamTests.load(ROOT), patched, stock, reports)
+        summary = junit.counts([o for outcomes in found.outcomes.values() for o in outcomes])
+        summary += f" in {len(found.outcomes)} files; {len(found.ours)} because of the patches\n"
+        summary += _bullets([f"**Ours:** {line}" for line in found.ours] + found.others)
+        if found.ours:
+            raise Refusal(summary)
+        return summary
+
+    def schemas(self) -> str:
+        tests = self.patched_tests().parent
+        with environments.stock(self.patchset.pin.version) as venv:
+            dumped = schemas.dump(venv / "bin/python", tests / schemas.DUMPER)
+        lacking = tuple(UpstreamTests.load(ROOT).lacking_operators)
+        stock = [schema for schema in dumped if not schema.startswith(lacking)]
+        ours = [
+            line for line in read_text(RELEASED_SCHEMAS).splitlines() if line.startswith("aten")
+        ]
+        with environments.patched(self.wheel_file()) as venv:
+            if broken := schemas.broken(venv / "bin/python", tests / schemas.CHECKER, stock + ours):
+                raise Refusal(f"these schemas have changed incompatibly:\n\n```\n{broken}\n```")
+        return (
+            f"{len(stock)} stock schemas and {len(ours)} of our last release are compatible; "
+            f"{len(dumped) - len(stock)} belong to backends that the wheel lacks\n"
+            + _bullets(
+                [f"**Warning:** {w}" for w in schemas.expiring(self.patchset.patches, date.today())]
+            )
+        )
+
+    def drift(self) -> str:
+        with environments.stock(environments.NEWEST_TORCH) as venv:
+            version, packages = drift.installed_torch(venv / "bin/python")
+            verdicts = drift.verdicts(self.patchset.isolation, venv / "bin/python", packages)
+        moved = [v for v in verdicts if v.verdict != "still needed"]
+        return (
+            f"on torch {version}, {len(verdicts) - len(moved)} patches are still needed\n"
+            + _bullets([f"{v.patch}: {v.verdict} ({v.evidence})" for v in moved])
+        )
+
+    def benchmarks(self) -> str:
+        record, plot = self.out / "benchmarks.json", self.out / "benchmarks.png"
+        options = ["--wheel", str(self.wheel_file()), "--json", str(record), "--plot", str(plot)]
+        write_if_changed(
+            self.out / "benchmarks.md", capture([ROOT / "benchmarks/run.sh", *options])
+        )
+        cases = sum(map(len, json.loads(record.read_text())["results"].values()))
+        return f"{cases} cases match plain autograd; the timings are in benchmarks.md"

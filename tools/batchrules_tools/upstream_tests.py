@@ -1,0 +1,86 @@
+"""Runs PyTorch's own tests on a patched wheel, and finds out whose fault each failure is."""
+
+import os
+import subprocess
+from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from . import junit, machine
+from .common import Refusal, say
+from .config import UpstreamTests
+from .junit import Outcome
+
+
+class Site(NamedTuple):
+    """A torch, and the folder of tests that goes with it."""
+
+    python: Path
+    tests: Path
+
+    def run(self, file: str, selection: list[str], report: Path) -> list[Outcome]:
+        """A report that exists is reused. Workers run the tests, so that a crash costs one test."""
+        if not report.exists():
+            partial, log = report.with_suffix(".partial"), report.with_suffix(".log")
+            partial.unlink(missing_ok=True)
+            report.parent.mkdir(parents=True, exist_ok=True)
+            options = ["-q", "--noconftest", "--tb=short", "--disable-warnings", "--timeout=900"]
+            options += ["-n", str(len(os.sched_getaffinity(0))), f"--junitxml={partial}"]
+            env = {"OMP_NUM_THREADS": "1", "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu"}
+            with log.open("w") as output:
+                status = subprocess.run(
+                    [self.python, "-m", "pytest", *options, *selection],
+                    cwd=self.tests,
+                    env=machine.clean_environment() | env,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                ).returncode
+            if status not in (0, 1, 5) or not partial.exists():
+                raise Refusal(f"pytest did not finish {file}: see {log}")
+            partial.replace(report)
+        return junit.read(report)
+
+
+class Findings(NamedTuple):
+    #: By file.
+    outcomes: dict[str, list[Outcome]]
+    #: A line for each failure that is the patches' fault, and for each that is not.
+    ours: list[str]
+    others: list[str]
+
+
+def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path) -> Findings:
+    findings = Findings({}, [], [])
+    for pattern, keywords in plan.files.items():
+        if not (files := sorted(patched.tests.glob(pattern))):
+            raise Refusal(f"PyTorch has no test file {pattern}")
+        for file in (str(path.relative_to(patched.tests)) for path in files):
+            say(f"Running upstream's {file}")
+            report = out / (file.removesuffix(".py").replace("/", "-") + ".xml")
+            outcomes = findings.outcomes[file] = patched.run(file, [file, "-k", keywords], report)
+            failed = [outcome for outcome in outcomes if outcome.result == "failed"]
+            excuses = _excuses(plan, file, failed, stock, out / "stock" / report.name)
+            for name, _, reason in failed:
+                if name in excuses:
+                    findings.others.append(f"`{file}::{name}`: {excuses[name]}")
+                else:
+                    findings.ours.append(f"`{file}::{name}`: {reason}")
+    return findings
+
+
+def _excuses(
+    plan: UpstreamTests, file: str, failed: list[Outcome], stock: Callable[[], Site], report: Path
+) -> dict[str, str]:
+    excuses = {
+        outcome.name: f"this build lacks something ({why})"
+        for outcome in failed
+        for pattern, why in plan.lacking.items()
+        if fnmatch(f"{file}::{outcome.name}", pattern)
+    }
+    if rest := [o.name.rpartition("::")[2] for o in failed if o.name not in excuses]:
+        # By keyword, because a test that a patch adds is not there.
+        for name, result, reason in stock().run(file, [file, "-k", " or ".join(rest)], report):
+            if result == "failed":
+                excuses[name] = f"fails on stock too ({reason})"
+    return excuses
