@@ -1,7 +1,6 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/native/HugePages.h>
 #include <c10/util/irange.h>
 
 #ifndef AT_PER_OPERATOR_HEADERS
@@ -41,7 +40,6 @@ void fill_cpu(const Tensor& result, TensorList blocks) {
         {flat, static_cast<const char*>(flat.const_data_ptr()), flat.stride(0) * item,
          block.size(-2), block.size(-1) * item});
   }
-  prefer_huge_pages(result);
   char* out = static_cast<char*>(result.mutable_data_ptr());
   parallel_for(0, count, divup(kGrain, matrix), [&](int64_t begin, int64_t end) {
     for (const auto i : c10::irange(begin, end)) {

@@ -2,7 +2,6 @@
 #include <ATen/native/LinalgSmall.h>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/native/HugePages.h>
 
 #ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
@@ -73,7 +72,6 @@ class Batch {
   void run(std::initializer_list<Tensor> results, const F& lapack) {
     if (count_ >= kMinCount) {
       for (const auto& result : results) {
-        prefer_huge_pages(result);
       }
       small_matrix_stub(kCPU, job);
     } else {

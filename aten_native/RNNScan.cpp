@@ -1,6 +1,5 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
-#include <ATen/native/HugePages.h>
 #include <ATen/native/RNNScanKernel.h>
 #include <ATen/native/RNNScanMath.h>
 #include <c10/util/irange.h>
@@ -127,9 +126,9 @@ TensorBase packed(const Tensor& t) {
   return t.defined() ? t.contiguous() : t;
 }
 
-TensorBase for_writing(const Tensor& t) {
-  prefer_huge_pages(t);
-  return t;
+// One group, if all groups are views of it.
+TensorBase packed_groups(const Tensor& t) {
+  return packed(t.defined() && t.stride(0) == 0 ? t.narrow(0, 0, 1) : t);
 }
 
 Tensor at_step(const Tensor& sequence, int64_t t) {
@@ -276,8 +275,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan(
       plus(gates_from_input(cell, or_undefined(b_ih)), gates_from_hidden(cell, or_undefined(b_hh)));
   if (use_fused_scan(input, w_hh)) {
     rnn_scan_stub(
-        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing), input,
-        packed(h0), packed(or_undefined(c0)), w_ih, packed(bias));
+        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(packed), input, packed(h0),
+        packed(or_undefined(c0)), w_ih, packed(bias));
   } else {
     GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
         plus(gates_from_input(cell, dense(input, w_ih)), over_rows_and_steps(bias)), h0,
@@ -311,8 +310,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan(
   const Mode cell = to_mode(mode);
   if (use_fused_scan(gates, w_hh)) {
     rnn_linear_scan_stub(
-        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(for_writing),
-        u.map(packed), packed(gates), packed(or_undefined(carry)), transpose);
+        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(packed), u.map(packed),
+        packed_groups(gates), packed_groups(or_undefined(carry)), transpose);
   } else {
     GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.linear(
         u, {gates, or_undefined(carry)}, transpose);
@@ -339,7 +338,7 @@ Tensor _rnn_weight_grad(const Tensor& grad, const Tensor& input) {
   const bool fits =
       grad.size(1) > 0 && grad.size(1) * input.size(2) * input.element_size() <= 1 << 19;
   if (result.numel() > 0 && rnn::has_kernels(grad) && fits) {
-    rnn_weight_grad_stub(kCPU, rnn::for_writing(result), grad, input);
+    rnn_weight_grad_stub(kCPU, result, grad, input);
     return result;
   }
   return at::bmm_out(result, grad.mT(), input);

@@ -29,6 +29,7 @@ using rnn_scan_fn = void (*)(
     const TensorBase& bias);
 DECLARE_DISPATCH(rnn_scan_fn, rnn_scan_stub)
 
+// `gates` and `carry` may each have one group, which then serves all.
 using rnn_linear_scan_fn = void (*)(
     const rnn::Recurrence& recurrence,
     const rnn::Unknowns<TensorBase>& z,

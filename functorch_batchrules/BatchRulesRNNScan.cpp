@@ -16,7 +16,8 @@ struct Operand {
 };
 
 // Samples that share their weights become more rows of one scan. Samples with weights of their own
-// become more groups.
+// become more groups. So do samples that also share the first sequence, as the directions of a
+// Jacobian do, if it has rows enough to fill a block: as groups they can all read one copy of it.
 class Fold {
  public:
   // `rows.begin()` is a [G, N, ...] operand that is always present.
@@ -31,7 +32,12 @@ class Fold {
     TORCH_CHECK(
         rankWithoutBatchDim(*sequence, bdim) == 4, "RNN scan: expected a 4-D sequence, but got ",
         rankWithoutBatchDim(*sequence, bdim), "-D");
-    inner_size_ = moveBatchDimToFront(*sequence, bdim).sym_size(dim_ - 4);
+    const Tensor front = moveBatchDimToFront(*sequence, bdim);
+    if (!bdim && front.is_cpu() && front.sym_size(0).maybe_as_int() == 1 &&
+        front.sym_size(1).maybe_as_int() >= kEnoughRows) {
+      dim_ = 0;
+    }
+    inner_size_ = front.sym_size(dim_ - 4);
   }
 
   Tensor rows(const Tensor& t, BatchDim bdim) const {
@@ -65,6 +71,8 @@ class Fold {
     }
     return operand.bdim.has_value();
   }
+
+  static constexpr int64_t kEnoughRows = 12;
 
   int64_t dim_ = 1;
   c10::SymInt batch_size_;

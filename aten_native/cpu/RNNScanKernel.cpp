@@ -36,10 +36,17 @@ class Rows {
         data_ = t.mutable_data_ptr<T>();
       }
       size_ = t.size(-1);
+      lone_group_rows_ = t.size(0) == 1 ? t.numel() / size_ : 0;
     }
   }
   T* operator[](int64_t row) const {
-    return data_ + row * size_;
+    return data_ + (row - origin_) * size_;
+  }
+  // For reading the rows of this group. A tensor of one group stands for all.
+  Rows in_group(int64_t group) const {
+    Rows rows = *this;
+    rows.origin_ = group * lone_group_rows_;
+    return rows;
   }
   void expect(int64_t row, Upcoming& upcoming) const {
     upcoming.add((*this)[row], size_ * sizeof(T));
@@ -48,6 +55,8 @@ class Rows {
  private:
   T* data_ = nullptr;
   int64_t size_ = 0;
+  int64_t lone_group_rows_ = 0;
+  int64_t origin_ = 0;
 };
 
 // One buffer of a block. It starts as zeros.
@@ -171,8 +180,10 @@ class Scan {
     });
   }
 
-  void tangent(const Unknowns<Given>& u, Given gates, Given carry) const {
+  void tangent(const Unknowns<Given>& u, Given all_gates, Given all_carry) const {
     for_each_block([&](Block& b) {
+      const Given gates = all_gates.in_group(b.group);
+      const Given carry = all_carry.in_group(b.group);
       for (int64_t step = 0; step < steps_; ++step) {
         expect(b, step, u.h, u.gates, gates, carry);
         step_forward(
@@ -186,8 +197,10 @@ class Scan {
     });
   }
 
-  void adjoint(const Unknowns<Given>& u, Given gates, Given carry) const {
+  void adjoint(const Unknowns<Given>& u, Given all_gates, Given all_carry) const {
     for_each_block([&](Block& b) {
+      const Given gates = all_gates.in_group(b.group);
+      const Given carry = all_carry.in_group(b.group);
       for (int64_t step = 0; step < steps_; ++step) {
         if (step > 0) {
           expect(b, step, u.h, u.gates, gates, carry);

@@ -85,6 +85,7 @@ extern "C" C10_EXPORT const char* torch_batchrules_activate(const char* override
     for (const auto& [key, block] : s.blocks) {
       block(s.registrars.emplace_back(key));
     }
+    advise_huge_pages();
   } catch (const std::exception& error) {
     s.registrars.clear();
     s.operators.reset();

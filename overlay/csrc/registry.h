@@ -27,6 +27,8 @@ class Registrar {
 
 bool defer(c10::DispatchKey key, void (*block)(Registrar&));
 
+void advise_huge_pages();
+
 // Generated.
 void define_operators(torch::Library& m);
 

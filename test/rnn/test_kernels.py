@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.func import vmap
+from torch.func import jacfwd, jacrev, vmap
 
 from oracles import assert_close, rerun_for_instruction_set
 from rnn_cases import LAYERS, module_case
@@ -167,3 +167,15 @@ def test_a_mapped_operator_checks_logical_ranks():
     good = scan_arguments(GRU)
     with pytest.raises(RuntimeError, match="4-D sequence, but got 3-D"):
         vmap(lambda x: torch.ops.aten._rnn_scan(**good | {"input": x}))(good["input"])
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("jacobian", [jacfwd, jacrev])
+def test_directions_that_share_a_wide_batch(threads, kind, jacobian):
+    layer, x = LAYERS[kind](3, 5).double(), torch.randn(4, 13, 3).double()
+
+    def f(gains):
+        return layer(x * gains)[0].sum((0, 1))
+
+    gains = torch.randn(3).double()
+    assert_close(jacobian(f)(gains), torch.autograd.functional.jacobian(f, gains))
