@@ -71,8 +71,6 @@ class Batch {
   template <typename F>
   void run(std::initializer_list<Tensor> results, const F& lapack) {
     if (count_ >= kMinCount) {
-      for (const auto& result : results) {
-      }
       small_matrix_stub(kCPU, job);
     } else {
       doubtful_.fill_(true);

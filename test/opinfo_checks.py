@@ -12,6 +12,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from oracles import loop, operators_of
 
+RANDOM = {
+    "alpha_dropout", "bernoulli", "cauchy", "dropout", "dropout2d", "dropout3d", "exponential",
+    "feature_alpha_dropout", "geometric", "log_normal", "multinomial", "normal", "pca_lowrank",
+    "rand_like", "randint_like", "randn_like", "svd_lowrank", "uniform",
+}  # fmt: skip
+# These address raw storage, which neither mapping nor moving the values follows.
+STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+
 
 @functools.cache
 def database():

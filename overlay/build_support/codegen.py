@@ -47,6 +47,8 @@ def entries(path: Path, key: str) -> dict[str, Entry]:
 
 def describe_torch(out: Path) -> bool:
     identity = runpy.run_path(str(ROOT / "overlay/torch_batchrules/_identity.py"))
+    if notice := identity["untested_notice"]():
+        print(notice, file=sys.stderr)
     write(out / "built_for.json", json.dumps(identity["running_torch"]()))
     root = Path(torch.__file__).parent
     loaded = re.findall(

@@ -3,17 +3,10 @@
 import pytest
 import torch
 
-from opinfo_checks import check_forward_derivatives, database, samples
+from opinfo_checks import RANDOM, STORAGE, check_forward_derivatives, database, samples
 
 # Vectors that are free up to a phase or a rotation, which finite differences do not hold still.
 GAUGE = {"linalg.eig", "linalg.svd", "svd"}
-# Derivatives in raw storage, which moving the values does not follow.
-RANDOM = {
-    "alpha_dropout", "bernoulli", "cauchy", "dropout", "dropout2d", "dropout3d", "exponential",
-    "feature_alpha_dropout", "geometric", "log_normal", "multinomial", "normal", "pca_lowrank",
-    "rand_like", "randint_like", "randn_like", "svd_lowrank", "uniform",
-}  # fmt: skip
-STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
 NAMES = [
     name
     for name, op in database().items()

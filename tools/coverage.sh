@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Regenerates docs/coverage.md.
+set -euo pipefail
+# shellcheck source=tools/_python.sh
+source "$(dirname "$(readlink -f "$0")")/_python.sh"
+run_tool coverage_cli "$@"
