@@ -55,7 +55,9 @@ def survey():
 
 
 def table(rows):
-    return "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+    return "".join(
+        f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    )
 
 
 def page(stock, patched):
@@ -63,7 +65,9 @@ def page(stock, patched):
     for title, found in (("Stock", stock), ("Patched", patched)):
         counts = Counter(result for modes in found.values() for result in modes.values())
         totals.append([title, *(str(counts[result]) for result in BY_SEVERITY)])
-    rows = [["Operator", *(f"{build} {m}" for build in ("Stock", "Patched") for m in MODES.values())]]
+    rows = [
+        ["Operator", *(f"{build} {m}" for build in ("Stock", "Patched") for m in MODES.values())]
+    ]
     for name in sorted(patched):
         cells = [found.get(name, {}).get(mode, "-") for found in (stock, patched) for mode in MODES]
         if set(cells) - {"ok", "-"}:

@@ -196,3 +196,16 @@ def test_inference_mode(transform):
         got = vmap(transform(lambda v: v.sin().sum()))(x.clone())
         second = hessian(lambda v: v.sin().sum())(x[0].clone())
     assert_close((got, second), (x.cos(), -x[0].sin().diag()))
+
+
+@pytest.mark.parametrize("stack", ["vjp vjp vjp", "jvp vjp vjp", "vmap vjp vjp vjp"])
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm"])
+def test_third_derivatives_of_norms(name, stack):
+    CASES[name].under(stack).check(1e-8)
+
+
+def test_hessian_vector_product_of_mse_loss_with_a_constant_target():
+    x, target, v = normal(3, 4)()
+    assert_close(
+        torch.func.jvp(torch.func.grad(lambda s: F.mse_loss(s, target)), (x,), (v,))[1], v / 2
+    )

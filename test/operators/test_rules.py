@@ -113,6 +113,10 @@ DIFFERENTIABLE = {
     "norm with dtype": (lambda x: aten.norm(x, 3, [0], True, dtype=torch.float64), normal(3, 2)),
     "select_copy": (lambda x: torch.select_copy(x, 1, -1), normal(3, 2)),
     "split_copy": (lambda x: torch.split_copy(x, 2), normal(3, 2)),
+    "mm of few rows": (torch.mm, normal(2, 3), normal(3, 1)),
+    "mm of many rows": (torch.mm, normal(17, 3), normal(3, 2)),
+    "bmm of a row": (torch.bmm, normal(2, 1, 5), normal(2, 5, 4)),
+    "bmm of a column": (torch.bmm, normal(2, 4, 5), normal(2, 5, 1)),
     "chain_matmul": (torch.chain_matmul, normal(2, 3), normal(3, 4), normal(4, 2)),
 }
 OTHERS = {
