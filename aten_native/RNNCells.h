@@ -16,9 +16,10 @@
 //
 //   cell   gates             carry
 //   Elman  a                 none
-//   GRU    r, z, n_h, n_i    h      (r scales only the recurrent half of n, so the halves stay
-//   apart) LSTM   i, f, g, o        c
+//   GRU    r, z, n_h, n_i    h
+//   LSTM   i, f, g, o        c
 //
+// A GRU's r scales only the recurrent half of n, so the halves stay apart.
 // The first kWeightGates gates receive the recurrent product, in the order of w_hh's rows.
 
 namespace at::native::rnn {
@@ -48,6 +49,13 @@ template <typename V, int kGates>
 struct CellInput {
   std::array<V, kGates> gates;
   V carry;
+};
+
+// A cell's input with its gates side by side in the last dimension.
+template <typename T>
+struct Joined {
+  T gates;
+  T carry;
 };
 
 template <typename V>
@@ -197,6 +205,11 @@ C10_ALWAYS_INLINE CellInput<Dual<V>, kGates> moving(
   }
   result.carry = {x.carry, dx.carry};
   return result;
+}
+
+template <typename V>
+C10_ALWAYS_INLINE CellOutput<Dual<V>> fixed(const CellOutput<V>& y) {
+  return {{y.out, V{}}, {y.c, V{}}};
 }
 
 template <typename Cell, typename V>

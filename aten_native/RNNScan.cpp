@@ -82,16 +82,7 @@ class ScanShape {
   }
 
   void check(const char* name, const Tensor& t, c10::SymIntArrayRef sizes) const {
-    if (!t.defined()) {
-      return;
-    }
-    TORCH_CHECK(
-        t.sym_sizes() == sizes, op_, ": expected ", name, " of shape ", sizes, ", but got ",
-        t.sym_sizes());
-    TORCH_CHECK(
-        t.dtype() == options_.dtype() && t.device() == options_.device() && t.layout() == kStrided,
-        op_, ": expected ", name, " to be a strided ", options_.dtype(), " tensor on ",
-        options_.device(), ", but got a ", t.layout(), " ", t.dtype(), " tensor on ", t.device());
+    check_argument(op_, name, t, sizes, options_);
   }
 
   void check_sequence(const char* name, const Tensor& t, const c10::SymInt& size) const {
@@ -112,18 +103,10 @@ class ScanShape {
   TensorOptions options_;
 };
 
-bool has_kernels(const Tensor& t) {
-  return t.is_cpu() && (t.scalar_type() == kFloat || t.scalar_type() == kDouble);
-}
-
 // The fused scans repack the weights, which a large matrix repays only if several rows meet it.
 bool use_fused_scan(const Tensor& sequence, const Tensor& w_hh) {
   return has_kernels(sequence) &&
       (sequence.size(1) * sequence.size(2) >= 8 || w_hh.size(1) * w_hh.size(2) <= 1 << 15);
-}
-
-TensorBase packed(const Tensor& t) {
-  return t.defined() ? t.contiguous() : t;
 }
 
 // One group, if all groups are views of it.

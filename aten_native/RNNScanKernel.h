@@ -39,6 +39,14 @@ using rnn_linear_scan_fn = void (*)(
     bool transpose);
 DECLARE_DISPATCH(rnn_linear_scan_fn, rnn_linear_scan_stub)
 
+using rnn_cell_hvp_fn = void (*)(
+    rnn::Mode mode,
+    const rnn::Joined<TensorBase>& result,
+    const rnn::Joined<TensorBase>& x,
+    const rnn::CellOutput<TensorBase>& g,
+    const rnn::Joined<TensorBase>& v);
+DECLARE_DISPATCH(rnn_cell_hvp_fn, rnn_cell_hvp_stub)
+
 // Both arguments have any strides.
 using rnn_weight_grad_fn =
     void (*)(const TensorBase& result, const TensorBase& grad, const TensorBase& input);

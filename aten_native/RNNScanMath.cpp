@@ -6,6 +6,7 @@
 #ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
 #else
+#include <ATen/ops/_rnn_cell_hvp.h>
 #include <ATen/ops/_rnn_weight_grad.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/rsub.h>
@@ -128,10 +129,31 @@ StepInput Step::vjp_slope(const StepOutput& g, const StepInput& dx) const {
   return dispatch_cell(mode, [&](auto cell) {
     using Cell = decltype(cell);
     const auto point = split_gates<Cell>(x);
-    const CellOutput<Dual<Term>> moving_g{{{g.out}, {}}, {{g.c}, {}}};
     return join_gates(
-        Cell::vjp(moving(point, split_gates<Cell>(dx)), moving_g), point.gates[0].t,
-        [](const Dual<Term>& v) { return v.slope.t; });
+        Cell::vjp(moving(point, split_gates<Cell>(dx)), fixed(CellOutput<Term>{{g.out}, {g.c}})),
+        point.gates[0].t, [](const Dual<Term>& v) { return v.slope.t; });
+  });
+}
+
+StepInput Step::hvp(const StepOutput& g, const StepInput& dx) const {
+  if ((!g.out.defined() && !g.c.defined()) || (!dx.gates.defined() && !dx.carry.defined())) {
+    return {};
+  }
+  const auto [gates, carry] = at::_rnn_cell_hvp(
+      x.gates, or_nullopt(x.carry), or_nullopt(g.out), or_nullopt(g.c), or_nullopt(dx.gates),
+      or_nullopt(dx.carry), static_cast<int64_t>(mode));
+  return {gates, x.carry.defined() ? carry : Tensor()};
+}
+
+StepInput Step::hvp_slope(const StepOutput& g, const StepInput& v, const StepInput& dx) const {
+  return dispatch_cell(mode, [&](auto cell) {
+    using Cell = decltype(cell);
+    const auto point = split_gates<Cell>(x);
+    const auto moving_twice = moving(
+        moving(point, split_gates<Cell>(v)), moving(split_gates<Cell>(dx), split_gates<Cell>({})));
+    return join_gates(
+        Cell::vjp(moving_twice, fixed(fixed(CellOutput<Term>{{g.out}, {g.c}}))), point.gates[0].t,
+        [](const Dual<Dual<Term>>& y) { return y.slope.slope.t; });
   });
 }
 
@@ -212,6 +234,24 @@ Tensor dense_transposed(const Tensor& g, const Tensor& w) {
 Tensor dense_weight_grad(const Tensor& g, const Tensor& x) {
   return g.defined() && x.defined() ? at::_rnn_weight_grad(as_matrices(g), as_matrices(x))
                                     : Tensor();
+}
+
+void check_argument(
+    const char* op,
+    const char* name,
+    const Tensor& t,
+    c10::SymIntArrayRef sizes,
+    const TensorOptions& options) {
+  if (!t.defined()) {
+    return;
+  }
+  TORCH_CHECK(
+      t.sym_sizes() == sizes, op, ": expected ", name, " of shape ", sizes, ", but got ",
+      t.sym_sizes());
+  TORCH_CHECK(
+      t.dtype() == options.dtype() && t.device() == options.device() && t.layout() == kStrided, op,
+      ": expected ", name, " to be a strided ", options.dtype(), " tensor on ", options.device(),
+      ", but got a ", t.layout(), " ", t.dtype(), " tensor on ", t.device());
 }
 
 } // namespace at::native::rnn

@@ -18,14 +18,11 @@ inline Sequences as_sequences(const std::tuple<Tensor, Tensor, Tensor, Tensor>& 
   return std::apply([](const auto&... t) { return Sequences{t...}; }, z);
 }
 
-// The two ends of a cell. The gates are joined along the last dimension.
-struct StepInput {
-  Tensor gates;
-  Tensor carry;
-};
+// The two ends of a cell.
+using StepInput = Joined<Tensor>;
 using StepOutput = CellOutput<Tensor>;
 
-// A cell at the point x, and its first and second derivatives there.
+// A cell at the point x, and its derivatives there.
 struct TORCH_API Step {
   Mode mode;
   StepInput x;
@@ -37,6 +34,10 @@ struct TORCH_API Step {
   StepOutput jvp_slope(const StepInput& v, const StepInput& dx) const;
   // The rate of change of vjp(g) as x moves along dx.
   StepInput vjp_slope(const StepOutput& g, const StepInput& dx) const;
+  // The same through _rnn_cell_hvp, which is one pass over the data.
+  StepInput hvp(const StepOutput& g, const StepInput& dx) const;
+  // The rate of change of vjp_slope(g, v) as x moves along dx.
+  StepInput hvp_slope(const StepOutput& g, const StepInput& v, const StepInput& dx) const;
 };
 
 // The time axis of [G, N, T, F] tensors, in the order in which a scan visits it.
@@ -114,6 +115,22 @@ inline std::optional<Tensor> or_nullopt(const Tensor& x) {
 
 inline Tensor conjugate(const Tensor& x) {
   return x.defined() && x.is_complex() ? x.conj() : x;
+}
+
+// For the operators themselves: a check of an optional argument, and what the CPU kernels take.
+void check_argument(
+    const char* op,
+    const char* name,
+    const Tensor& t,
+    c10::SymIntArrayRef sizes,
+    const TensorOptions& options);
+
+inline bool has_kernels(const Tensor& t) {
+  return t.is_cpu() && (t.scalar_type() == kFloat || t.scalar_type() == kDouble);
+}
+
+inline TensorBase packed(const Tensor& t) {
+  return t.defined() ? t.contiguous() : t;
 }
 
 } // namespace at::native::rnn

@@ -12,6 +12,12 @@
     Meta: _rnn_linear_scan_meta
   autogen: _rnn_linear_scan.out
 
+- func: _rnn_cell_hvp(Tensor gates, Tensor? carry, Tensor? g_out, Tensor? g_c, Tensor? v_gates, Tensor? v_carry, int mode) -> (Tensor to_gates, Tensor to_carry)
+  dispatch:
+    CompositeExplicitAutograd: _rnn_cell_hvp
+    Meta: _rnn_cell_hvp_meta
+  autogen: _rnn_cell_hvp.out
+
 - func: _rnn_weight_grad(Tensor grad_output, Tensor input) -> Tensor
   dispatch:
     CompositeExplicitAutograd: _rnn_weight_grad

@@ -84,6 +84,8 @@ def _per_sample(
         {"x": ((steps, features), 1), "y": ((steps, 1), 1)},
         samples,
         flops=2 * products * steps * samples,
+        # In a long sequence, rounding is likely to put some state on the other side of the ReLU.
+        tolerance=1e-4 * max(1, steps / 128),
     )
 
 

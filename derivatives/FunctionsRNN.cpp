@@ -8,6 +8,7 @@
 #else
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/zeros_like.h>
 #endif
 
 namespace torch::autograd::generated::details {
@@ -34,6 +35,10 @@ Tensor unless_zero(const Tensor& tangent) {
     value = wrapper->value();
   }
   return value.defined() && value._is_zerotensor() ? Tensor() : tangent;
+}
+
+StepInput unless_zero(const StepInput& tangent) {
+  return {unless_zero(tangent.gates), unless_zero(tangent.carry)};
 }
 
 // A sum of products with the gates' columns. The gates are the widest of all sequences, so the
@@ -155,7 +160,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_l
 
   StepInput grad_point;
   if (want_gates || want_carry) {
-    grad_point = system.cells.vjp_slope(cell_part(cell, m, system.w_hr), cell_arguments(system, v));
+    grad_point = system.cells.hvp(cell_part(cell, m, system.w_hr), cell_arguments(system, v));
   }
   return {
       want_h ? grad_u.h : Tensor(),
@@ -188,7 +193,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
   const Tensor dw_hh = unless_zero(w_hh_t), dw_hr = unless_zero(w_hr_t);
   Sequences dl_z;
   if (transpose) {
-    const StepInput slope = system.cells.vjp_slope(cell_part(cell, z, w_hr), dpoint);
+    const StepInput slope = system.cells.hvp(cell_part(cell, z, w_hr), unless_zero(dpoint));
     dl_z = from_carry(cell, slope.carry);
     dl_z.h = plus(dl_z.h, dense_transposed(hidden_gates(cell, z.gates), dw_hh));
     dl_z = dl_z.map([&](const Tensor& t) { return system.time.flipped().previous(t); });
@@ -199,7 +204,47 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rnn_linear_scan_jvp(
     dl_z.h = plus(dl_z.h, dense(z.out, dw_hr));
     dl_z.gates = gates_from_hidden(cell, dense(system.time.previous(z.h), dw_hh));
   }
-  return as_tuple(system.solve(plus(du.map(unless_zero), dl_z), transpose));
+  return as_tuple(
+      system.solve(plus(du.map([](const Tensor& t) { return unless_zero(t); }), dl_z), transpose));
+}
+
+// The result is linear in g and in v, and the cell's derivatives are symmetric in their directions.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rnn_cell_hvp_backward(
+    const StepInput& grad,
+    const Tensor& gates,
+    const std::optional<Tensor>& carry,
+    const CellOutput<std::optional<Tensor>>& saved_g,
+    const Joined<std::optional<Tensor>>& saved_v,
+    int64_t mode,
+    std::array<bool, 6> wanted) {
+  // See NOTE [ Complex RNN gradients ]
+  const auto saved = [](const std::optional<Tensor>& t) { return conjugate(or_undefined(t)); };
+  const Step cell{to_mode(mode), {conjugate(gates), saved(carry)}};
+  const StepOutput g{saved(saved_g.out), saved(saved_g.c)};
+  const StepInput v{saved(saved_v.gates), saved(saved_v.carry)};
+  const StepInput w{grad.gates, cell.x.carry.defined() ? grad.carry : Tensor()};
+  const StepInput to_x = wanted[0] || wanted[1] ? cell.hvp_slope(g, v, w) : StepInput();
+  const StepOutput to_g = wanted[2] || wanted[3] ? cell.jvp_slope(v, w) : StepOutput();
+  const StepInput to_v = wanted[4] || wanted[5] ? cell.hvp(g, w) : StepInput();
+  return {to_x.gates, to_x.carry, to_g.out, to_g.c, to_v.gates, to_v.carry};
+}
+
+std::tuple<Tensor, Tensor> rnn_cell_hvp_jvp(
+    const StepInput& dx,
+    const StepOutput& dg,
+    const StepInput& dv,
+    const StepInput& x,
+    const StepOutput& g,
+    const StepInput& v,
+    const Tensor& result_carry,
+    int64_t mode) {
+  const Step cell{to_mode(mode), x};
+  StepInput total = cell.hvp_slope(g, v, unless_zero(dx));
+  for (const StepInput& term :
+       {cell.hvp({unless_zero(dg.out), unless_zero(dg.c)}, v), cell.hvp(g, unless_zero(dv))}) {
+    total = {plus(total.gates, term.gates), plus(total.carry, term.carry)};
+  }
+  return {total.gates, total.carry.defined() ? total.carry : at::zeros_like(result_carry)};
 }
 
 } // namespace torch::autograd::generated::details

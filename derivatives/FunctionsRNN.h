@@ -76,4 +76,24 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rnn_linear_scan_jvp(
     bool reverse,
     bool transpose);
 
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+rnn_cell_hvp_backward(
+    const at::native::rnn::StepInput& grad,
+    const at::Tensor& gates,
+    const std::optional<at::Tensor>& carry,
+    const at::native::rnn::CellOutput<std::optional<at::Tensor>>& saved_g,
+    const at::native::rnn::Joined<std::optional<at::Tensor>>& saved_v,
+    int64_t mode,
+    std::array<bool, 6> wanted);
+
+std::tuple<at::Tensor, at::Tensor> rnn_cell_hvp_jvp(
+    const at::native::rnn::StepInput& dx,
+    const at::native::rnn::StepOutput& dg,
+    const at::native::rnn::StepInput& dv,
+    const at::native::rnn::StepInput& x,
+    const at::native::rnn::StepOutput& g,
+    const at::native::rnn::StepInput& v,
+    const at::Tensor& result_carry,
+    int64_t mode);
+
 } // namespace torch::autograd::generated::details

@@ -9,6 +9,10 @@
   u_h, u_c, u_gates, u_out, gates, carry, w_hh, w_hr: "rnn_linear_scan_backward({grad_z_h, grad_z_c, grad_z_gates, grad_z_out}, gates, carry, w_hh, w_hr, {z_h, z_c, z_gates, z_out}, mode, reverse, transpose, grad_input_mask)"
   z_h, z_c, z_gates, z_out: "rnn_linear_scan_jvp({u_h_t, u_c_t, u_gates_t, u_out_t}, {gates_t, carry_t}, w_hh_t, w_hr_t, {gates_p, carry_p}, w_hh_p, w_hr_p, {z_h, z_c, z_gates, z_out}, mode, reverse, transpose)"
 
+- name: _rnn_cell_hvp(Tensor gates, Tensor? carry, Tensor? g_out, Tensor? g_c, Tensor? v_gates, Tensor? v_carry, int mode) -> (Tensor to_gates, Tensor to_carry)
+  gates, carry, g_out, g_c, v_gates, v_carry: "rnn_cell_hvp_backward({grad_to_gates, grad_to_carry}, gates, carry, {g_out, g_c}, {v_gates, v_carry}, mode, grad_input_mask)"
+  to_gates, to_carry: "rnn_cell_hvp_jvp({gates_t, carry_t}, {g_out_t, g_c_t}, {v_gates_t, v_carry_t}, {gates_p, carry_p}, {g_out_p, g_c_p}, {v_gates_p, v_carry_p}, to_carry, mode)"
+
 - name: _rnn_weight_grad(Tensor grad_output, Tensor input) -> Tensor
   grad_output: input.conj().bmm(grad.mT())
   input: grad_output.conj().bmm(grad)

@@ -1,5 +1,8 @@
 #include <ATen/functorch/BatchRulesHelper.h>
 
+#include <algorithm>
+#include <array>
+
 // Rules for the operators in NOTE [ RNN scan operators ].
 
 namespace at::functorch {
@@ -145,6 +148,43 @@ ScanResult rnn_linear_scan_batch_rule(
       fold.weight(w_hh, w_hh_bdim), fold.weight(w_hr, w_hr_bdim), mode, reverse, transpose));
 }
 
+std::tuple<Tensor, BatchDim, Tensor, BatchDim> rnn_cell_hvp_batch_rule(
+    const Tensor& gates,
+    BatchDim gates_bdim,
+    const OptionalTensor& carry,
+    BatchDim carry_bdim,
+    const OptionalTensor& g_out,
+    BatchDim g_out_bdim,
+    const OptionalTensor& g_c,
+    BatchDim g_c_bdim,
+    const OptionalTensor& v_gates,
+    BatchDim v_gates_bdim,
+    const OptionalTensor& v_carry,
+    BatchDim v_carry_bdim,
+    int64_t mode) {
+  TORCH_CHECK(rankWithoutBatchDim(gates, gates_bdim) > 0, "_rnn_cell_hvp: the gates are 0-D");
+  const std::array<Operand, 6> operands{
+      {{gates, gates_bdim},
+       {carry, carry_bdim},
+       {g_out, g_out_bdim},
+       {g_c, g_c_bdim},
+       {v_gates, v_gates_bdim},
+       {v_carry, v_carry_bdim}}};
+  const auto mapped = std::find_if(
+      operands.begin(), operands.end(), [](const auto& x) { return x.bdim.has_value(); });
+  const auto samples = mapped->tensor->sym_size(*mapped->bdim);
+  const auto batched = [&](size_t i) -> OptionalTensor {
+    const auto& [t, bdim] = operands[i];
+    if (!t || !t->defined()) {
+      return std::nullopt;
+    }
+    return ensure_has_bdim(moveBatchDimToFront(*t, bdim), bdim.has_value(), samples);
+  };
+  const auto [to_gates, to_carry] = at::_rnn_cell_hvp(
+      *batched(0), batched(1), batched(2), batched(3), batched(4), batched(5), mode);
+  return {to_gates, 0, to_carry, 0};
+}
+
 std::tuple<Tensor, BatchDim> rnn_weight_grad_batch_rule(
     const Tensor& grad,
     BatchDim grad_bdim,
@@ -168,6 +208,7 @@ std::tuple<Tensor, BatchDim> rnn_weight_grad_batch_rule(
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(_rnn_scan, rnn_scan_batch_rule);
   VMAP_SUPPORT(_rnn_linear_scan, rnn_linear_scan_batch_rule);
+  VMAP_SUPPORT(_rnn_cell_hvp, rnn_cell_hvp_batch_rule);
   VMAP_SUPPORT(_rnn_weight_grad, rnn_weight_grad_batch_rule);
 }
 

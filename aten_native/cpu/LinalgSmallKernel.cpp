@@ -10,6 +10,15 @@
 
 // See NOTE [ Small matrices ]. Lanes never meet, so no matrix can affect another's result.
 
+// GCC does not unroll at -O2, and ignores the request where the bound is a function call.
+#ifdef __GNUC__
+#define UNROLLED _Pragma("GCC unroll 8")
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define UNROLLED
+#define PREFETCH(address)
+#endif
+
 namespace at::native {
 namespace {
 
@@ -20,11 +29,12 @@ constexpr int64_t kGrain = 8192;
 template <typename T>
 struct Stack {
   T* data = nullptr;
-  int64_t stride = 0, row_stride = 0, column_stride = 0, columns = 0;
+  int64_t count = 0, stride = 0, row_stride = 0, column_stride = 0, columns = 0;
 
   explicit Stack(const TensorBase& t) {
     if (t.defined()) {
       data = const_cast<T*>(t.const_data_ptr<std::remove_const_t<T>>());
+      count = t.size(0);
       stride = t.stride(0);
       row_stride = t.stride(1);
       column_stride = t.stride(2);
@@ -48,17 +58,21 @@ class Tile {
  public:
   static constexpr int kLanes = Vec::size();
 
-  explicit Tile(int64_t order) : order_(static_cast<int>(order)) {}
+  explicit Tile(int64_t size) : order_(static_cast<int>(size)) {}
 
   // Takes `count` matrices from `first` on. Spare lanes repeat the last one.
   void load(const Stack<const T>& A, int64_t first, int count) {
+    const int n = order();
     first_ = first;
     count_ = count;
     for (int lane = 0; lane < kLanes; ++lane) {
       const T* matrix = A.data + index(lane) * A.stride;
-      for (int i = 0; i < n(); ++i) {
-        for (int j = 0; j < n(); ++j) {
-          a_[i * n() + j][lane] = matrix[i * A.row_stride + j * A.column_stride];
+      const T* next = A.data + std::min(first + kLanes + lane, A.count - 1) * A.stride;
+      for (int i = 0; i < n; ++i) {
+        PREFETCH(next + i * std::max(A.row_stride, A.column_stride));
+        UNROLLED
+        for (int j = 0; j < n; ++j) {
+          a_[i * n + j][lane] = matrix[i * A.row_stride + j * A.column_stride];
         }
       }
     }
@@ -66,24 +80,27 @@ class Tile {
 
   // Without `keep_lower`, only U and the pivots are right afterwards.
   void factor(bool keep_lower, bool* doubtful) {
+    const int n = order();
     Vec largest(T(0));
     // Stays 0 unless an entry is NaN or infinite.
     Vec probe(T(0));
-    for (int e = 0; e < n() * n(); ++e) {
+    UNROLLED
+    for (int e = 0; e < n * n; ++e) {
       const Vec x = Vec::loadu(a_[e]);
       largest = vec::clamp_min(x.abs(), largest);
       probe = probe + x * Vec(T(0));
     }
     // Above this a pivot is not rounding noise, and has a reciprocal.
     const Vec threshold = vec::clamp_min(
-        largest * Vec(T(16 * n()) * std::numeric_limits<T>::epsilon()),
+        largest * Vec(T(16 * n) * std::numeric_limits<T>::epsilon()),
         Vec(std::numeric_limits<T>::min()));
     Vec sound = probe == Vec(T(0));
 
-    for (int k = 0; k < n(); ++k) {
+    UNROLLED
+    for (int k = 0; k < n; ++k) {
       Vec best = at(k, k).abs();
       Vec row(static_cast<T>(k));
-      for (int i = k + 1; i < n(); ++i) {
+      for (int i = k + 1; i < n; ++i) {
         const Vec size = at(i, k).abs();
         const Vec better = size > best;
         best = Vec::blendv(best, size, better);
@@ -95,12 +112,13 @@ class Tile {
 
       const Vec reciprocal = Vec(T(1)) / at(k, k);
       reciprocal.store(reciprocal_[k]);
-      for (int i = k + 1; i < n(); ++i) {
+      for (int i = k + 1; i < n; ++i) {
         const Vec multiplier = at(i, k) * reciprocal;
-        multiplier.store(a_[i * n() + k]);
+        multiplier.store(a_[i * n + k]);
         const Vec negated = multiplier.neg();
-        for (int j = k + 1; j < n(); ++j) {
-          vec::fmadd(negated, at(k, j), at(i, j)).store(a_[i * n() + j]);
+        UNROLLED
+        for (int j = k + 1; j < n; ++j) {
+          vec::fmadd(negated, at(k, j), at(i, j)).store(a_[i * n + j]);
         }
       }
     }
@@ -112,25 +130,27 @@ class Tile {
   }
 
   void store_factors(const Stack<T>& LU, int* pivots) const {
+    const int n = order();
     for (int lane = 0; lane < count_; ++lane) {
       T* matrix = LU.data + index(lane) * LU.stride;
-      for (int j = 0; j < n(); ++j) {
-        pivots[index(lane) * n() + j] = static_cast<int>(pivot_row_[j][lane]) + 1;
-        for (int i = 0; i < n(); ++i) {
-          matrix[i * LU.row_stride + j * LU.column_stride] = a_[i * n() + j][lane];
+      for (int j = 0; j < n; ++j) {
+        pivots[index(lane) * n + j] = static_cast<int>(pivot_row_[j][lane]) + 1;
+        for (int i = 0; i < n; ++i) {
+          matrix[i * LU.row_stride + j * LU.column_stride] = a_[i * n + j][lane];
         }
       }
     }
   }
 
   void solve(const Stack<const T>& B, const Stack<T>& X) const {
+    const int n = order();
     // The row swaps cost nothing if B is read in their order.
     const T* rows[kLanes][kMax];
     for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < n(); ++i) {
+      for (int i = 0; i < n; ++i) {
         rows[lane][i] = B.data + index(lane) * B.stride + i * B.row_stride;
       }
-      for (int k = 0; k < n(); ++k) {
+      for (int k = 0; k < n; ++k) {
         std::swap(rows[lane][k], rows[lane][static_cast<int>(pivot_row_[k][lane])]);
       }
     }
@@ -141,7 +161,8 @@ class Tile {
       const int columns = static_cast<int>(std::min<int64_t>(kColumns, B.columns - start));
       for (int c = 0; c < columns; ++c) {
         for (int lane = 0; lane < kLanes; ++lane) {
-          for (int i = 0; i < n(); ++i) {
+          UNROLLED
+          for (int i = 0; i < n; ++i) {
             x[c][i][lane] = rows[lane][i][(start + c) * B.column_stride];
           }
         }
@@ -152,7 +173,8 @@ class Tile {
       for (int lane = 0; lane < count_; ++lane) {
         for (int c = 0; c < columns; ++c) {
           T* column = X.data + index(lane) * X.stride + (start + c) * X.column_stride;
-          for (int i = 0; i < n(); ++i) {
+          UNROLLED
+          for (int i = 0; i < n; ++i) {
             column[i * X.row_stride] = x[c][i][lane];
           }
         }
@@ -161,18 +183,20 @@ class Tile {
   }
 
   void store_det(T* det) const {
+    const int n = order();
     Vec product(T(1));
-    for (int k = 0; k < n(); ++k) {
+    for (int k = 0; k < n; ++k) {
       product = product * signed_pivot(k);
     }
     put(product, det);
   }
 
   void store_slogdet(T* sign, T* logabsdet) const {
+    const int n = order();
     const Vec one(T(1));
     Vec product = one;
     Vec lowest = one;
-    for (int k = 0; k < n(); ++k) {
+    for (int k = 0; k < n; ++k) {
       product = product * signed_pivot(k);
       lowest = vec::clamp_max(product.abs(), lowest);
     }
@@ -185,7 +209,7 @@ class Tile {
         (product.abs() <= Vec(std::numeric_limits<T>::max()));
     if (Vec::blendv(Vec(T(0)), one, in_range).zero_mask() != 0) {
       Vec sum(T(0));
-      for (int k = 0; k < n(); ++k) {
+      for (int k = 0; k < n; ++k) {
         sum = sum + at(k, k).abs().log();
       }
       result = Vec::blendv(sum, result, in_range);
@@ -194,14 +218,14 @@ class Tile {
   }
 
  private:
-  int n() const {
+  int order() const {
     return kOrder > 0 ? kOrder : order_;
   }
   int64_t index(int lane) const {
     return first_ + std::min(lane, count_ - 1);
   }
   Vec at(int i, int j) const {
-    return Vec::loadu(a_[i * n() + j]);
+    return Vec::loadu(a_[i * order() + j]);
   }
   void put(const Vec& values, T* out) const {
     count_ == kLanes ? values.store(out + first_) : values.store(out + first_, count_);
@@ -214,34 +238,41 @@ class Tile {
   }
 
   // Each lane swaps row k with a row of its own choice.
-  void swap_rows(int k, const Vec& row, int first_column) {
+  C10_ALWAYS_INLINE void swap_rows(int k, const Vec& row, int first_column) {
+    const int n = order();
     Vec chosen[kMax];
-    for (int i = k + 1; i < n(); ++i) {
+    for (int i = k + 1; i < n; ++i) {
       chosen[i] = row == Vec(static_cast<T>(i));
     }
-    for (int j = first_column; j < n(); ++j) {
+    for (int j = first_column; j < n; ++j) {
       const Vec old = at(k, j);
       Vec top = old;
-      for (int i = k + 1; i < n(); ++i) {
+      UNROLLED
+      for (int i = k + 1; i < n; ++i) {
         const Vec x = at(i, j);
         top = Vec::blendv(top, x, chosen[i]);
-        Vec::blendv(x, old, chosen[i]).store(a_[i * n() + j]);
+        Vec::blendv(x, old, chosen[i]).store(a_[i * n + j]);
       }
-      top.store(a_[k * n() + j]);
+      top.store(a_[k * n + j]);
     }
   }
 
   void substitute(T (&x)[kMax][kLanes]) const {
-    for (int i = 1; i < n(); ++i) {
+    const int n = order();
+    UNROLLED
+    for (int i = 1; i < n; ++i) {
       Vec sum(T(0));
+      UNROLLED
       for (int j = 0; j < i; ++j) {
         sum = vec::fmadd(at(i, j), Vec::loadu(x[j]), sum);
       }
       (Vec::loadu(x[i]) - sum).store(x[i]);
     }
-    for (int i = n() - 1; i >= 0; --i) {
+    UNROLLED
+    for (int i = n - 1; i >= 0; --i) {
       Vec sum(T(0));
-      for (int j = n() - 1; j > i; --j) {
+      UNROLLED
+      for (int j = n - 1; j > i; --j) {
         sum = vec::fmadd(at(i, j), Vec::loadu(x[j]), sum);
       }
       ((Vec::loadu(x[i]) - sum) * Vec::loadu(reciprocal_[i])).store(x[i]);

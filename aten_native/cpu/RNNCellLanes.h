@@ -1,6 +1,8 @@
 #pragma once
 
 #include <ATen/cpu/vec/vec.h>
+#include <ATen/native/RNNCells.h>
+#include <c10/util/Unroll.h>
 
 #include <type_traits>
 
@@ -88,6 +90,46 @@ struct Lanes {
     return {vec::cast<T>(exponent), vec::fmadd(p, r * r, r)};
   }
 };
+
+// The same vector's worth of columns in any row. Null rows read as zero.
+template <typename T, bool kFull>
+struct Columns {
+  using Vec = vec::Vectorized<T>;
+  int64_t begin;
+  int64_t count;
+
+  C10_ALWAYS_INLINE Lanes<T> load(const T* row, int64_t offset = 0) const {
+    if (row == nullptr) {
+      return {};
+    }
+    return {kFull ? Vec::loadu(row + offset + begin) : Vec::loadu(row + offset + begin, count)};
+  }
+  template <int kGates>
+  C10_ALWAYS_INLINE CellInput<Lanes<T>, kGates> load_input(
+      const Joined<const T*>& row,
+      int64_t hidden) const {
+    CellInput<Lanes<T>, kGates> x;
+    c10::ForcedUnroll<kGates>{}(
+        [&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE { x.gates[k] = load(row.gates, k * hidden); });
+    x.carry = load(row.carry);
+    return x;
+  }
+  C10_ALWAYS_INLINE void store(const Lanes<T>& x, T* row, int64_t offset = 0) const {
+    kFull ? x.v.store(row + offset + begin) : x.v.store(row + offset + begin, count);
+  }
+};
+
+template <typename T, typename F>
+C10_ALWAYS_INLINE void for_columns(int64_t size, F&& f) {
+  constexpr int64_t kWidth = vec::Vectorized<T>::size();
+  int64_t begin = 0;
+  for (; begin + kWidth <= size; begin += kWidth) {
+    f(Columns<T, true>{begin, kWidth});
+  }
+  if (begin < size) {
+    f(Columns<T, false>{begin, size - begin});
+  }
+}
 
 } // namespace CPU_CAPABILITY
 } // namespace at::native::rnn

@@ -18,10 +18,13 @@ namespace {
 
 // Enough rows to pay for reading the weights once per step, few enough to keep a step in cache.
 constexpr int64_t kBlockRows = 48;
+// Up to this hidden size the weights stay in the first cache, and fewer rows at a time are faster.
+constexpr int64_t kSmallHidden = 32;
+constexpr int64_t kSmallBlockRows = 12;
 // The fewest gates that are worth a thread.
 constexpr int64_t kGrain = 4096;
 // The smallest hidden size at which prefetching pays.
-constexpr int64_t kPrefetchFrom = 64;
+constexpr int64_t kPrefetchFrom = 16;
 
 // A contiguous tensor, seen as rows of its last dimension. An undefined one has null rows.
 template <typename T>
@@ -74,36 +77,6 @@ struct Scratch {
   int64_t stride;
   std::vector<T> data;
 };
-
-// The same vector's worth of columns in any row. Null rows read as zero.
-template <typename T, bool kFull>
-struct Columns {
-  using Vec = vec::Vectorized<T>;
-  int64_t begin;
-  int64_t count;
-
-  C10_ALWAYS_INLINE Lanes<T> load(const T* row, int64_t offset = 0) const {
-    if (row == nullptr) {
-      return {};
-    }
-    return {kFull ? Vec::loadu(row + offset + begin) : Vec::loadu(row + offset + begin, count)};
-  }
-  C10_ALWAYS_INLINE void store(const Lanes<T>& x, T* row, int64_t offset = 0) const {
-    kFull ? x.v.store(row + offset + begin) : x.v.store(row + offset + begin, count);
-  }
-};
-
-template <typename T, typename F>
-C10_ALWAYS_INLINE void for_columns(int64_t size, F&& f) {
-  constexpr int64_t kWidth = vec::Vectorized<T>::size();
-  int64_t begin = 0;
-  for (; begin + kWidth <= size; begin += kWidth) {
-    f(Columns<T, true>{begin, kWidth});
-  }
-  if (begin < size) {
-    f(Columns<T, false>{begin, size - begin});
-  }
-}
 
 template <typename T, typename Cell>
 class Scan {
@@ -248,12 +221,13 @@ class Scan {
   template <typename F>
   void for_each_block(const F& f) const {
     // Threads take equal shares of all rows, and cut them at the groups' ends into even blocks.
+    const int64_t block_rows = hidden_ <= kSmallHidden ? kSmallBlockRows : kBlockRows;
     const int64_t work_per_row = steps_ * kGates * hidden_;
     parallel_for(0, groups_ * rows_, divup(kGrain, work_per_row), [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t group = begin / rows_;
         const int64_t left = std::min(end, (group + 1) * rows_) - begin;
-        const int64_t rows = divup(left, divup(left, kBlockRows));
+        const int64_t rows = divup(left, divup(left, block_rows));
         Block block{group,
                     begin,
                     rows,
@@ -294,11 +268,7 @@ class Scan {
 
   template <typename C>
   C10_ALWAYS_INLINE Input load_input(const C& columns, const T* gates, const T* carry) const {
-    Input x;
-    c10::ForcedUnroll<kGates>{}(
-        [&](auto k) C10_ALWAYS_INLINE_ATTRIBUTE { x.gates[k] = columns.load(gates, k * hidden_); });
-    x.carry = columns.load(carry);
-    return x;
+    return columns.template load_input<kGates>({gates, carry}, hidden_);
   }
 
   // Adds what the previous step contributes to x, and stores the gates.

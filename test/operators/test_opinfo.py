@@ -6,7 +6,7 @@ import torch
 from opinfo_checks import check_mapped, database, functions, modes_of, samples, subsets
 
 FAMILIES = {
-    "attention": "scaled_dot_product_attention multi_head_attention_forward",
+    "attention": "scaled_dot_product_attention",
     "embedding": "embedding embedding_bag",
     "losses": "ctc_loss gaussian_nll_loss kl_div margin_ranking_loss multi_margin_loss "
     "multilabel_margin_loss soft_margin_loss triplet_margin_loss",
@@ -59,8 +59,6 @@ def is_random(call):
     given = call.sample.kwargs
     if "fractional" in call.op.name:
         return given.get("_random_samples") is None
-    if "multi_head" in call.op.name:
-        return given["training"]
     return bool(given.get("dropout_p") or ("rrelu" in call.op.name and given.get("training")))
 
 

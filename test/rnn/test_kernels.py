@@ -25,7 +25,7 @@ def test_sizes(threads, kind, dtype, tol, hidden, rows):
     case = module_case(
         LAYERS[kind](3, hidden, bidirectional=True), steps=4, rows=(rows,), dtype=dtype
     )
-    for seed, stack in enumerate(["vmap", "vmap vjp", "vmap jvp", "vjp vjp"]):
+    for seed, stack in enumerate(["vmap", "vmap vjp", "vmap jvp", "vjp vjp", "jvp vjp"]):
         case.under(stack, seed).check(tol * max(1, rows / 10))
 
 
@@ -107,8 +107,26 @@ def linear_scan_arguments(mode, projected=False):
     }
 
 
+def cell_hvp_arguments(mode, projected=False):
+    point = linear_scan_arguments(mode, projected)
+    gates, carry = point["gates"], point["carry"]
+    return {
+        "gates": gates,
+        "carry": carry,
+        "g_out": torch.randn(2, 3, 4, 5),
+        "g_c": torch.randn(2, 3, 4, 5) if mode == LSTM else None,
+        "v_gates": torch.randn_like(gates),
+        "v_carry": None if carry is None else torch.randn_like(carry),
+        "mode": mode,
+    }
+
+
 @pytest.fixture(
-    params=[("_rnn_scan", scan_arguments), ("_rnn_linear_scan", linear_scan_arguments)],
+    params=[
+        ("_rnn_scan", scan_arguments),
+        ("_rnn_linear_scan", linear_scan_arguments),
+        ("_rnn_cell_hvp", cell_hvp_arguments),
+    ],
     ids=lambda p: p[0],
 )
 def operator(request):
@@ -131,7 +149,7 @@ def test_operators_refuse_every_misfit(operator, mode, projected):
             for misfit in misfits:
                 with pytest.raises((RuntimeError, NotImplementedError)):
                     op(**good | {name: misfit})
-    for wrong in [{"mode": 4}, {"mode": -1}, {"mode": GRU if mode == LSTM else LSTM}]:
+    for wrong in [{"mode": 4}, {"mode": -1}, {"mode": {LSTM: GRU, GRU: TANH}.get(mode, LSTM)}]:
         with pytest.raises(RuntimeError):
             op(**good | wrong)
 
