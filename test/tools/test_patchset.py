@@ -102,6 +102,15 @@ def test_files_saved_on_windows(project):
     assert "not UTF-8" in check_fails(project)
 
 
+def test_a_patch_without_its_last_newline_is_read_and_one_with_a_nul_is_refused(project):
+    patch = project.root / "patches/mend-a.patch"
+    whole = patch.read_text()
+    patch.write_text(whole.removesuffix("\n"))
+    assert "2 patches" in project.tool("patchset", "check")
+    patch.write_text(whole.replace("\n+", "\n+\0"))
+    assert "mend-a.patch holds a NUL" in check_fails(project)
+
+
 def test_uncommitted_work_survives(project):
     tree, before = project.edit(), project.patches()
     (tree / "aten/native/A.cpp").write_text("work\n")

@@ -86,7 +86,15 @@ def _listed(line: str) -> str:
 
 
 def listed_files(listing: str) -> list[str]:
-    return [name for name in map(_listed, listing.split("\n")) if name]
+    return [name for name in map(_listed, listing.splitlines()) if name]
+
+
+def _read_patch(path: Path, name: str) -> Patch:
+    text = read_text(path)
+    # git would read on to the NUL, and lose the rest of its line.
+    if "\0" in text:
+        raise Refusal(f"{path} holds a NUL character, so it is not a text file")
+    return Patch(name, text.removesuffix("\n") + "\n")
 
 
 def read_series(folder: Path) -> list[Patch]:
@@ -96,7 +104,7 @@ def read_series(folder: Path) -> list[Patch]:
             raise Refusal(f"{folder / 'series'} lists {file} twice")
         if not file.endswith(".patch") or not (folder / file).is_file():
             raise Refusal(f"{folder / 'series'} lists {file}, but there is no such .patch file")
-    return [Patch(file.removesuffix(".patch"), read_text(folder / file)) for file in files]
+    return [_read_patch(folder / file, file.removesuffix(".patch")) for file in files]
 
 
 def unlisted_files(folder: Path, patches: list[Patch]) -> list[str]:
