@@ -72,6 +72,9 @@ function(batchrules_precompile_headers optimised)
   target_precompile_headers(torch_cpu PRIVATE ${aten})
   target_precompile_headers(torch_csrc PRIVATE ${jit})
   target_precompile_headers(torch_python PRIVATE ${python})
+  # It specialises a template that the header has already instantiated.
+  set_source_files_properties("${Torch_SOURCE_DIR}/torch/csrc/utils/object_ptr.cpp"
+    TARGET_DIRECTORY torch_python PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 # Upstream appends -O2 to each target, so the last word is had here.
