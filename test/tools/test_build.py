@@ -1,5 +1,6 @@
 """The build's refusals and its handling of trees. CI and the smoke test cover the compiling."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import threading
 import pytest
 
 from batchrules_tools import machine, progress, source, wheel
-from batchrules_tools.build import build_options
+from batchrules_tools.build import Build, build_options
 from batchrules_tools.common import ROOT, Refusal, locked
 from batchrules_tools.config import Pin
 from batchrules_tools.store import Store
@@ -52,6 +53,19 @@ def test_a_missing_compiler(project):
 
 def test_an_output_folder_that_is_a_file(project):
     assert "not a folder" in refusal(project, "--out", project.archive)
+
+
+def test_a_source_that_the_build_leaves_out(tmp_path):
+    build = Build(tmp_path, tmp_path, lock=0, jobs=1, version="1")
+    compiled = {"aten/A.cpp": "a.o", "build/aten/cpu/K.cpp.AVX2.cpp": "k.o", "aten/Z.cpp": "z.o"}
+    commands = [{"file": str(build.tree / file), "output": o} for file, o in compiled.items()]
+    (build.tree / "build").mkdir(parents=True)
+    (build.tree / "build/compile_commands.json").write_text(json.dumps(commands))
+    ours = ["aten/A.cpp", "aten/cpu/K.cpp"]
+    build.require_compiled(ours)
+    assert build.objects_of(ours) == ["a.o", "k.o"]
+    with pytest.raises(Refusal, match=r"leaves out torch/F\.cpp:"):
+        build.require_compiled([*ours, "torch/F.cpp"])
 
 
 def test_too_little_disk(tmp_path):

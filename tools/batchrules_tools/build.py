@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from .common import ROOT, Refusal, capture, read_text, say, write_if_changed
@@ -103,27 +105,31 @@ class Build:
         if not stamp.exists() or stamp.read_text() != wanted:
             self._run(self.venv / "bin/cmake", "build")
             write_if_changed(stamp, wanted)
+        self.compile(["build.ninja"])
 
     def compile(self, targets: list[str]) -> None:
         self._run(self.venv / "bin/ninja", "-C", "build", f"-j{self.jobs}", *targets)
 
     def objects_of(self, paths: list[str]) -> list[str]:
         """The object files of these sources, and of the code that is generated from them."""
-        self.compile(["build.ninja"])
         stems = tuple(s for p in paths for s in _GENERATED_FROM.get(Path(p).name, ()))
-        objects = []
-        for entry in json.loads((self.tree / "build/compile_commands.json").read_text()):
-            file = os.path.relpath(entry["file"], self.tree)
-            is_generated = file.startswith("build/aten/src/ATen/") or "/autograd/generated/" in file
-            # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
-            original = file.removeprefix("build/").rsplit(".", 2)[0]
-            if (
-                file in paths
-                or original in paths
-                or (is_generated and Path(file).stem.split("_")[0] in stems)
-            ):
-                objects.append(entry["output"])
-        return objects
+        return [
+            output
+            for file, output in self._compilations()
+            if file in paths
+            or (
+                (file.startswith("build/aten/src/ATen/") or "/autograd/generated/" in file)
+                and Path(file).stem.split("_")[0] in stems
+            )
+        ]
+
+    def require_compiled(self, paths: list[str]) -> None:
+        """The linker would let a missing file pass, and the wheel would fail at its import."""
+        if left_out := sorted(set(paths) - {file for file, _ in self._compilations()}):
+            raise Refusal(
+                f"PyTorch's build leaves out {', '.join(left_out)}: "
+                "see source_lists in patches/manifest.toml"
+            )
 
     def package(self) -> Path:
         """Returns the wheel, which is still inside the build's folder."""
@@ -136,6 +142,13 @@ class Build:
 
     def set_library_path(self, library: Path) -> None:
         capture([self.venv / "bin/patchelf", "--set-rpath", "$ORIGIN", library])
+
+    def _compilations(self) -> Iterator[tuple[str, str]]:
+        """Each source, relative to the tree, with an object file that is made from it."""
+        for entry in json.loads((self.tree / "build/compile_commands.json").read_text()):
+            file = os.path.relpath(entry["file"], self.tree)
+            # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
+            yield re.sub(r"^build/(.*\.cpp)\.\w+\.cpp$", r"\1", file), entry["output"]
 
     def _run(self, *command: str | Path) -> None:
         run_logged(command, self.tree, self.env, self.folder / "build.log", self.lock)

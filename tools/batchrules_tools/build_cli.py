@@ -95,6 +95,7 @@ def command() -> None:
         store.check_out(tree, build.tree)
         ours = [path for path in patchset.manifest.upstream_files() if path.endswith(".cpp")]
         build.configure(args.profile, options, ours)
+        build.require_compiled(ours)
         if args.compile_only:
             objects = build.objects_of(store.changed_paths(base, patched))
             say(f"Compiling {len(objects)} files in {build.tree}")

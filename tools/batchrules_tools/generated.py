@@ -60,9 +60,8 @@ def _extend(stock: str, ours: str) -> str:
 
 def _list_source(text: str, variable: str, path: str, present: bool) -> str:
     line = f'    "{path}",\n'
+    text = text.replace(line, "")
     if not present:
-        return text.replace(line, "")
-    if line in text:
         return text
     block = re.search(rf"^{variable} = .*\[\n((?:.*\n)*?)\]", text, re.M)
     if not block:
