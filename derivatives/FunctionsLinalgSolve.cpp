@@ -1,6 +1,7 @@
 #include <torch/csrc/autograd/FunctionsLinalgSolve.h>
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 namespace torch::autograd::generated::details {
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/grad_mode.h>
 #include <torch/csrc/autograd/FunctionsScan.h>
 
 namespace torch::autograd::generated::details {

@@ -68,7 +68,7 @@ def _list_source(text: str, variable: str, path: str, present: bool) -> str:
         raise Refusal(f"patches/manifest.toml: {BUILD_VARIABLES} has no list named {variable}")
     siblings = re.compile(rf'^    "{re.escape(str(PurePosixPath(path).parent))}/[^/\n]+\n', re.M)
     earlier = [m for m in siblings.finditer(text, *block.span(1)) if m[0] < line]
-    at = max(earlier, key=lambda m: m[0]).end() if earlier else block.end(1)
+    at = max(earlier, key=lambda m: m[0]).end() if earlier else block.start(1)
     return text[:at] + line + text[at:]
 
 
