@@ -72,6 +72,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "xlogy_.Tensor"}) {
     m.impl(name, in_place_kernel(functional_name(name)));
   }
+  m.impl("floor_divide_.Scalar", in_place_kernel("floor_divide.Scalar"));
   m.impl("floor_divide_.Tensor", in_place_kernel("floor_divide"));
   m.impl("pow_.Tensor", in_place_kernel("pow.Tensor_Tensor"));
 }
@@ -105,8 +106,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
         "subtract_.Tensor"}) {
     m.impl(name, composite_kernel());
   }
-  // Composites in some releases only.
-  m.impl("floor_divide_.Scalar", in_place_kernel("floor_divide.Scalar"));
+  // A composite in some releases only.
   m.impl("ldexp_", in_place_kernel("ldexp.Tensor"));
 }
 

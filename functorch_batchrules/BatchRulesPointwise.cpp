@@ -83,6 +83,7 @@ void assert_async(const Tensor& self) {
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   FOR_EACH_POLYNOMIAL(POLYNOMIAL)
+  FOR_EACH_POLYNOMIAL(WITH_A_SCALAR)
   UNARY_POINTWISE(special_airy_ai);
   UNARY_POINTWISE(special_log_ndtr);
   UNARY_POINTWISE(_conj_physical);
@@ -95,10 +96,6 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("polygamma_", polygamma_);
   m.impl("_assert_async", assert_async);
   m.impl("_assert_async.msg", assert_async_msg);
-}
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  FOR_EACH_POLYNOMIAL(WITH_A_SCALAR)
 }
 
 } // namespace at::functorch

@@ -15,7 +15,15 @@ from oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu_solve|cholesky) is deprecated")
 CASES = {dtype: cases(dtype) for dtype in (torch.float64, torch.complex128)}
-every_case = pytest.mark.parametrize("name", CASES[torch.float64])
+# Stock 2.6 has no forward derivative for these, and only the patch can reach its formula.
+ONLY_IN_THE_WHEEL = (
+    {"lstsq vectors"}
+    if torch.__version__.startswith("2.6") and "batchrules" not in torch.__version__
+    else set()
+)
+every_case = pytest.mark.parametrize(
+    "name", [name for name in CASES[torch.float64] if name not in ONLY_IN_THE_WHEEL]
+)
 both_fields = pytest.mark.parametrize("dtype", CASES, ids=["real", "complex"])
 MODES = [
     " ".join(modes) for n in (1, 2, 3) for modes in itertools.product(["vjp", "jvp"], repeat=n)

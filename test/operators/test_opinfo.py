@@ -84,11 +84,14 @@ def test_every_subset_of_mapped_arguments(name, kind):
         "complex": (torch.complex128,),
     }[kind]
     dtype = next((d for d in wanted if d in op.supported_dtypes("cpu")), None)
-    # Stock's rule for addmv lets a fractional beta promote integers.
-    if dtype is None or (name, kind) == ("addmv", "integer"):
+    # Stock's rules for these let a fractional beta promote integers.
+    if dtype is None or (name in ("addmm", "addmv") and kind == "integer"):
         pytest.skip(f"it takes no {kind}")
+    calls = samples(op, dtype, 4 if kind == "float" else 2, lambda c: not is_random(c))
+    if not calls and "fractional" in name:
+        pytest.skip("this release's samples are all random")
     checked = 0
-    for call in samples(op, dtype, 4 if kind == "float" else 2, lambda c: not is_random(c)):
+    for call in calls:
         for mode in modes_of(call):
             tested, oracle, tensors = functions(call, mode)
             for mapped in mapped_subsets(call, mode, len(tensors)):
