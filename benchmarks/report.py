@@ -74,7 +74,7 @@ def plot(results: Results, file: Path) -> None:
     from matplotlib.figure import Figure
 
     most = max(results)
-    workloads = {n: r for n, r in results[most].items() if not n.startswith("sweep")}
+    workloads = {n: r for n, r in results[most].items() if not n.startswith(("sweep", "scale"))}
     sweeps = [axis for axis in SWEEPS if any(f"sweep-{axis}" in name for name in results[most])]
     layout = [["bars"] * max(len(sweeps), 1)] * bool(workloads) + [sweeps] * bool(sweeps)
     figure = Figure(figsize=(12, 3.8 * len(layout)), layout="constrained")
@@ -94,10 +94,13 @@ def plot(results: Results, file: Path) -> None:
                 label = f"{peer}, {threads} thread(s)"
                 panels[axis].plot(sizes, ratios, style, color=colour, label=label)
             panels[axis].set(xscale="log", xlabel=axis)
+            panels[axis].set_xticks(list(SWEEPS[axis]), map(str, SWEEPS[axis]))
     for panel in panels.values():
-        panel.set_yscale("log")
+        panel.set_yscale("log", base=2)
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.minorticks_off()
         panel.axhline(1, color="black", linewidth=0.8)
     for row in layout:
         panels[row[0]].set_ylabel("times faster than")
-        panels[row[0]].legend()
+        panels[row[0]].legend(fontsize="small")
     figure.savefig(file, dpi=90)

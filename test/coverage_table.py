@@ -80,8 +80,8 @@ def page(stock, patched):
         "floating point argument mapped along a random axis, and is compared with a loop of plain\n"
         "autograd. It *loops* if it needs vmap's fallback, or dispatches more operators for more\n"
         "samples. A dash means that eager has no such derivative, or no sample suits.\n\n"
-        "[Limits](limits.md) explains what the patched build does not pass, except for `linspace` and\n"
-        "`logspace`, which raise only in the mode that counts operators.\n\n"
+        "[Limits](limits.md) explains what the patched build does not pass, except for `linspace`\n"
+        "and `logspace`, which raise only in the mode that counts operators.\n\n"
         f"{table(totals)}\n## Operators that either build does not pass\n\n{table(rows)}\n"
         f"## Left out\n\n{table([['Because', 'Operators'], *reasons])}"
     )
