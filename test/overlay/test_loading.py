@@ -76,7 +76,7 @@ def test_the_command_reports_and_tests_itself():
 
 @on_stock
 def test_an_untested_release_gets_a_notice(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.6.1")
+    monkeypatch.setattr(torch, "__version__", "2.13.1")
     assert not untested_notice()
-    monkeypatch.setattr(torch, "__version__", "2.60.1+cpu")
-    assert "not on 2.60.1+cpu" in untested_notice()
+    monkeypatch.setattr(torch, "__version__", "2.130.1+cpu")
+    assert "not on 2.130.1+cpu" in untested_notice()

@@ -58,11 +58,17 @@ def _extend(stock: str, ours: str) -> str:
     return "".join((_fields(stock) | _fields(ours)).values())
 
 
-def _list_source(text: str, variable: str, path: str, present: bool) -> str:
+def _list_sources(text: str, variables: dict[str, str], present: list[str]) -> str:
+    """All go out before any comes in, so that the result does not depend on where they stood."""
+    for path in variables:
+        text = text.replace(f'    "{path}",\n', "")
+    for path in sorted(variables.keys() & present):
+        text = _list_source(text, variables[path], path)
+    return text
+
+
+def _list_source(text: str, variable: str, path: str) -> str:
     line = f'    "{path}",\n'
-    text = text.replace(line, "")
-    if not present:
-        return text
     block = re.search(rf"^{variable} = .*\[\n((?:.*\n)*?)\]", text, re.M)
     if not block:
         raise Refusal(f"patches/manifest.toml: {BUILD_VARIABLES} has no list named {variable}")
@@ -161,15 +167,16 @@ class Generated:
 
     def _refresh(self, tree: str, applied: set[str]) -> str:
         files: dict[str, str | None] = {}
-        lists = self.store.read(tree, BUILD_VARIABLES)
+        variables = {}
         for file, patch in self._listed("files"):
             path = self.manifest.upstream_path(file)
             files[path] = read_text(self.root / file) if patch in applied else None
             variable = self.manifest.source_lists.get(str(PurePosixPath(path).parent))
-            if lists and variable and path.endswith(".cpp"):
-                files[BUILD_VARIABLES] = lists = _list_source(
-                    lists, variable, path, patch in applied
-                )
+            if variable and path.endswith(".cpp"):
+                variables[path] = variable
+        if lists := self.store.read(tree, BUILD_VARIABLES):
+            present = [path for path, text in files.items() if text is not None]
+            files[BUILD_VARIABLES] = _list_sources(lists, variables, present)
         for table in TABLES:
             text = self.store.read(tree, table.upstream) or ""
             for name, patch in self._listed(table.kind):
