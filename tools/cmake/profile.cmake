@@ -108,6 +108,9 @@ function(batchrules_apply_profile)
     list(TRANSFORM optimised PREPEND "${Torch_SOURCE_DIR}/")
     batchrules_compile_cheaply("${optimised}")
     batchrules_precompile_headers("${optimised}")
+  elseif(NOT EXISTS "${Torch_SOURCE_DIR}/third_party/cpuinfo/CMakeLists.txt")
+    # A tree with submodules has sources for which the headers were not chosen.
+    batchrules_precompile_headers("")
   endif()
 endfunction()
 
