@@ -8,6 +8,7 @@ import pytest
 
 from batchrules_tools import reproducers, schemas
 from batchrules_tools.common import ROOT, cache_folder
+from batchrules_tools.config import UpstreamTests
 from batchrules_tools.patchset import Patchset
 
 PYTHON = Path(sys.executable)
@@ -40,6 +41,12 @@ def test_a_changed_schema_needs_an_allow_list_entry(patchset, tmp_path):
     assert not broken([earlier[0].replace(", int steps", "")])
     assert "_rnn_weight_grad" in broken(earlier)
     assert not broken(earlier, '("aten::_rnn_weight_grad", datetime.date(9999, 1, 1)),')
+
+
+def test_only_the_operators_of_lacking_backends_escape_the_check():
+    kept = ["aten::cuda(Tensor a) -> Tensor", "aten::owners(int[] a) -> int"]
+    lacking = ["cuda::synchronize() -> ()", "wait(__torch__.torch.classes.c10d.Work _0) -> ()"]
+    assert schemas.without(kept + lacking, UpstreamTests.load(ROOT).lacking_operators) == kept
 
 
 def test_entries_warn_a_month_before_they_expire(patchset):

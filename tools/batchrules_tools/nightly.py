@@ -101,8 +101,7 @@ class Nightly:
         tests = self.patched_tests().parent
         with environments.stock(self.patchset.pin.version) as venv:
             dumped = schemas.dump(venv / "bin/python", tests / schemas.DUMPER)
-        lacking = tuple(UpstreamTests.load(ROOT).lacking_operators)
-        stock = [schema for schema in dumped if not schema.startswith(lacking)]
+        stock = schemas.without(dumped, UpstreamTests.load(ROOT).lacking_operators)
         ours = [
             line for line in read_text(RELEASED_SCHEMAS).splitlines() if line.startswith("aten")
         ]

@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from datetime import date, timedelta
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .common import capture
@@ -33,6 +34,11 @@ def dump(python: Path, dumper: Path) -> list[str]:
         file = Path(folder) / "schemas.txt"
         capture([python, dumper, "--filename", file], env=clean_environment())
         return file.read_text().splitlines()
+
+
+def without(dumped: list[str], starts: list[str]) -> list[str]:
+    """Leaves out the schemas that begin with one of these shell patterns."""
+    return [s for s in dumped if not any(fnmatchcase(s, f"{start}*") for start in starts)]
 
 
 def broken(python: Path, checker: Path, existing: list[str]) -> str:
