@@ -118,7 +118,10 @@ def adapted(entry: Entry, stock: Entry) -> Entry:
 
 
 def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
-    ours = entries(ROOT / "derivatives/derivatives.yaml", "name")
+    # Newer releases have dropped some of the pin's operators.
+    present = {str(f.func.name) for f in functions}
+    written = entries(ROOT / "derivatives/derivatives.yaml", "name")
+    ours = {name: entry for name, entry in written.items() if name in present}
     stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
     merged = [
         stock[n] | adapted(entry, stock[n]) if n in stock else entry for n, entry in ours.items()
