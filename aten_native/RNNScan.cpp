@@ -312,6 +312,9 @@ Tensor _rnn_weight_grad_meta(const Tensor& grad, const Tensor& input) {
       grad.dtype() == input.dtype() && grad.device() == input.device() &&
           grad.layout() == kStrided && input.layout() == kStrided,
       "_rnn_weight_grad: expected strided tensors of one dtype on one device");
+  TORCH_CHECK(
+      grad.is_floating_point() || grad.is_complex(),
+      "_rnn_weight_grad: expected floating point or complex tensors, but got ", grad.dtype());
   return at::empty_symint({grad.sym_size(0), grad.sym_size(2), input.sym_size(2)}, grad.options());
 }
 

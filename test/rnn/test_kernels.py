@@ -181,6 +181,11 @@ def test_operators_against_finite_differences(operator, mode, projected, flag):
     assert torch.autograd.gradgradcheck(f, inputs, fast_mode=True, check_fwd_over_rev=True)
 
 
+def test_weight_gradients_of_integers_are_refused():
+    with pytest.raises(RuntimeError, match="floating point or complex"):
+        torch.ops.aten._rnn_weight_grad(*torch.ones(2, 1, 3, 4, dtype=torch.int64))
+
+
 def test_a_mapped_operator_checks_logical_ranks():
     good = scan_arguments(GRU)
     with pytest.raises(RuntimeError, match="4-D sequence, but got 3-D"):
