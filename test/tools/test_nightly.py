@@ -56,3 +56,12 @@ def test_upstream_failures_are_all_listed_and_blamed_rightly(tmp_path):
     ours, others = "\n".join(found.ours), "\n".join(found.others)
     assert len(found.ours) == 2 and "test_new" in ours and "test_mended" in ours
     assert len(found.others) == 2 and "long broken" in others and "oneDNN" in others
+
+
+def test_a_report_is_reused_only_for_the_same_tests(tmp_path):
+    (tmp_path / "test_a.py").write_text("def test_one(): pass\ndef test_two(): pass\n")
+    site, report = upstream_tests.Site(Path(sys.executable), tmp_path), tmp_path / "out/a.xml"
+    assert [o.name for o in site.run("test_a.py", "one", report)] == ["test_one"]
+    (tmp_path / "test_a.py").write_text("def test_two(): assert False\n")
+    assert [o.name for o in site.run("test_a.py", "one", report)] == ["test_one"]
+    assert [o[:2] for o in site.run("test_a.py", "two", report)] == [("test_two", "failed")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import junit, machine
-from .common import Refusal, say
+from .common import Refusal, say, write_if_changed
 from .config import UpstreamTests
 from .junit import Outcome
 
@@ -19,18 +19,19 @@ class Site(NamedTuple):
     python: Path
     tests: Path
 
-    def run(self, file: str, selection: list[str], report: Path) -> list[Outcome]:
-        """A report that exists is reused. Workers run the tests, so that a crash costs one test."""
+    def run(self, file: str, keywords: str, report: Path) -> list[Outcome]:
+        """Reuses a report of the same tests. Workers run them, so that a crash costs one test."""
+        if write_if_changed(report.with_suffix(".keywords"), keywords):
+            report.unlink(missing_ok=True)
         if not report.exists():
             partial, log = report.with_suffix(".partial"), report.with_suffix(".log")
             partial.unlink(missing_ok=True)
-            report.parent.mkdir(parents=True, exist_ok=True)
             options = ["-q", "--noconftest", "--tb=short", "--disable-warnings", "--timeout=900"]
             options += ["-n", str(len(os.sched_getaffinity(0))), f"--junitxml={partial}"]
             env = {"OMP_NUM_THREADS": "1", "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu"}
             with log.open("w") as output:
                 status = subprocess.run(
-                    [self.python, "-m", "pytest", *options, *selection],
+                    [self.python, "-m", "pytest", *options, file, "-k", keywords],
                     cwd=self.tests,
                     env=machine.clean_environment() | env,
                     stdout=output,
@@ -58,7 +59,7 @@ def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path
         for file in (str(path.relative_to(patched.tests)) for path in files):
             say(f"Running upstream's {file}")
             report = out / (file.removesuffix(".py").replace("/", "-") + ".xml")
-            outcomes = findings.outcomes[file] = patched.run(file, [file, "-k", keywords], report)
+            outcomes = findings.outcomes[file] = patched.run(file, keywords, report)
             failed = [outcome for outcome in outcomes if outcome.result == "failed"]
             excuses = _excuses(plan, file, failed, stock, out / "stock" / report.name)
             for name, _, reason in failed:
@@ -80,7 +81,7 @@ def _excuses(
     }
     if rest := [o.name.rpartition("::")[2] for o in failed if o.name not in excuses]:
         # By keyword, because a test that a patch adds is not there.
-        for name, result, reason in stock().run(file, [file, "-k", " or ".join(rest)], report):
+        for name, result, reason in stock().run(file, " or ".join(rest), report):
             if result == "failed":
                 excuses[name] = f"fails on stock too ({reason})"
     return excuses
