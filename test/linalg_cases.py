@@ -7,6 +7,9 @@ from torch import linalg
 
 from oracles import Case, normal
 
+# torch.cholesky is an operator of its own, until 2.14 drops it.
+cholesky = torch.cholesky if hasattr(torch.ops.aten, "cholesky") else linalg.cholesky
+
 
 def regular(*shape, dtype=torch.float64):
     """Well conditioned, of either sign, and in need of pivoting."""
@@ -141,7 +144,7 @@ def cases(dtype):
         },
         "matrix_exp": case(lambda A: torch.matrix_exp(A / 4), square),
         "linalg.cholesky": case(lambda A: linalg.cholesky(positive_definite(A)), square),
-        "cholesky upper": case(lambda A: torch.cholesky(positive_definite(A), upper=True), square),
+        "cholesky upper": case(lambda A: cholesky(positive_definite(A), upper=True), square),
         "cholesky_inverse": case(lambda A: torch.cholesky_inverse(lower(A)), square),
         "cholesky_inverse upper": case(lambda A: torch.cholesky_inverse(lower(A).mH, True), square),
         "cholesky_solve": case(lambda A, B: torch.cholesky_solve(B, lower(A)), square, (2, 3, 2)),

@@ -35,7 +35,9 @@ def test_on_a_patched_torch_nothing_is_loaded():
 @on_stock
 def test_exactly_the_declared_kernels_are_replaced():
     replaced = {r[1:] for r in torch_batchrules.registrations if r.outcome == "replaced"}
-    assert replaced == {(key, name) for key, names in OVERRIDES.items() for name in names}
+    declared = {(key, name) for key, names in OVERRIDES.items() for name in names}
+    dropped = set() if hasattr(torch.ops.aten, "cholesky") else {("Autograd", "cholesky")}
+    assert replaced == declared - dropped
 
 
 @on_stock
