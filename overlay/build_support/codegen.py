@@ -54,13 +54,13 @@ def describe_torch(out: Path) -> bool:
     loaded = re.findall(
         r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", Path("/proc/self/maps").read_text(), re.M
     )
-    config = (root / "share/cmake/Torch/TorchConfig.cmake").read_text()
-    standard = re.search(r"CXX_STANDARD (\d+)", config)
+    config = lines(file.read_text() for file in root.glob("share/cmake/*/*.cmake"))
+    standards = re.findall(r"(?:CXX_STANDARD |cxx_std_)(\d+)", config)
     settings = {
         "ROOT": root,
         "IS_PATCHED": identity["is_patched"](),
         "CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
-        "CXX_STANDARD": standard[1] if standard else 17,
+        "CXX_STANDARD": max(standards, default=17),
         "OPENMP": min(loaded, key=lambda path: not path.startswith(str(root)), default="gomp"),
     }
     write(out / "torch.cmake", lines(f'set(TORCH_{k} "{v}")' for k, v in settings.items()))
