@@ -26,8 +26,13 @@ State& state() {
   return *instance;
 }
 
+// Older releases do not refresh their dispatch table for a late kernel under this alias.
+DispatchKey runtime_key(DispatchKey key) {
+  return key == DispatchKey::FuncTorchBatchedDecomposition ? DispatchKey::FuncTorchBatched : key;
+}
+
 bool has_kernel(const c10::OperatorHandle& op, DispatchKey key) {
-  if (key == DispatchKey::FuncTorchBatched || key == DispatchKey::FuncTorchBatchedDecomposition) {
+  if (runtime_key(key) == DispatchKey::FuncTorchBatched) {
     return op.hasKernelForDispatchKey(DispatchKey::FuncTorchBatched) ||
         op.hasKernelForDispatchKey(DispatchKey::FuncTorchBatchedDecomposition);
   }
@@ -42,7 +47,7 @@ struct Silence : c10::WarningHandler {
 } // namespace
 
 Registrar::Registrar(DispatchKey key)
-    : key_(key), library_(torch::Library::IMPL, "aten", key, __FILE__, __LINE__) {}
+    : key_(key), library_(torch::Library::IMPL, "aten", runtime_key(key), __FILE__, __LINE__) {}
 
 void Registrar::add(const char* name, torch::CppFunction kernel) {
   const auto op =
