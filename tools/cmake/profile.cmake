@@ -120,4 +120,9 @@ if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
     set(CXX_HAS_AVX512_${attempt} FALSE CACHE INTERNAL "")
   endforeach()
 endif()
+# With -fopenmp, Clang analyses every function for calls to the OpenMP runtime that it could merge.
+# PyTorch has next to none, and on its generated files that pass takes four fifths of the time.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:SHELL:-mllvm -openmp-opt-disable>")
+endif()
 cmake_language(DEFER CALL batchrules_apply_profile)
