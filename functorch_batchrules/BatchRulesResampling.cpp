@@ -21,9 +21,8 @@ auto on_images(int64_t dims, Body body, const Tensor& first, const Tensors&... r
 
 // Where overlapping windows name one position twice the last value stays. In the kernel that would
 // depend on how its threads divide the samples.
-template <int64_t dims, typename... Unused>
-Tensor
-max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size, Unused...) {
+template <int64_t dims>
+Tensor max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size) {
   check_images(self, dims);
   TORCH_CHECK(
       output_size.size() == dims, "There should be exactly ", dims, " elements in output_size");
@@ -40,6 +39,22 @@ max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef output_size
   return self.new_zeros_symint(planes)
       .scatter(-1, indices.flatten(-dims), self.flatten(-dims))
       .unflatten_symint(-1, output_size);
+}
+
+// Its stride and padding are only checked.
+Tensor max_unpool3d(
+    const Tensor& self,
+    const Tensor& indices,
+    SymIntArrayRef output_size,
+    IntArrayRef stride,
+    IntArrayRef padding) {
+  TORCH_CHECK(
+      stride.size() == 3 && padding.size() == 3,
+      "There should be exactly three elements in stride and in padding");
+  TORCH_CHECK(
+      stride[0] > 0 && stride[1] > 0 && stride[2] > 0,
+      "strides should be greater than zero, but got stride: ", stride);
+  return max_unpool<3>(self, indices, output_size);
 }
 
 template <int64_t dims, auto pool>
@@ -157,7 +172,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   m.impl("max_unpool2d", max_unpool<2>);
-  m.impl("max_unpool3d", max_unpool<3, IntArrayRef, IntArrayRef>);
+  m.impl("max_unpool3d", max_unpool3d);
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

@@ -3,7 +3,7 @@
 import torch
 
 #: The releases on which the test suite has passed.
-TESTED = ("2.13",)
+TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
 
 
 def untested_notice() -> str:

@@ -51,6 +51,7 @@ def test_an_index_out_of_range(name, bad):
         ("has to be 0", lambda x: F.embedding_bag(x.long() * 0, x[None], x[:1].long())),
         ("sum to data", lambda x: torch.segment_reduce(x, "sum", lengths=x[:1].long())),
         ("overlap add", lambda x: torch.istft(torch.ones(3, 2) + 0j, 4, 4, 4, x, center=False)),
+        ("strides", lambda x: F.max_unpool3d(y := x.view(1, 1, 1, 4), y.long() * 0, 2, 0)),
         ("at least 2 dimensions", torch.tril),
         ("not possible", lambda x: torch.ones(4).addcmul_(x, x)),
         ("can't be cast", lambda x: x.long().pow_(x)),

@@ -27,7 +27,8 @@ FAMILIES = {
     "special.laguerre_polynomial_l special.legendre_polynomial_p "
     "special.shifted_chebyshev_polynomial_t special.shifted_chebyshev_polynomial_u "
     "special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w",
-    "in place": "addcdiv addcmul addmm addmv addr baddbmm clamp cumprod cumsum eq float_power "
+    "scaled products": "addbmm addmm addmv baddbmm",
+    "in place": "addcdiv addcmul addr clamp cumprod cumsum eq float_power "
     "floor_divide fmod ge gt heaviside hypot igamma igammac ldexp le lerp lt ne nextafter pow "
     "polygamma.polygamma_n_1 remainder square xlogy",
     "shapes": "_chunk_cat chalf column_stack diagflat permute_copy roll squeeze_copy t_copy "
@@ -84,8 +85,7 @@ def test_every_subset_of_mapped_arguments(name, kind):
         "complex": (torch.complex128,),
     }[kind]
     dtype = next((d for d in wanted if d in op.supported_dtypes("cpu")), None)
-    # Stock's rules for these let a fractional beta promote integers.
-    if dtype is None or (name in ("addmm", "addmv") and kind == "integer"):
+    if dtype is None:
         pytest.skip(f"it takes no {kind}")
     calls = samples(op, dtype, 4 if kind == "float" else 2, lambda c: not is_random(c))
     if not calls and "fractional" in name:

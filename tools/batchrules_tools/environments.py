@@ -14,7 +14,7 @@ from .common import ROOT, Refusal, cache_folder, locked, read_text, say
 from .source import sha256_of
 
 STOCK_TORCH = "2.13.0"
-NEWEST_TORCH = "2.14.1"
+NEWEST_TORCH = "2.16.0"
 
 
 def requirements(*names: str) -> list[str]:
