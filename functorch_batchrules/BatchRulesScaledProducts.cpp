@@ -16,9 +16,9 @@ Scalar converted(const Scalar& factor, ScalarType type) {
 }
 
 // The CPU's autocast leaves addmv alone, but not the matmul that mv becomes under vmap.
-Tensor uncast_mv(const Tensor& matrix, const Tensor& vector) {
-  const c10::impl::ExcludeDispatchKeyGuard guard(DispatchKey::AutocastCPU);
-  return matrix.mv(vector);
+Tensor mv_in_own_type(const Tensor& matrix, const Tensor& vector) {
+  const Tensor product = matrix.mv(vector);
+  return product.is_cpu() ? product.to(matrix.scalar_type()) : product;
 }
 
 Tensor summed_bmm(const Tensor& batch1, const Tensor& batch2) {
@@ -58,7 +58,7 @@ Tensor scaled_product(
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("addmv", scaled_product<uncast_mv>);
+  m.impl("addmv", scaled_product<mv_in_own_type>);
   m.impl("addmm", scaled_product<at::mm>);
   m.impl("addbmm", scaled_product<summed_bmm>);
   m.impl("baddbmm", scaled_product<at::bmm>);
