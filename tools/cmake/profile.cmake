@@ -121,7 +121,7 @@ if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
   endforeach()
 endif()
 # With -fopenmp, Clang analyses every function for calls to the OpenMP runtime that it could merge.
-# PyTorch has next to none, and on its generated files that pass takes four fifths of the time.
+# PyTorch has next to none, and on some generated files that pass takes four fifths of the time.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:SHELL:-mllvm -openmp-opt-disable>")
 endif()
