@@ -17,12 +17,17 @@ Tensor through_softmax(const Tensor& P, const Tensor& x, int64_t dim = -1) {
   return P * (x - (P * x).sum(dim, /*keepdim=*/true));
 }
 
+// A traced graph holds for one number and width of heads.
+int64_t fixed_size(const Tensor& t, int64_t dim) {
+  return t.sym_size(dim).guard_int(__FILE__, __LINE__);
+}
+
 class Attention {
  public:
   explicit Attention(const AttentionCall& call)
       : given_(call.inputs),
         type_(at::toOpMathType(given_.query.scalar_type())),
-        scale_(call.scale.value_or(1 / std::sqrt(static_cast<double>(given_.query.size(-1))))),
+        scale_(call.scale.value_or(1 / std::sqrt(static_cast<double>(fixed_size(given_.query, -1))))),
         x_(widened(given_)) {
     auto S = x_.query.matmul(x_.key.mT()) * scale_;
     S = x_.mask.defined() ? S + x_.mask : S;
@@ -64,7 +69,7 @@ class Attention {
 
  private:
   int64_t group_size() const {
-    return given_.query.size(1) / std::max<int64_t>(given_.key.size(1), 1);
+    return fixed_size(given_.query, 1) / std::max<int64_t>(fixed_size(given_.key, 1), 1);
   }
 
   // In the type for arithmetic, and with a key and a value for every head.

@@ -7,11 +7,11 @@ namespace torch::autograd::generated::details {
 using at::Tensor;
 
 Tensor linear_recurrence(Tensor a, Tensor b, int64_t dim) {
-  const auto n = b.size(dim);
+  const auto n = b.sym_size(dim);
   for (int64_t step = 1; step < n; step *= 2) {
     const auto head = [&](const Tensor& t) { return t.narrow(dim, 0, step); };
-    const auto early = [&](const Tensor& t) { return t.narrow(dim, 0, n - step); };
-    const auto late = [&](const Tensor& t) { return t.narrow(dim, step, n - step); };
+    const auto early = [&](const Tensor& t) { return t.narrow_symint(dim, 0, n - step); };
+    const auto late = [&](const Tensor& t) { return t.narrow_symint(dim, step, n - step); };
     b = at::cat({head(b), late(a) * early(b) + late(b)}, dim);
     if (2 * step < n) {
       a = at::cat({head(a), late(a) * early(a)}, dim);

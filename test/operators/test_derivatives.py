@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, vjp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from oracles import Case, assert_close, normal, plain_jacobian
 
@@ -177,6 +178,31 @@ def test_eager_forward_mode_of_a_scattered_product():
         src = forward_ad.make_dual(ZEROS(), torch.ones(6).double())
         y = torch.ones(4).double().scatter_reduce(0, INDEX, src, "prod")
         assert_close(forward_ad.unpack_dual(y).tangent, fixed(0, 0, 2, 1)())
+
+
+@pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax"])
+def test_scatter_reduce_compiles_with_dynamic_shapes(reduce):
+    def f(src, index):
+        return src.new_full((4,), 2).scatter_reduce(0, index, src, reduce).square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=True)
+    for n in (6, 7, 11):
+        src, index = normal(n)().requires_grad_(), torch.arange(n) % 3
+        got, want = (torch.autograd.grad(g(src, index), src) for g in (compiled, f))
+        assert_close(got, want)
+
+
+def test_second_derivatives_of_attention_trace_with_symbolic_shapes():
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x).square().sum()
+
+    def hessian_times(x, v):
+        return grad(lambda x: (grad(f)(x) * v).sum())(x)
+
+    x, v = normal(2, 3, 5, 4)(), normal(2, 3, 5, 4)()
+    traced = make_fx(hessian_times, tracing_mode="symbolic")(x, v)
+    assert_close(traced(x, v), hessian_times(x, v))
 
 
 def test_eager_embedding_bag_scales_by_each_indexs_own_frequency():
