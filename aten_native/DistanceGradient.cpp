@@ -11,7 +11,11 @@ Tensor _cdist_gradient(
     const Tensor& x2,
     double p,
     const Tensor& cdist) {
-  return at::_cdist_backward(grad_output.contiguous(), x1, x2, p, cdist.contiguous());
+  // _cdist_backward broadcasts its result unless a size is zero. The formulas always do.
+  auto shape = cdist.sym_sizes().vec();
+  shape.back() = x1.sym_size(-1);
+  return at::_cdist_backward(
+      grad_output.contiguous(), x1.expand_symint(shape), x2, p, cdist.contiguous());
 }
 
 } // namespace at::native

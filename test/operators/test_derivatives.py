@@ -166,6 +166,14 @@ def test_distances_within_one_set_have_a_finite_hessian():
         assert_close(second(lambda x: torch.cdist(x, x).sum())(x), want)
 
 
+@pytest.mark.parametrize(
+    "shapes", [((0, 4, 5), (3, 5)), ((1, 4, 5), (0, 3, 5)), ((2, 0, 5), (3, 5)), ((4, 0), (2, 3, 0))]
+)
+def test_second_derivatives_of_distances_that_are_empty_and_broadcast(shapes):
+    points = tuple(normal(*shape)().requires_grad_() for shape in shapes)
+    assert torch.autograd.gradgradcheck(torch.cdist, points, check_fwd_over_rev=True)
+
+
 def test_an_excluded_self_takes_no_share_of_a_maximum():
     def f(src):
         return torch.zeros(1).scatter_reduce(0, INDEX[[0, 0]], src, "amax", include_self=False)[0]
