@@ -27,7 +27,8 @@ class Attention {
   explicit Attention(const AttentionCall& call)
       : given_(call.inputs),
         type_(at::toOpMathType(given_.query.scalar_type())),
-        scale_(call.scale.value_or(1 / std::sqrt(static_cast<double>(fixed_size(given_.query, -1))))),
+        scale_(
+            call.scale.value_or(1 / std::sqrt(static_cast<double>(fixed_size(given_.query, -1))))),
         x_(widened(given_)) {
     auto S = x_.query.matmul(x_.key.mT()) * scale_;
     S = x_.mask.defined() ? S + x_.mask : S;

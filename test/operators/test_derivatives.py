@@ -167,7 +167,8 @@ def test_distances_within_one_set_have_a_finite_hessian():
 
 
 @pytest.mark.parametrize(
-    "shapes", [((0, 4, 5), (3, 5)), ((1, 4, 5), (0, 3, 5)), ((2, 0, 5), (3, 5)), ((4, 0), (2, 3, 0))]
+    "shapes",
+    [((0, 4, 5), (3, 5)), ((1, 4, 5), (0, 3, 5)), ((2, 0, 5), (3, 5)), ((4, 0), (2, 3, 0))],
 )
 def test_second_derivatives_of_distances_that_are_empty_and_broadcast(shapes):
     points = tuple(normal(*shape)().requires_grad_() for shape in shapes)
