@@ -32,9 +32,9 @@ namespace {
 constexpr int64_t kMinCount = 4;
 
 void check_matrices(const char* op, const Tensor& A) {
+  TORCH_CHECK(A.dim() >= 2, op, ": A must have at least 2 dimensions");
   TORCH_CHECK(
-      A.dim() >= 2 && A.sym_size(-2) == A.sym_size(-1) && A.sym_size(-1) >= 1 &&
-          A.sym_size(-1) <= kMaxSmallOrder,
+      A.sym_size(-2) == A.sym_size(-1) && A.sym_size(-1) >= 1 && A.sym_size(-1) <= kMaxSmallOrder,
       op, ": expected square matrices of order 1 to ", kMaxSmallOrder, ", but got ", A.sym_sizes());
   TORCH_CHECK(
       A.scalar_type() == kFloat || A.scalar_type() == kDouble, op,

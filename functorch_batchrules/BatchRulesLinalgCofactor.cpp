@@ -13,7 +13,7 @@ std::tuple<Tensor, std::optional<int64_t>> cofactor_batch_rule(
   const MatrixOperand e{directions, directions_bdim, 3};
   TORCH_CHECK(
       a.batch_rank() >= 0 && e.batch_rank() >= 0,
-      "_linalg_cofactor: expected matrices and stacks of directions");
+      "_linalg_cofactor: A must have at least 2 dimensions, and directions at least 3");
   const auto rank = std::max(a.batch_rank(), e.batch_rank());
   return {at::_linalg_cofactor(a.aligned(rank), e.aligned(rank)), 0};
 }

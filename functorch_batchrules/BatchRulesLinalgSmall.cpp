@@ -92,7 +92,7 @@ lu_factor_ex_batch_rule(const Tensor& A, BatchDim bdim, bool pivot, bool check_e
 
 template <auto kOperator>
 auto small_batch_rule(const Tensor& A, BatchDim bdim) {
-  TORCH_CHECK(rankWithoutBatchDim(A, bdim) >= 2, "Expected a matrix or a batch of matrices");
+  TORCH_CHECK(rankWithoutBatchDim(A, bdim) >= 2, "A must have at least 2 dimensions");
   const auto results = kOperator(moveBatchDimToFront(A, bdim));
   if constexpr (std::is_same_v<decltype(results), const Tensor>) {
     return std::make_tuple(results, BatchDim(0));
@@ -109,7 +109,7 @@ small_solve_batch_rule(const Tensor& A, BatchDim A_bdim, const Tensor& B, BatchD
   const MatrixOperand b{B, B_bdim, 2};
   TORCH_CHECK(
       a.batch_rank() >= 0 && a.batch_rank() == b.batch_rank(),
-      "_linalg_small_solve: expected matrices with one batch shape");
+      "_linalg_small_solve: expected matrices with the same batch dimensions");
   if (!A_bdim) {
     Tensor info;
     auto [X, bdim] = solve_as_one_system(B, *B_bdim, /*left=*/true, [&](const Tensor& wide) {

@@ -24,6 +24,21 @@ Tensor view_dtype(const Tensor& self, ScalarType dtype) {
   return with_batch_dim([&](const Tensor& all) { return all.view(dtype); }, self);
 }
 
+// The length of the result depends on the data, so all samples must agree on it.
+Tensor argwhere(const Tensor& self) {
+  const auto run = [](const Tensor& all) {
+    const auto found = at::argwhere(all);
+    const auto samples = all.size(0);
+    const auto each = samples > 0 ? found.size(0) / samples : 0;
+    check_all(
+        all.unsqueeze(-1).flatten(1).ne(0).sum(1).eq(each),
+        "vmap: argwhere has a dynamic shape, and the number of nonzero elements differs between "
+        "samples. Use nonzero_static");
+    return found.slice(1, 1).unflatten(0, {samples, each});
+  };
+  return with_batch_dim(run, self);
+}
+
 Tensor roll(const Tensor& self, SymIntArrayRef shifts, IntArrayRef dims) {
   if (dims.empty()) {
     return at::roll_symint(self.flatten(), shifts, 0).reshape_as(self);
@@ -102,12 +117,12 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  m.impl("argwhere", argwhere);
   for (const char* name :
-       {"argwhere", "chain_matmul", "chalf", "column_stack", "conj", "diagflat",
-        "flatten_dense_tensors", "linalg_cond.p_str", "linalg_matrix_rank",
-        "linalg_matrix_rank.tol_tensor", "linalg_pinv.rcond_tensor", "matrix_exp_backward",
-        "moveaxis.int", "narrow.Tensor", "nonzero_numpy", "to_dense", "to_dense_backward",
-        "unflatten_dense_tensors"}) {
+       {"chain_matmul", "chalf", "column_stack", "conj", "diagflat", "flatten_dense_tensors",
+        "linalg_cond.p_str", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",
+        "linalg_pinv.rcond_tensor", "matrix_exp_backward", "moveaxis.int", "narrow.Tensor",
+        "nonzero_numpy", "to_dense", "to_dense_backward", "unflatten_dense_tensors"}) {
     m.impl(name, composite_kernel());
   }
 }

@@ -120,6 +120,8 @@ DIFFERENTIABLE = {
     "chain_matmul": (torch.chain_matmul, normal(2, 3), normal(3, 4), normal(4, 2)),
 }
 OTHERS = {
+    "argwhere": (lambda x: torch.argwhere(x > x.median()), normal(3, 3)),
+    "argwhere of a scalar": (torch.argwhere, normal()),
     "bincount": (lambda x, w: x.bincount(w, 6), integers(5, 7), normal(7)),
     "bincount, equal maxima": (lambda x: F.pad(x, (0, 1), value=5).bincount(), integers(5, 7)),
     "histc on the edges": (lambda x: x.double().histc(7), integers(22, 30)),
