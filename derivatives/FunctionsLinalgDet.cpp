@@ -1,6 +1,7 @@
 #include <torch/csrc/autograd/FunctionsLinalgDet.h>
 
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/util/irange.h>
@@ -42,7 +43,15 @@ Tensor with_direction(const Tensor& directions, const Tensor& extra, int64_t r) 
   } else {
     all.push_back(extra);
   }
-  return at::stack(at::broadcast_tensors(all), -3);
+  // The older vmap, on which is_grads_batched runs, has no broadcast_tensors.
+  c10::SymDimVector sizes;
+  for (const Tensor& t : all) {
+    sizes = at::infer_size_symdimvector(sizes, t.sym_sizes());
+  }
+  for (Tensor& t : all) {
+    t = t.expand_symint(sizes);
+  }
+  return at::stack(all, -3);
 }
 
 } // namespace

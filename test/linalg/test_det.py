@@ -1,6 +1,7 @@
 """det's derivatives where det(A) A^-T or an SVD will not give them."""
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -54,6 +55,17 @@ def test_eager(make):
     with forward_ad.dual_level():
         slope = forward_ad.unpack_dual(linalg.det(forward_ad.make_dual(A.detach(), v))).tangent
     assert_close(slope, (first * v).sum())
+
+
+@every_matrix
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_the_vectorised_hessian_of_plain_autograd(make, strategy):
+    A = make().requires_grad_()
+    with warnings.catch_warnings(action="ignore"):  # The older vmap loops here.
+        got = torch.autograd.functional.hessian(
+            linalg.det, A, vectorize=True, outer_jacobian_strategy=strategy
+        )
+    assert_close(got, plain_jacobian(plain_grad(leibniz))(A))
 
 
 @pytest.mark.parametrize(
