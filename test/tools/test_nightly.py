@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def test_upstream_failures_are_all_listed_and_blamed_rightly(tmp_path):
     ours, others = "\n".join(found.ours), "\n".join(found.others)
     assert len(found.ours) == 2 and "test_new" in ours and "test_mended" in ours
     assert len(found.others) == 2 and "long broken" in others and "oneDNN" in others
+
+
+def test_a_failure_that_an_earlier_test_causes_is_listed_and_not_blamed_on_the_patches(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    (tmp_path / "test_a.py").write_text(
+        "state = []\ndef test_first(): state.append(1)\ndef test_second(): assert not state\n"
+    )
+    site = upstream_tests.Site(Path(sys.executable), tmp_path)
+    plan = UpstreamTests({"test_a.py": ""}, {}, [])
+    found = upstream_tests.run(plan, site, lambda: site, tmp_path / "out")
+    (line,) = found.others
+    assert not found.ours and "test_second" in line and "run again" in line
 
 
 def test_a_report_is_reused_only_for_the_same_tests(tmp_path):

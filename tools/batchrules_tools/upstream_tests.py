@@ -61,7 +61,7 @@ def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path
             report = out / (file.removesuffix(".py").replace("/", "-") + ".xml")
             outcomes = findings.outcomes[file] = patched.run(file, keywords, report)
             failed = [outcome for outcome in outcomes if outcome.result == "failed"]
-            excuses = _excuses(plan, file, failed, stock, out / "stock" / report.name)
+            excuses = _excuses(plan, file, failed, patched, stock, report)
             for name, _, reason in failed:
                 if name in excuses:
                     findings.others.append(f"`{file}::{name}`: {excuses[name]}")
@@ -71,7 +71,12 @@ def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path
 
 
 def _excuses(
-    plan: UpstreamTests, file: str, failed: list[Outcome], stock: Callable[[], Site], report: Path
+    plan: UpstreamTests,
+    file: str,
+    failed: list[Outcome],
+    patched: Site,
+    stock: Callable[[], Site],
+    report: Path,
 ) -> dict[str, str]:
     excuses = {
         outcome.name: f"this build lacks something ({why})"
@@ -79,9 +84,20 @@ def _excuses(
         for pattern, why in plan.lacking.items()
         if fnmatch(f"{file}::{outcome.name}", pattern)
     }
-    if rest := [o.name.rpartition("::")[2] for o in failed if o.name not in excuses]:
-        # By keyword, because a test that a patch adds is not there.
-        for name, result, reason in stock().run(file, " or ".join(rest), report):
-            if result == "failed":
-                excuses[name] = f"fails on stock too ({reason})"
+
+    def run_the_rest(site: Callable[[], Site], folder: str) -> list[Outcome]:
+        if not (rest := {outcome.name for outcome in failed} - set(excuses)):
+            return []
+        # By keyword, because on stock a test that a patch adds is not there.
+        keywords = " or ".join(sorted(name.rpartition("::")[2] for name in rest))
+        outcomes = site().run(file, keywords, report.parent / folder / report.name)
+        return [outcome for outcome in outcomes if outcome.name in rest]
+
+    # Some tests see what earlier ones left in Dynamo's state, and stock runs without those.
+    for name, result, _ in run_the_rest(lambda: patched, "again"):
+        if result == "passed":
+            excuses[name] = "passes when it is run again, without the rest of its file"
+    for name, result, reason in run_the_rest(stock, "stock"):
+        if result == "failed":
+            excuses[name] = f"fails on stock too ({reason})"
     return excuses
