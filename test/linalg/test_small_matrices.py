@@ -102,9 +102,15 @@ def test_neighbours_do_not_matter(dtype, poison):
 
 def test_the_operators_check_their_arguments():
     good = torch.randn(5, 3, 3)
-    for bad in (good[0, 0], good[:, 1:], good.half(), good[:, :0, :0], torch.randn(5, 17, 17)):
+    for bad, cause in (
+        (good[0, 0], "at least 2 dimensions"),
+        (good[:, 1:], "square matrices"),
+        (good.half(), "float32 or float64"),
+        (good[:, :0, :0], "order 1 to 16"),
+        (torch.randn(5, 17, 17), "order 1 to 16"),
+    ):
         for op in (aten._linalg_small_det, aten._linalg_small_slogdet, aten._linalg_small_lu):
-            with pytest.raises(RuntimeError, match="expected"):
+            with pytest.raises(RuntimeError, match=cause):
                 op(bad)
     for bad in (good[1:], good[:, 1:], good[0], good.double(), good.to("meta")):
         with pytest.raises(RuntimeError, match="expected"):
