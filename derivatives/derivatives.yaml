@@ -134,10 +134,10 @@
   result: euclidean_dist_jvp(x1_p, x2_p, x1_t, x2_t, result)
 
 - name: max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor
-  self: grad.flatten(-2).gather(-1, indices.flatten(-2)).reshape_as(indices)
+  self: grad.reshape_symint({-1, grad.sym_size(-2) * grad.sym_size(-1)}).gather(1, indices.flatten(-2).flatten(0, -2)).reshape_as(indices)
 
 - name: max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor
-  self: grad.flatten(-3).gather(-1, indices.flatten(-3)).reshape_as(indices)
+  self: grad.reshape_symint({-1, grad.sym_size(-3) * grad.sym_size(-2) * grad.sym_size(-1)}).gather(1, indices.flatten(-3).flatten(0, -2)).reshape_as(indices)
 
 - name: masked_scatter_backward(Tensor grad_output, Tensor mask, SymInt[] sizes) -> Tensor
   result: masked_scatter_backward_symint(grad_output_t, mask, sizes)

@@ -86,10 +86,26 @@ void with_functorch_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack
 // What the backward passes of recurrent layers and packed sequences need.
 TORCH_LIBRARY_IMPL(aten, Batched, m) {
   for (const char* name :
-       {"_cudnn_rnn_backward", "_pack_padded_sequence_backward",
-        "_thnn_differentiable_gru_cell_backward", "_thnn_differentiable_lstm_cell_backward",
-        "_thnn_fused_gru_cell_backward", "_thnn_fused_lstm_cell_backward", "add_.Tensor", "copy_",
-        "index_select_backward", "matmul", "mkldnn_rnn_layer_backward", "tanh_backward",
+       {"_cudnn_rnn_backward",
+        "_pack_padded_sequence_backward",
+        "_rnn_cell_hvp",
+        "_rnn_linear_scan",
+        "_rnn_weight_grad",
+        "_thnn_differentiable_gru_cell_backward",
+        "_thnn_differentiable_lstm_cell_backward",
+        "_thnn_fused_gru_cell_backward",
+        "_thnn_fused_lstm_cell_backward",
+        "add_.Tensor",
+        "copy_",
+        "flatten.using_ints",
+        "gather",
+        "gather_backward",
+        "index_select",
+        "index_select_backward",
+        "matmul",
+        "mkldnn_rnn_layer_backward",
+        "tanh_backward",
+        "unflatten.int",
         "zeros_like"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<with_functorch_rule>());
   }

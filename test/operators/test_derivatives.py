@@ -244,3 +244,16 @@ def test_hessian_vector_product_of_mse_loss_with_a_constant_target():
     assert_close(
         torch.func.jvp(torch.func.grad(lambda s: F.mse_loss(s, target)), (x,), (v,))[1], v / 2
     )
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("leading", [(2,), (3, 2), (0, 2)])
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_vectorised_gradients_of_max_unpool(dims, leading):
+    image = normal(*leading, *[4] * dims)()
+    x, indices = getattr(F, f"max_pool{dims}d")(image, 2, return_indices=True)
+    y = getattr(F, f"max_unpool{dims}d")(x.requires_grad_(), indices, 2)
+    scales = torch.tensor([2.0, -3.0], dtype=torch.float64)
+    cotangents = torch.stack([scale * image for scale in scales])
+    (got,) = torch.autograd.grad(y, x, cotangents, is_grads_batched=True)
+    assert_close(got, torch.stack([scale * x for scale in scales]))

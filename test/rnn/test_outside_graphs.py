@@ -70,6 +70,20 @@ def test_vectorised_jacobian_and_hessian_of_autograd_functional():
         assert_close(got, derivative(f, x.double()), 1e-5)
 
 
+@pytest.mark.parametrize("stack", ["vmap", "vjp", "jvp", "vjp vjp"])
+def test_is_grads_batched_through_a_transform(case, stack):
+    case = case.under(stack)
+    args = [x.requires_grad_() for x in case.arguments()]
+    ys = case.tested(*args)
+    cotangents = [torch.randn(3, *y.shape) for y in ys]
+
+    def backward(*gs, **options):
+        found = torch.autograd.grad(ys, args, gs, retain_graph=True, allow_unused=True, **options)
+        return [g for g in found if g is not None]
+
+    assert_close(backward(*cotangents, is_grads_batched=True), loop(backward)(*cotangents), 1e-4)
+
+
 @pytest.mark.parametrize("dual", [0, -1], ids=["input", "parameter"])
 def test_forward_ad(case, dual):
     args = case.arguments()
