@@ -10,8 +10,13 @@ Tensor as_lengths(const Tensor& lengths) {
   return lengths.reshape(-1);
 }
 
+// at::tensor writes through a pointer, which an outer grad does not have and a tracer does not see.
 Tensor as_lengths(IntArrayRef lengths) {
-  return at::tensor(lengths, kLong);
+  std::vector<Tensor> pieces{at::empty({0}, kLong)};
+  for (const auto length : lengths) {
+    pieces.push_back(at::full({1}, length, kLong));
+  }
+  return at::cat(pieces);
 }
 
 // The kernel trusts these, and what lies past one sample's end is now another sample.

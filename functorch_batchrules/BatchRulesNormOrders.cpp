@@ -77,7 +77,8 @@ Tensor batch_norm(
     bool cudnn) {
   const Tensor fused = native::batch_norm(
       input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn);
-  if (!training || !is_higher_order(input)) {
+  // An empty input has no statistics, and need not even have channels.
+  if (!training || !is_higher_order(input) || input.sym_numel() == 0) {
     return fused;
   }
   DimVector dims(input.dim() - 1, 0);

@@ -257,3 +257,12 @@ def test_vectorised_gradients_of_max_unpool(dims, leading):
     cotangents = torch.stack([scale * image for scale in scales])
     (got,) = torch.autograd.grad(y, x, cotangents, is_grads_batched=True)
     assert_close(got, torch.stack([scale * x for scale in scales]))
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (0, 3, 2), (2, 3, 0)])
+def test_second_derivatives_of_batch_norm_of_nothing(shape):
+    def f(x):
+        return F.batch_norm(x, None, None, training=True).sin().sum()
+
+    x = normal(*shape)()
+    assert_close(torch.func.jvp(grad(f), (x,), (x,)), (x, x))

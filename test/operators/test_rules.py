@@ -53,6 +53,10 @@ DIFFERENTIABLE = {
     "bag max": (bag(mode="max", padding_idx=1), *BAG),
     "ctc": (ctc, normal(7, 2, 4), integers(3, 2, 3), integers(3, 2), integers(4, 2)),
     "ctc concatenated": (ctc, normal(7, 2, 4), integers(3, 3), integers(3, 2), lengths(3, 2)),
+    "ctc with lengths in tuples": (
+        lambda x, y: F.ctc_loss(x.log_softmax(-1), y + 1, (7, 6), (3, 2), reduction="sum"),
+        *(normal(7, 2, 4), integers(3, 2, 3)),
+    ),
     "multi_margin": (
         lambda x, y: F.multi_margin_loss(x, y, 2, weight=torch.arange(4.0).double()),
         *(normal(3, 4), integers(4, 3)),
