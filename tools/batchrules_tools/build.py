@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .common import ROOT, Refusal, capture, read_text, say, write_if_changed
 from .config import Pin
-from .machine import clean_environment
+from .machine import clean_environment, fast_allocator
 from .progress import run_logged
 
 # What upstream's setup.py hands from the environment to CMake.
@@ -69,6 +69,7 @@ class Build:
         self.folder, self.venv, self.lock, self.jobs = folder, venv, lock, jobs
         self.tree = folder / "pytorch"
         self.env = clean_environment() | {
+            **fast_allocator(),
             "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
             "MAX_JOBS": str(jobs),
             "PYTORCH_BUILD_VERSION": version,
