@@ -195,3 +195,12 @@ def test_a_failed_copy_leaves_no_partial_wheel(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         wheel.publish(tmp_path / "torch.whl", tmp_path / "dist", {})
     assert not list((tmp_path / "dist").iterdir())
+
+
+@pytest.mark.parametrize("chosen", ["LD_PRELOAD", "MALLOC_CONF"])
+def test_the_users_own_allocator_stays(monkeypatch, chosen):
+    monkeypatch.setattr(machine.ctypes.util, "find_library", lambda name: f"lib{name}.so")
+    monkeypatch.setattr(machine.os, "environ", {})
+    assert machine.fast_allocator()["LD_PRELOAD"] == "libjemalloc.so"
+    machine.os.environ[chosen] = "mine"
+    assert machine.fast_allocator() == {}

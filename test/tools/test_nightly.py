@@ -80,3 +80,22 @@ def test_a_report_is_reused_only_for_the_same_tests(tmp_path):
     (tmp_path / "test_a.py").write_text("def test_two(): assert False\n")
     assert [o.name for o in site.run("test_a.py", "one", report)] == ["test_one"]
     assert [o[:2] for o in site.run("test_a.py", "two", report)] == [("test_two", "failed")]
+
+
+def test_upstreams_samples_are_seeded_as_they_are_without_our_plugin(tmp_path):
+    (tmp_path / "test_a.py").write_text(
+        "import inspect, torch\n"
+        "from torch.testing._internal import common_utils as utils\n"
+        "def draws():\n"
+        "    samples = (torch.rand(()).item() for _ in range(2))\n"
+        "    return list(utils.TrackedInputIter(samples, 'sample'))\n"
+        "class Test(utils.TestCase):\n"
+        "    def test_draws(self):\n"
+        "        assert utils.inspect is not inspect\n"
+        "        assert utils.extract_test_fn().__qualname__ == 'Test.test_draws'\n"
+        "        ours, utils.inspect = draws(), inspect\n"
+        "        assert ours == draws()\n"
+    )
+    site = upstream_tests.Site(Path(sys.executable), tmp_path)
+    (outcome,) = site.run("test_a.py", "", tmp_path / "out/a.xml")
+    assert outcome.result == "passed", outcome.reason

@@ -73,7 +73,7 @@ def clean_environment() -> dict[str, str]:
 
 
 def fast_allocator() -> dict[str, str]:
-    """Variables that put a compiler's heap on huge pages, which saves it a tenth of its time."""
+    """Variables that put a program's heap on huge pages; a compiler is then a tenth faster."""
     library = ctypes.util.find_library("jemalloc")
     if not library or {"LD_PRELOAD", "MALLOC_CONF"} & os.environ.keys():
         return {}

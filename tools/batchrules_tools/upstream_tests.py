@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import junit, machine
-from .common import Refusal, say, write_if_changed
+from .common import ROOT, Refusal, say, write_if_changed
 from .config import UpstreamTests
 from .junit import Outcome
 
@@ -28,7 +28,12 @@ class Site(NamedTuple):
             partial.unlink(missing_ok=True)
             options = ["-q", "--noconftest", "--tb=short", "--disable-warnings", "--timeout=900"]
             options += ["-n", str(len(os.sched_getaffinity(0))), f"--junitxml={partial}"]
-            env = {"OMP_NUM_THREADS": "1", "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu"}
+            options += ["--dist=worksteal", "-p", "less_bookkeeping"]
+            env = machine.fast_allocator() | {
+                "OMP_NUM_THREADS": "1",
+                "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu",
+                "PYTHONPATH": str(ROOT / "tools/pytest_plugins"),
+            }
             with log.open("w") as output:
                 status = subprocess.run(
                     [self.python, "-m", "pytest", *options, file, "-k", keywords],
