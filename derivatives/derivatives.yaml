@@ -133,6 +133,15 @@
   x1, x2: euclidean_dist_vjp(grad, x1, x2, result)
   result: euclidean_dist_jvp(x1_p, x2_p, x1_t, x2_t, result)
 
+- name: _pdist_forward(Tensor self, float p=2) -> Tensor
+  self: pdist_vjp(grad, self, p, result)
+  result: pdist_jvp(self_p, p, self_t)
+
+- name: _embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)
+  weight: "embedding_bag_table_vjp({indices, offsets, result2, result3, mode, padding_idx, scale_grad_by_freq}, result1, grad, per_sample_weights, weight.sym_size(0), sparse)"
+  per_sample_weights: "embedding_bag_weights_vjp({indices, offsets, at::Tensor(), at::Tensor(), mode, padding_idx, false}, result1, grad, weight)"
+  result0: "embedding_bag_jvp({indices, offsets, result2, result3, mode, padding_idx, scale_grad_by_freq}, include_last_offset, weight_p, weight_t, per_sample_weights_p, per_sample_weights_t)"
+
 - name: max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor
   self: grad.reshape_symint({-1, grad.sym_size(-2) * grad.sym_size(-1)}).gather(1, indices.flatten(-2).flatten(0, -2)).reshape_as(indices)
 

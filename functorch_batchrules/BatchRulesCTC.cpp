@@ -84,17 +84,17 @@ bool never_cudnn(const Tensor&, const Tensor&, Lengths, Lengths, int64_t) {
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_ctc_loss", ctc_loss<IntArrayRef>);
-  m.impl("_ctc_loss.Tensor", ctc_loss<const Tensor&>);
-  m.impl("_ctc_loss_backward", ctc_loss_backward<IntArrayRef>);
-  m.impl("_ctc_loss_backward.Tensor", ctc_loss_backward<const Tensor&>);
+  m.impl("_ctc_loss", guarding(ctc_loss<IntArrayRef>, shared_elements));
+  m.impl("_ctc_loss.Tensor", guarding(ctc_loss<const Tensor&>, shared_elements));
+  m.impl("_ctc_loss_backward", guarding(ctc_loss_backward<IntArrayRef>));
+  m.impl("_ctc_loss_backward.Tensor", guarding(ctc_loss_backward<const Tensor&>));
   m.impl("_use_cudnn_ctc_loss", never_cudnn<IntArrayRef>);
   m.impl("_use_cudnn_ctc_loss.Tensor", never_cudnn<const Tensor&>);
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  OP_DECOMPOSE2(ctc_loss, IntList);
-  OP_DECOMPOSE2(ctc_loss, Tensor);
+  m.impl("ctc_loss.IntList", guarding(run_composite));
+  m.impl("ctc_loss.Tensor", guarding(run_composite));
 }
 
 } // namespace at::functorch

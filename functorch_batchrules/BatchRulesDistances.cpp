@@ -1,9 +1,12 @@
+#include <ATen/native/DistancePairs.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
 namespace {
 
-constexpr int64_t kWithoutMatmul = 2;
+// The values of compute_mode, and the most rows for which the first avoids a matrix product.
+constexpr int64_t kBySize = 0, kWithMatmul = 1, kWithoutMatmul = 2;
+constexpr int64_t kFewPoints = 25;
 
 // These operators broadcast their leading dimensions, so the mapped one must come before all.
 template <typename Body, typename... Tensors>
@@ -12,12 +15,45 @@ Tensor with_aligned(Body body, const Tensors&... tensors) {
   return with_batch_dim(body, pad_rank(tensors, rank)...);
 }
 
+// For operands with one row for each point of x1: the samples become further points.
+template <typename Body, typename... Tensors>
+Tensor with_joined_rows(Body body, const Tensor& first, const Tensors&... rest) {
+  const auto run = [&](const Tensor& all, const auto&... others) {
+    const auto joined = [](const Tensor& t) { return t.movedim(0, -3).flatten(-3, -2); };
+    return body(joined(all), joined(others)...)
+        .unflatten_symint(-2, {all.sym_size(0), all.sym_size(-2)})
+        .movedim(-3, 0);
+  };
+  return with_batch_dim(run, first, rest...);
+}
+
+// The kernels would copy a shared set of points for each sample.
+bool is_large_and_shared(const Tensor& points, const Tensor& others) {
+  return !is_mapped(points) && points.sym_numel() > others.sym_numel();
+}
+
+template <typename Distance>
+Tensor between(Distance distance, const Tensor& x1, const Tensor& x2) {
+  TORCH_CHECK(x1.dim() >= 2 && x2.dim() >= 2, "cdist only supports at least 2D tensors");
+  if (is_large_and_shared(x2, x1)) {
+    return with_joined_rows([&](const Tensor& x) { return distance(x, x2); }, x1).contiguous();
+  }
+  if (is_large_and_shared(x1, x2)) {
+    return with_joined_rows([&](const Tensor& x) { return distance(x, x1); }, x2).mT().contiguous();
+  }
+  return with_aligned(distance, x1, x2);
+}
+
 Tensor euclidean_dist(const Tensor& x1, const Tensor& x2) {
-  return with_aligned(at::_euclidean_dist, x1, x2);
+  return between(at::_euclidean_dist, x1, x2);
 }
 
 Tensor cdist_forward(const Tensor& x1, const Tensor& x2, double p, std::optional<int64_t> mode) {
-  return with_aligned([&](auto a, auto b) { return at::_cdist_forward(a, b, p, mode); }, x1, x2);
+  if (mode.value_or(kBySize) == kBySize) {
+    const bool few = x1.sym_size(-2) <= kFewPoints && x2.sym_size(-2) <= kFewPoints;
+    mode = few ? kWithoutMatmul : kWithMatmul;
+  }
+  return between([&](auto a, auto b) { return at::_cdist_forward(a, b, p, mode); }, x1, x2);
 }
 
 template <auto backward>
@@ -30,45 +66,36 @@ Tensor cdist_backward(
   const auto run = [&](const Tensor& g, const Tensor& a, const Tensor& b, const Tensor& d) {
     return backward(g.contiguous(), a, b, p, d.contiguous());
   };
+  if (is_large_and_shared(x2, x1)) {
+    const auto to_shared = [&](auto g, auto a, auto d) { return run(g, a, x2, d); };
+    return with_joined_rows(to_shared, grad, x1, cdist);
+  }
   return with_aligned(run, grad, x1, x2, cdist);
 }
 
-// Where pdist's results lie in the flattened matrix of all distances.
-Tensor upper_triangle(const Tensor& points) {
-  const auto n = points.size(0);
-  const auto pairs = at::triu_indices(n, n, 1, points.options().dtype(kLong));
-  return pairs[0] * n + pairs[1];
-}
-
-// pdist has neither a batch dimension nor a forward or second derivative, and cdist has them all.
+// pdist has no batch dimension, and cdist has.
 Tensor pdist_forward(const Tensor& self, double p) {
-  return at::_cdist_forward(self, self, p, kWithoutMatmul)
-      .flatten()
-      .index_select(0, upper_triangle(self));
+  TORCH_CHECK(self.dim() == 2, "pdist only supports 2D tensors, got: ", self.dim(), "D");
+  return native::condensed_pairs(at::_cdist_forward(self, self, p, kWithoutMatmul));
 }
 
-Tensor pdist_backward(const Tensor& grad, const Tensor& self, double p, const Tensor& pdist) {
-  const auto n = self.size(0);
-  const auto symmetric = [&, upper = upper_triangle(self)](const Tensor& t) {
-    const auto half = t.new_zeros(n * n).index_copy(0, upper, t).view({n, n});
-    return half + half.t();
-  };
-  return at::_cdist_gradient(symmetric(grad), self, self, p, symmetric(pdist));
+int64_t all_pairs(TensorList points) {
+  return points[0].size(0) * points[0].size(0);
 }
 
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_euclidean_dist", euclidean_dist);
-  m.impl("_cdist_forward", cdist_forward);
-  m.impl("_cdist_backward", cdist_backward<&ATEN_FN(_cdist_backward)>);
-  m.impl("_cdist_gradient", cdist_backward<&ATEN_FN(_cdist_gradient)>);
-  m.impl("_pdist_backward", pdist_backward);
+  m.impl("_euclidean_dist", like_eager(euclidean_dist, Autocast::Parts));
+  m.impl("_cdist_forward", like_eager(cdist_forward, Autocast::Parts));
+  m.impl("_cdist_backward", guarding(cdist_backward<&ATEN_FN(_cdist_backward)>));
+  m.impl("_cdist_gradient", guarding(cdist_backward<&ATEN_FN(_cdist_gradient)>));
+  m.impl("_pdist_forward", in_groups(pdist_forward, all_pairs));
+  m.impl("_pdist_backward", in_groups(native::pdist_gradient, all_elements));
 }
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   m.impl("pdist", composite_kernel());
-  m.impl("_pdist_forward", pdist_forward);
 }
 
 } // namespace at::functorch

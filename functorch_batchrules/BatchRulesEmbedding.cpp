@@ -1,10 +1,11 @@
-#include <ATen/OpMathType.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
+#include <ATen/native/EmbeddingBagGradient.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
 namespace {
 
-constexpr int64_t kModeSum = 0, kModeMean = 1, kModeMax = 2;
+using native::Bags;
 
 void check_index_type(const Tensor& t, const char* name) {
   TORCH_CHECK(
@@ -12,6 +13,36 @@ void check_index_type(const Tensor& t, const char* name) {
       "' to have one of the following scalar types: Long, Int; but got ", t.scalar_type(),
       " instead");
 }
+
+// Where each sample's part begins, if all stand end to end, lined up with `stacked`.
+Tensor starts(const Tensor& stacked, const c10::SymInt& length) {
+  const auto each = at::arange(stacked.sym_size(0), stacked.options().dtype(kLong)) * length;
+  return pad_rank(each, stacked.dim()).movedim(-1, 0);
+}
+
+// Indices into tables that stand end to end. One that is out of its own table leaves all of them.
+Tensor shifted(const Tensor& ids, const c10::SymInt& rows) {
+  return (ids + starts(ids, rows)).masked_fill(ids.lt(0) | ids.ge(rows), ids.sym_size(0) * rows);
+}
+
+// Frequencies are counted per table, so with them each sample needs its own. If the shared one is
+// larger, that holds only the padding row and the rows that the sample names.
+struct OwnTable {
+  Tensor weight, indices;
+  int64_t padding_idx;
+
+  OwnTable(const Tensor& shared, const Tensor& ids, int64_t padding, bool sparse)
+      : weight(shared), indices(ids), padding_idx(padding) {
+    if (ids.sym_numel() == 0 || shared.sym_size(0) <= ids.sym_numel()) {
+      return;
+    }
+    const auto sorted = std::get<0>(ids.flatten().sort());
+    const auto named = at::constant_pad_nd(sorted, {1, 0}, std::max<int64_t>(padding, 0));
+    weight = at::embedding(shared, named, /*padding_idx=*/-1, /*scale_grad_by_freq=*/false, sparse);
+    indices = (at::searchsorted(sorted, ids.flatten().contiguous()) + 1).view_as(ids).masked_fill(ids.eq(padding), 0);
+    padding_idx = padding < 0 ? -1 : 0;
+  }
+};
 
 Tensor embedding(
     const Tensor& weight,
@@ -34,20 +65,26 @@ Tensor embedding(
     };
     return with_batch_dim(run, weight);
   }
-  // Frequencies are counted per table, so with them each sample needs its own.
-  if (!is_mapped(weight) && !scale_grad_by_freq) {
+  if (!is_mapped(weight) && !(scale_grad_by_freq && is_tracked(weight))) {
     return with_batch_dim([&](auto ids) { return look_up(weight, ids, padding_idx); }, indices);
   }
-  // The tables stand end to end. An index that is out of its own table leaves all of them.
+  const auto padding = padding_idx < rows ? padding_idx.guard_int(__FILE__, __LINE__) : -1;
+  if (!is_mapped(weight)) {
+    const OwnTable own(weight, indices, padding, sparse);
+    if (is_mapped(own.weight)) {
+      return at::embedding(own.weight, own.indices, own.padding_idx, scale_grad_by_freq);
+    }
+  }
   const auto run = [&](const Tensor& tables, const Tensor& ids) {
-    const auto starts = at::arange(tables.sym_size(0), ids.options().dtype(kLong)) * rows;
-    const auto shifted = (ids.movedim(0, -1) + starts).movedim(-1, 0);
-    return look_up(tables.flatten(0, 1), shifted.masked_fill(ids.lt(0) | ids.ge(rows), -1), -1);
+    return look_up(tables.flatten(0, 1), shifted(ids, rows), -1);
   };
   const auto result = with_batch_dim(run, weight, indices);
-  return padding_idx < 0
-      ? result
-      : at::where(indices.eq(padding_idx).unsqueeze(-1), result.detach(), result);
+  if (padding < 0 || !is_tracked(weight)) {
+    return result;
+  }
+  // The padding row has a tangent, but no gradient.
+  const auto row = at::embedding(weight.narrow(0, padding, 1), at::zeros({}, indices.options()), 0);
+  return at::where(indices.eq(padding).unsqueeze(-1), row, result);
 }
 
 Tensor& embedding_renorm_(Tensor& self, const Tensor& indices, double max_norm, double norm_type) {
@@ -64,26 +101,7 @@ Tensor& embedding_renorm_(Tensor& self, const Tensor& indices, double max_norm, 
   return self.mul_(at::where(used & norms.gt(max_norm), max_norm / (norms + 1e-7), 1).unsqueeze(1));
 }
 
-// The bag of each index. Those past the end of the last bag get the number of bags, or more.
-Tensor bag_of_each(const Tensor& indices, const Tensor& offsets) {
-  const auto positions = at::arange(indices.sym_size(0), offsets.options());
-  return at::searchsorted(offsets, positions, /*out_int32=*/false, /*right=*/true) - 1;
-}
-
-// For each bag and column, the first of its rows that holds the maximum, or else one past the last.
-Tensor first_maximum(const Tensor& rows, const Tensor& bag, const c10::SymInt& bags) {
-  const auto count = rows.sym_size(0);
-  const auto index = bag.unsqueeze(1).expand_as(rows);
-  const auto largest = rows.new_zeros_symint({bags + 1, rows.sym_size(1)})
-                           .scatter_reduce(0, index, rows, "amax", /*include_self=*/false);
-  const auto wins = rows.eq(largest.gather(0, index)) | rows.isnan();
-  const auto position = at::where(wins, at::arange(count, bag.options()).unsqueeze(1), count);
-  return at::full_like(largest, count, bag.options())
-      .scatter_reduce(0, index, position, "amin")
-      .narrow_symint(0, 0, bags);
-}
-
-// The kernel has neither a forward derivative nor a second one, and its parts have both.
+// The samples' bags follow one another in one call.
 std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(
     const Tensor& weight,
     const Tensor& indices,
@@ -96,52 +114,52 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(
     int64_t padding_idx) {
   check_index_type(indices, "indices");
   check_index_type(offsets, "offsets");
+  TORCH_CHECK(weight.dim() == 2, "weight has to be a 2D Tensor, but got Tensor of dimension ", weight.dim());
   TORCH_CHECK(offsets.dim() == 1, "offsets has to be a 1D Tensor, but got ", offsets.dim(), "D");
-  TORCH_CHECK(mode >= kModeSum && mode <= kModeMax, "embedding_bag: unknown mode ", mode);
+  TORCH_CHECK(mode >= Bags::kSum && mode <= Bags::kMax, "embedding_bag: unknown mode ", mode);
   const auto ids = indices.flatten();
   const auto bags = offsets.sym_size(0) - int64_t{include_last_offset};
   TORCH_CHECK(bags >= 0, "include_last_offset: number of offset should be at least 1");
   check_all(offsets.slice(0, 0, 1).eq(0), "offsets[0] has to be 0");
   check_all(offsets.le(ids.sym_size(0)), "offsets[-1] can not be greater than input's length");
   check_all(offsets.slice(0, 1).ge(offsets.slice(0, 0, -1)), "offsets must not decrease");
+  const auto factors = per_sample_weights.value_or(Tensor());
+  TORCH_CHECK(
+      !factors.defined() || factors.sym_sizes() == ids.sym_sizes(),
+      "embedding_bag: expected per_sample_weights to have the same shape as the indices");
 
-  auto rows = at::embedding(weight, ids, /*padding_idx=*/-1, scale_grad_by_freq, sparse);
-  if (per_sample_weights && per_sample_weights->defined()) {
-    TORCH_CHECK(
-        mode == kModeSum, "embedding_bag: per_sample_weights only supported with mode='sum'");
-    TORCH_CHECK(
-        per_sample_weights->scalar_type() == weight.scalar_type() &&
-            per_sample_weights->sym_sizes() == ids.sym_sizes(),
-        "embedding_bag: expected per_sample_weights to have the same type as weight and the same "
-        "shape as the indices");
-    rows = rows * per_sample_weights->unsqueeze(1);
-  }
-  // One spare bag takes what belongs in none.
-  const auto in_order = bag_of_each(ids, offsets);
-  const auto bag = at::where(ids.eq(padding_idx) | in_order.lt(0), bags, in_order);
-  const auto sum_by_bag = [&](const Tensor& t) {
-    return t.new_zeros_symint(prepend(bags + 1, t.sym_sizes().slice(1)))
-        .index_add(0, bag, t)
-        .narrow_symint(0, 0, bags);
+  const bool by_frequency = scale_grad_by_freq && mode != Bags::kMax && is_tracked(weight);
+  const auto own = by_frequency && !is_mapped(weight) ? std::optional(OwnTable(weight, ids, padding_idx, sparse)) : std::nullopt;
+  const auto& table = own ? own->weight : weight;
+  const auto padding = own ? own->padding_idx : padding_idx;
+  const auto rows = table.sym_size(0);
+  const bool many_tables = own || is_mapped(table);
+  const auto run = [&](const Tensor& tables, const Tensor& all, const Tensor& bounds, const Tensor& w) {
+    // Padding is in no bag, so the first table's padding row can stand for all.
+    auto names = many_tables ? shifted(all, rows) : all.to(kLong);
+    if (many_tables && padding >= 0) {
+      names = names.masked_fill(all.eq(padding), padding);
+    }
+    // The last offset, if it is included, begins a spare bag.
+    const auto [out, unused, sizes, winners] = at::_embedding_bag(
+        many_tables ? tables.flatten(0, 1) : table, names.flatten().contiguous(),
+        (bounds + starts(bounds, all.sym_size(1))).flatten().contiguous(), scale_grad_by_freq, mode,
+        sparse && !many_tables, w.defined() ? std::optional(w.flatten()) : std::nullopt,
+        /*include_last_offset=*/false, padding);
+    const auto apart = [&](const Tensor& t) {
+      return t.unflatten_symint(0, bounds.sym_sizes()).narrow_symint(1, 0, bags);
+    };
+    auto maxima = mode == Bags::kMax ? apart(winners) : at::zeros_like(apart(sizes));
+    if (mode == Bags::kMax && many_tables) {
+      maxima = (maxima - starts(maxima, rows)).clamp_min(0);
+    }
+    return std::make_tuple(apart(out), apart(sizes), maxima);
   };
-  const auto sizes = sum_by_bag(at::ones_like(bag));
-  if (mode == kModeMax) {
-    const auto winners = first_maximum(rows.detach(), bag, bags);
-    const auto winning_ids = at::take(at::constant_pad_nd(ids, {0, 1}), winners);
-    const auto maxima = at::constant_pad_nd(rows, {0, 0, 0, 1}).gather(0, winners);
-    return {maxima, in_order, sizes, winning_ids};
-  }
-  const auto sums = sum_by_bag(rows.to(toOpMathType(rows.scalar_type())));
-  const auto result = mode == kModeMean ? sums / sizes.clamp_min(1).unsqueeze(1) : sums;
-  return {result.to(rows.scalar_type()), in_order, sizes, at::zeros_like(sizes)};
-}
-
-// The backward operators are met in graphs that were recorded outside the transform.
-
-// The gradient of each index's bag, or zero.
-Tensor gradient_by_index(const Tensor& grad, const Tensor& indices, const Tensor& offsets) {
-  const auto bag = bag_of_each(indices, offsets);
-  return at::constant_pad_nd(grad, {0, 0, 0, 1}).index({bag.clamp_max(grad.sym_size(0))});
+  const auto [out, sizes, maxima] =
+      with_batch_dim(run, many_tables ? table : Tensor(), own ? own->indices : ids, offsets, factors);
+  const auto type = promoteTypes(indices.scalar_type(), offsets.scalar_type());
+  const auto offset2bag = Bags{ids, offsets, sizes, maxima, mode, padding_idx, false}.bag_of_each();
+  return {out, offset2bag.to(type), sizes.to(type), maxima.to(type)};
 }
 
 Tensor embedding_bag_backward(
@@ -158,18 +176,8 @@ Tensor embedding_bag_backward(
     const std::optional<Tensor>& per_sample_weights,
     int64_t padding_idx) {
   TORCH_CHECK(!sparse, "vmap: embedding_bag has no sparse gradient per sample; use sparse=False");
-  const auto sizes = [&] { return bag_size.narrow_symint(0, 0, grad.sym_size(0)).unsqueeze(1); };
-  if (mode == kModeMax) {
-    return grad.new_zeros_symint({num_weights, grad.sym_size(1)})
-        .scatter_add(0, maximum_indices.to(kLong).clamp_min(0), grad.masked_fill(sizes() == 0, 0));
-  }
-  auto rows =
-      gradient_by_index(mode == kModeMean ? grad / sizes().clamp_min(1) : grad, indices, offsets);
-  if (per_sample_weights && per_sample_weights->defined()) {
-    rows = rows * per_sample_weights->unsqueeze(1);
-  }
-  return at::embedding_dense_backward_symint(
-      rows, indices, num_weights, padding_idx, scale_grad_by_freq);
+  return Bags{indices, offsets, bag_size, maximum_indices, mode, padding_idx, scale_grad_by_freq}
+      .table_gradient(grad, per_sample_weights, num_weights);
 }
 
 Tensor per_sample_weights_backward(
@@ -180,25 +188,27 @@ Tensor per_sample_weights_backward(
     const Tensor& /*offset2bag*/,
     int64_t /*mode*/,
     int64_t padding_idx) {
-  return (gradient_by_index(grad, indices, offsets) * at::embedding(weight, indices))
-      .sum(1)
-      .masked_fill(indices.eq(padding_idx), 0);
+  return Bags{indices, offsets, {}, {}, Bags::kSum, padding_idx, false}.weights_gradient(grad, weight);
+}
+
+// That holds a row for each index.
+int64_t elements_of_rows(TensorList tensors) {
+  return tensors[2].numel() * tensors[1].size(-1);
 }
 
 } // namespace
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("embedding_bag", composite_kernel());
-  m.impl("embedding_bag.padding_idx", composite_kernel());
-  m.impl("_embedding_bag", embedding_bag);
-  m.impl("_embedding_bag_forward_only", embedding_bag);
+void front_mode::differentiable_embedding_bag(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  static const auto differentiable = find_aten_operator("_embedding_bag");
+  differentiable.callBoxed(stack);
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("embedding", embedding);
-  m.impl("embedding_renorm_", embedding_renorm_);
-  m.impl("_embedding_bag_backward", embedding_bag_backward);
-  m.impl("_embedding_bag_per_sample_weights_backward", per_sample_weights_backward);
+  m.impl("embedding", like_eager(embedding));
+  m.impl("embedding_renorm_", in_groups(embedding_renorm_, elements_of_self));
+  m.impl("_embedding_bag", guarding(embedding_bag));
+  m.impl("_embedding_bag_backward", guarding(embedding_bag_backward));
+  m.impl("_embedding_bag_per_sample_weights_backward", guarding(per_sample_weights_backward, elements_of_rows));
 }
 
 } // namespace at::functorch

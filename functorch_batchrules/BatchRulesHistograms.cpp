@@ -6,11 +6,15 @@ namespace {
 using Range = std::optional<ArrayRef<double>>;
 using Weight = const std::optional<Tensor>&;
 
+// What is added on both sides of limits that coincide.
+constexpr double kHistogramMargin = 0.5, kHistcMargin = 1;
+
 // The limits of one coordinate's bins. By default they are those of each sample's own data.
 struct Limits {
   Tensor low, high;
 
-  // `margin` widens limits that coincide.
+  Limits(Tensor from, Tensor to) : low(std::move(from)), high(std::move(to)) {}
+
   Limits(const Tensor& values, std::optional<std::pair<double, double>> given, double margin) {
     if (given) {
       const auto [from, to] = *given;
@@ -19,21 +23,43 @@ struct Limits {
           "] is not finite");
       TORCH_CHECK(from <= to, "min should not exceed max, but got min ", from, " max ", to);
       margin = from == to ? margin : 0;
+      TORCH_CHECK(margin != kHistcMargin || from - margin < to + margin, "torch.histc: max must be larger than min");
       low = at::full({}, from - margin, values.options());
       high = at::full({}, to + margin, values.options());
       return;
     }
     const auto from = values.amin(), to = values.amax();
     check_all(from.isfinite() & to.isfinite(), "the range of the histogram's input is not finite");
+    if (margin == kHistcMargin) {
+      // Beyond this the margin is lost even in double precision.
+      check_all(from.ne(to) | from.abs().le(0x1p53) , "torch.histc: max must be larger than min");
+    }
     low = at::where(from == to, from - margin, from);
     high = at::where(from == to, to + margin, to);
   }
 
-  // Counts from the nearer end, as linspace does, so that a value on an edge falls as in eager.
+  // A number as the kernels see it, rounded to the type of the data.
+  Tensor rounded(int64_t number) const {
+    return at::full({}, number, low.options().dtype(kLong)).to(low.scalar_type());
+  }
+
+  // Counts from the nearer end and rounds as linspace does, so that a value on an edge falls as in
+  // eager. Half types round each product, and the others fuse it with the sum.
   Tensor edges(int64_t bins) const {
-    const auto i = at::arange(bins + 1, low.options());
-    const auto step = (high - low) / bins;
-    return at::where(i < (bins + 1) / 2, low.addcmul(step, i), high.addcmul(step, i - bins));
+    const auto type = low.scalar_type();
+    const auto i = at::arange(bins + 1, low.options().dtype(kLong));
+    const auto lower = i < (bins + 1) / 2;
+    const auto from = at::where(lower, low, high), steps = at::where(lower, i, i - bins).to(type);
+    const auto step = (high - low) / rounded(bins);
+    if (type == kFloat && low.is_cpu()) {
+      return (from.to(kDouble) + step.to(kDouble) * steps.to(kDouble)).to(type);
+    }
+    return isReducedFloatingType(type) ? from + step * steps : from.addcmul(step, steps);
+  }
+
+  // The bin that division finds. That is the first where the quotient is not finite.
+  Tensor interpolated(const Tensor& x, int64_t bins) const {
+    return ((x - low) * rounded(bins) / (high - low)).nan_to_num(0, 0, 0).to(kLong);
   }
 };
 
@@ -68,7 +94,7 @@ bin_edges(const Tensor& self, IntArrayRef bins, Range range, Weight /*weight*/, 
     if (range || self.sym_numel() == 0) {
       given = range ? std::pair((*range)[2 * d], (*range)[2 * d + 1]) : std::pair(0., 1.);
     }
-    edges[d] = Limits(edges[d], given, 0.5).edges(bins[d]);
+    edges[d] = Limits(edges[d], given, kHistogramMargin).edges(bins[d]);
   }
   return edges;
 }
@@ -81,7 +107,9 @@ count(const Tensor& bin, const Tensor& inside, const Tensor& weights, const c10:
       .narrow_symint(0, 0, bins);
 }
 
-Tensor from_bin_tensors(const Tensor& self, TensorList edges, Weight weight, bool density) {
+// Where the edges are `even`, the kernel searches only beside the bin that division finds.
+template <bool even>
+Tensor from_edges(const Tensor& self, TensorList edges, Weight weight, bool density) {
   check_input(self, {});
   const auto values = coordinates(self, edges.size());
   auto weights = at::ones_symint(self.sym_sizes().slice(0, self.dim() - 1), self.options());
@@ -105,7 +133,11 @@ Tensor from_bin_tensors(const Tensor& self, TensorList edges, Weight weight, boo
         "same dtype as the input tensor");
     const auto bins = e.sym_size(0) - 1;
     // The last bin includes its right edge.
-    const auto above = at::searchsorted(e.contiguous(), x.contiguous(), false, /*right=*/true);
+    auto above = at::searchsorted(e.contiguous(), x.contiguous(), false, /*right=*/true);
+    if (even && isReducedFloatingType(x.scalar_type())) {
+      const auto near = Limits(e[0], e[-1]).interpolated(x, bins.guard_int(__FILE__, __LINE__));
+      above = above.clamp(near - 1, near + 2);
+    }
     bin = bin * bins + above.clamp_max(bins) - 1;
     inside = inside & x.ge(e[0]) & x.le(e[-1]);
     volume = volume.unsqueeze(-1) * e.diff();
@@ -116,23 +148,24 @@ Tensor from_bin_tensors(const Tensor& self, TensorList edges, Weight weight, boo
 
 Tensor
 from_bin_cts(const Tensor& self, IntArrayRef bins, Range range, Weight weight, bool density) {
-  return from_bin_tensors(self, bin_edges(self, bins, range, weight, density), weight, density);
+  return from_edges<true>(self, bin_edges(self, bins, range, weight, density), weight, density);
 }
 
 Tensor as_points(const Tensor& self) {
   return self.flatten().unsqueeze(1);
 }
 
+template <bool even>
 std::tuple<Tensor, Tensor>
 histogram_with_edges(const Tensor& self, const Tensor& edges, Weight weight, bool density) {
   const auto flat = weight && weight->defined() ? weight->flatten() : Tensor();
-  return {from_bin_tensors(as_points(self), edges, flat, density), edges.clone()};
+  return {from_edges<even>(as_points(self), edges, flat, density), edges.clone()};
 }
 
 std::tuple<Tensor, Tensor>
 histogram(const Tensor& self, int64_t bins, Range range, Weight weight, bool density) {
   const auto edges = bin_edges(as_points(self), bins, range, weight, density);
-  return histogram_with_edges(self, edges[0], weight, density);
+  return histogram_with_edges<true>(self, edges[0], weight, density);
 }
 
 // Unlike histogram, histc finds the bin by division alone.
@@ -145,13 +178,22 @@ Tensor histc(const Tensor& self, int64_t bins, const Scalar& min, const Scalar& 
   if (min.toDouble() != max.toDouble() || x.sym_numel() == 0) {
     given = {min.toDouble(), max.toDouble()};
   }
-  const auto [low, high] = Limits(x, given, 1);
-  const auto bin = ((x - low) * bins / (high - low)).to(kLong).clamp_max(bins - 1);
-  return count(bin, x.ge(low) & x.le(high), at::ones_like(bin), bins).to(self.scalar_type());
+  const Limits limits(x, given, kHistcMargin);
+  const auto bin = limits.interpolated(x, bins).clamp_max(bins - 1);
+  return count(bin, x.ge(limits.low) & x.le(limits.high), at::ones_like(bin), bins).to(self.scalar_type());
+}
+
+// A count in a half type stops growing where adding one changes nothing, and how soon depends on
+// the kernel's threads. Samples that can get there are left to the kernel.
+int64_t histogram_cost(TensorList tensors) {
+  const auto type = tensors[0].scalar_type();
+  const bool may_saturate = isReducedFloatingType(type) && tensors[0].numel() > (type == kBFloat16 ? 256 : 2048);
+  return may_saturate ? std::numeric_limits<int64_t>::max() : all_elements(tensors);
 }
 
 // The length of the result depends on the data, so all samples must agree on it.
-Tensor bincount(const Tensor& self, const Tensor& weights, const c10::SymInt& minlength) {
+Tensor bincount(const Tensor& self, Weight given, const c10::SymInt& minlength) {
+  const auto weights = given.value_or(Tensor());
   TORCH_CHECK(minlength >= 0, "minlength should be >= 0");
   TORCH_CHECK(
       self.dim() == 1 && isIntegralType(self.scalar_type(), /*includeBool=*/false),
@@ -178,29 +220,22 @@ Tensor bincount(const Tensor& self, const Tensor& weights, const c10::SymInt& mi
   return with_batch_dim(run, self, weights);
 }
 
-// The schema has int in some releases and SymInt in others.
-void bincount_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  const auto args = torch::jit::pop(*stack, 3);
-  const auto weights = args[1].toOptional<Tensor>().value_or(Tensor());
-  stack->emplace_back(bincount(args[0].toTensor(), weights, args[2].toSymInt()));
-}
-
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("bincount", torch::CppFunction::makeFromBoxedFunction<&bincount_boxed>());
-  m.impl("histc", histc);
-  m.impl("histogram.bin_ct", histogram);
-  m.impl("histogram.bins_tensor", histogram_with_edges);
-  m.impl("_histogramdd_bin_edges", bin_edges);
-  m.impl("_histogramdd_from_bin_cts", from_bin_cts);
-  m.impl("_histogramdd_from_bin_tensors", from_bin_tensors);
+  m.impl("bincount", in_groups(bincount, all_elements));
+  m.impl("histc", in_groups(histc, histogram_cost));
+  m.impl("histogram.bin_ct", in_groups(histogram, histogram_cost));
+  m.impl("histogram.bins_tensor", in_groups(histogram_with_edges<false>, histogram_cost));
+  m.impl("_histogramdd_bin_edges", like_eager(bin_edges));
+  m.impl("_histogramdd_from_bin_cts", in_groups(from_bin_cts, histogram_cost));
+  m.impl("_histogramdd_from_bin_tensors", in_groups(from_edges<false>, histogram_cost));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  OP_DECOMPOSE(histogramdd);
-  OP_DECOMPOSE2(histogramdd, int_bins);
-  OP_DECOMPOSE2(histogramdd, TensorList_bins);
+  m.impl("histogramdd", composite_kernel());
+  m.impl("histogramdd.int_bins", composite_kernel());
+  m.impl("histogramdd.TensorList_bins", composite_kernel());
 }
 
 } // namespace at::functorch

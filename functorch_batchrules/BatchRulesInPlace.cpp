@@ -1,20 +1,65 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/native/TypeProperties.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
 namespace {
 
-// "add_.Tensor" gives "add.Tensor".
-std::string functional_name(std::string name) {
-  return name.erase(std::min(name.find('.'), name.size()) - 1, 1);
+// An operand, lined up with the stacked samples of self. A 0-D tensor has less say in the `type` of
+// the result than others, and stacking makes it one of those others.
+Tensor lined_up(const Tensor& operand, const Tensor& self, ScalarType type) {
+  TORCH_CHECK(
+      is_expandable_to(operand.sym_sizes(), self.sym_sizes()), "output with shape ",
+      self.sym_sizes(), " doesn't match the broadcast shape of ", operand.sym_sizes());
+  if (operand.dim() > 0 || operand.unsafeGetTensorImpl()->is_wrapped_number()) {
+    return is_mapped(operand) ? pad_rank(operand, self.dim()) : operand;
+  }
+  if (self.dim() == 0) {
+    return is_mapped(operand) ? operand.to(self.device()) : operand.to(self.device()).unsqueeze(0);
+  }
+  return is_mapped(operand) ? pad_rank(operand.to(self.device(), type), self.dim()) : operand;
 }
 
-// The composite writes through as_strided, which sees the mapped dimension's stride.
-Tensor& fill_diagonal_(Tensor& self, const Scalar& value, bool wrap) {
+void pointwise_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  auto arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto tensors = tensors_among(arguments);
+  const Tensor& self = tensors[0];
+  check_updatable(op.schema().name().c_str(), self, tensors);
+  const auto type = native::result_type(tensors);
+  for (auto& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().defined() && !argument.toTensor().is_same(self)) {
+      argument = lined_up(argument.toTensor(), self, type);
+    }
+  }
+  const Samples samples(self);
+  for (auto& argument : arguments) {
+    if (argument.isTensor() && is_mapped(argument.toTensor())) {
+      argument = samples.stacked(argument.toTensor());
+    }
+  }
+  op.callBoxed(&arguments);
+  stack->emplace_back(self);
+}
+
+template <auto scan>
+Tensor& scan_in_place(Tensor& self, int64_t dim, std::optional<ScalarType> dtype) {
+  dim = maybe_wrap_dim(dim, self.dim());
+  with_batch_dim([&](Tensor all) -> Tensor { return scan(all, dim + 1, dtype); }, pad_rank(self, 1));
+  return self;
+}
+
+} // namespace
+
+Tensor& front_mode::fill_diagonal_(Tensor& self, const Scalar& value, bool wrap) {
   TORCH_CHECK(self.dim() >= 2, "dimensions must larger than 1");
-  const auto longs = self.options().dtype(kLong);
-  if (self.dim() == 2 && wrap) {
-    const auto rows = at::arange(self.sym_size(0), longs).remainder(self.sym_size(1) + 1);
-    return self.masked_fill_(rows.unsqueeze(1).eq(at::arange(self.sym_size(1), longs)), value);
+  if (self.dim() == 2 && wrap && self.sym_size(1) > 0) {
+    // The diagonal starts again after each square, and one row more.
+    const auto height = self.sym_size(0), width = self.sym_size(1);
+    const auto steps = at::arange(height - height / (width + 1), self.options().dtype(kLong));
+    const auto squares = steps.div(width, "floor");
+    return self.index_put_(
+        {steps + squares, steps - squares * width}, at::full({}, value, self.options()));
   }
   auto diagonal = self;
   while (diagonal.dim() > 1) {
@@ -27,26 +72,17 @@ Tensor& fill_diagonal_(Tensor& self, const Scalar& value, bool wrap) {
   return self;
 }
 
-} // namespace
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   for (const char* name :
-       {"addbmm_",
-        "addcdiv_",
+       {"addcdiv_",
         "addcmul_",
-        "addmm_",
-        "addmv_",
-        "addr_",
-        "baddbmm_",
         "clamp_",
         "clamp_.Tensor",
         "conj_physical_",
-        "cumprod_",
-        "cumsum_",
         "div_.Scalar_mode",
         "eq_.Scalar",
         "eq_.Tensor",
-        "fmod_.Scalar",
+        "floor_divide_.Scalar", "floor_divide_.Tensor", "fmod_.Scalar",
         "fmod_.Tensor",
         "ge_.Scalar",
         "ge_.Tensor",
@@ -66,19 +102,17 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "ne_.Scalar",
         "ne_.Tensor",
         "nextafter_",
-        "remainder_.Scalar",
+        "pow_.Tensor", "remainder_.Scalar",
         "remainder_.Tensor",
         "xlogy_.Scalar_Other",
         "xlogy_.Tensor"}) {
-    m.impl(name, in_place_kernel(functional_name(name)));
+    m.impl(name, like_eager(pointwise_in_place));
   }
-  m.impl("floor_divide_.Scalar", in_place_kernel("floor_divide.Scalar"));
-  m.impl("floor_divide_.Tensor", in_place_kernel("floor_divide"));
-  m.impl("pow_.Tensor", in_place_kernel("pow.Tensor_Tensor"));
-}
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("fill_diagonal_", fill_diagonal_);
+  m.impl("cumprod_", like_eager(scan_in_place<&at::_ops::cumprod_::call>));
+  m.impl("cumsum_", like_eager(scan_in_place<&at::_ops::cumsum_::call>));
+  for (const std::string name : {"addbmm", "addmm", "addmv", "addr", "baddbmm"}) {
+    m.impl((name + "_").c_str(), through_copy(name));
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
@@ -107,7 +141,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
     m.impl(name, composite_kernel());
   }
   // A composite in some releases only.
-  m.impl("ldexp_", in_place_kernel("ldexp.Tensor"));
+  m.impl("ldexp_", like_eager(pointwise_in_place));
 }
 
 } // namespace at::functorch

@@ -1,8 +1,9 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
-// Indices are never shifted from one sample's range into the next. They go to gather, scatter and
-// index_put beside the mapped dimension, and those kernels check them.
+// An index that is out of its own sample's range never reaches the next sample: the kernels see
+// that it is out of range.
 
 namespace at::functorch {
 namespace {
@@ -19,29 +20,40 @@ void check_same_type(const char* name, const Tensor& self, const Tensor& source)
       ") and source (", source.scalar_type(), ") must have the same scalar type");
 }
 
-// Addresses, in each sample's row, that sample's columns.
-c10::List<std::optional<Tensor>> in_own_row(const Tensor& columns) {
-  return {at::arange(columns.sym_size(0), columns.options()).unsqueeze(1), columns};
+// Each sample's positions in its own flattened tensor, as positions in all of `stacked`.
+Tensor in_all_samples(const Tensor& positions, const Tensor& stacked) {
+  const c10::SymInt each = c10::multiply_integers(stacked.sym_sizes().slice(1));
+  const auto starts = at::arange(stacked.sym_size(0), positions.options()).unsqueeze(1) * each;
+  return (at::where(positions.lt(0), positions + each, positions) + starts)
+      .masked_fill(positions.lt(-each) | positions.ge(each), stacked.sym_numel());
 }
 
 Tensor take(const Tensor& self, const Tensor& index) {
   check_long("take", index);
-  const auto run = [](const Tensor& x, const Tensor& i) { return x.index(in_own_row(i)); };
-  return with_batch_dim(run, self.flatten(), index.flatten()).reshape_as(index);
+  if (!is_mapped(self)) {
+    return with_batch_dim([&](const Tensor& all) { return self.take(all); }, index);
+  }
+  const auto run = [](const Tensor& x, const Tensor& i) { return x.take(in_all_samples(i, x)); };
+  return with_batch_dim(run, self, index.flatten()).reshape_as(index);
 }
 
+template <bool in_place>
 Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
   check_long("put_", index);
-  check_same_type("put_", self, source);
+  if (in_place) {
+    check_updatable("put_", self, {index, source});
+  }
   TORCH_CHECK_INDEX(
       source.sym_numel() == index.sym_numel(),
       "put_(): Expected source and index to have the same number of elements, but got "
       "source.numel() = ",
       source.sym_numel(), ", index.numel() = ", index.sym_numel());
-  const auto run = [&](const Tensor& x, const Tensor& i, const Tensor& values) {
-    return x.index_put(in_own_row(i), values, accumulate);
+  const auto run = [&](const Tensor& x, const Tensor& i, const Tensor& values) -> Tensor {
+    const auto positions = in_all_samples(i, x);
+    return in_place ? x.put_(positions, values, accumulate) : x.put(positions, values, accumulate);
   };
-  return with_batch_dim(run, self.flatten(), index.flatten(), source.flatten()).reshape_as(self);
+  const auto result = with_batch_dim(run, self, index.flatten(), source.flatten());
+  return in_place ? self : result;
 }
 
 void check_index_vector(const char* name, const Tensor& index) {
@@ -54,7 +66,7 @@ Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
   return pad_rank(vector, rank).movedim(-1, dim);
 }
 
-// The arguments of index_add or index_reduce, checked, and with at least one dimension.
+// The arguments of index_add, index_copy or index_reduce, checked, and with at least one dimension.
 struct Slices {
   Tensor self, index, source;
   int64_t dim;
@@ -123,31 +135,40 @@ Tensor& index_add_(
   return self;
 }
 
-// Unlike index_reduce, scatter_reduce has a forward derivative.
-Tensor index_reduce(
-    const Tensor& self,
-    int64_t dim,
-    const Tensor& index,
-    const Tensor& source,
-    std::string_view reduce,
-    bool include_self) {
+Tensor& index_copy_(Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
+  check_long("index_copy_", index);
+  check_updatable("index_copy_", self, {index, source});
+  const Slices s("index_copy_", self, dim, index, source);
+  const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
+    return at.defined() ? all.scatter_(s.dim + 1, at, from) : all.index_copy_(s.dim + 1, s.index, from);
+  };
+  with_batch_dim(run, s.self, s.index_if_mapped(), s.source);
+  return self;
+}
+
+// For every in-place scatter. Their schemas begin with self and dim.
+void scatter_(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  auto arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto tensors = tensors_among(arguments);
+  check_updatable(op.schema().name().c_str(), tensors[0], tensors);
+  arguments[1] = maybe_wrap_dim(arguments[1].toInt(), tensors[0].dim()) + 1;
+  for (auto& argument : arguments) {
+    if (argument.isTensor()) {
+      const auto logical = pad_rank(argument.toTensor(), 1);
+      argument = Samples(tensors).stacked(logical);
+    }
+  }
+  const Samples samples(tensors);
+  op.callBoxed(&arguments);
+  stack->emplace_back(tensors[0]);
+}
+
+Slices reduced_slices(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, std::string_view reduce) {
   TORCH_CHECK(
       reduce == "prod" || reduce == "mean" || reduce == "amax" || reduce == "amin",
       "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got ", reduce,
       ".");
-  const Slices s("index_reduce", self, dim, index, source);
-  return s.self.scatter_reduce(s.dim, s.scatter_index(), s.source, reduce, include_self)
-      .view_as(self);
-}
-
-Tensor& index_reduce_(
-    Tensor& self,
-    int64_t dim,
-    const Tensor& index,
-    const Tensor& source,
-    std::string_view reduce,
-    bool include_self) {
-  return self.copy_(at::index_reduce(self.clone(), dim, index, source, reduce, include_self));
+  return {"index_reduce", self, dim, index, source};
 }
 
 Tensor masked_fill(const Tensor& self, const Tensor& mask, const Tensor& value) {
@@ -175,6 +196,49 @@ Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Va
   return x.masked_fill(along(chosen, dim, x.dim()), value).view_as(self);
 }
 
+// Fills through scatter, which takes an index or a value for each sample.
+void scatter_fill_(const Tensor& self, int64_t dim, const Tensor& index, const Scalar& value) {
+  SymDimVector sizes(self.sym_sizes());
+  sizes[dim] = index.sym_size(0);
+  self.scatter_(dim, along(index, dim, self.dim()).expand_symint(sizes), value);
+}
+
+// A repeated index must take the value once, or it would count twice in the value's gradient.
+void scatter_fill_(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& value) {
+  TORCH_CHECK(
+      value.dim() == 0 && (self.is_complex() || !value.is_complex()),
+      "index_fill_ only supports a 0-dimensional value tensor, which is real if self is");
+  const auto sorted = std::get<0>(index.sort());
+  const auto repeated = sorted.eq(at::constant_pad_nd(sorted, {1, 0}, -1).slice(0, 0, -1));
+  // Adding this changes no number, not even the sign of a zero.
+  const Scalar nothing = self.is_floating_point() ? Scalar(-0.0) : Scalar(false);
+  scatter_fill_(self, dim, sorted, nothing);
+  SymDimVector sizes(self.sym_sizes());
+  sizes[dim] = index.sym_size(0);
+  const auto spread = [&](const Tensor& t) { return along(t, dim, self.dim()).expand_symint(sizes); };
+  const auto once = at::where(repeated, at::full({}, nothing, self.options()), value.to(self.options()));
+  self.scatter_add_(dim, spread(sorted), spread(once));
+}
+
+template <typename Value>
+Tensor& index_fill_(Tensor& self, int64_t dim, const Tensor& index, const Value& value) {
+  check_index_vector("index_fill_", index);
+  check_long("index_fill_", index);
+  dim = maybe_wrap_dim(dim, self.dim());
+  std::vector<Tensor> others{index};
+  if constexpr (std::is_same_v<Value, Tensor>) {
+    others.push_back(value);
+  }
+  check_updatable("index_fill_", self, others);
+  const auto x = pad_rank(self, 1), ids = pad_rank(index, 1);
+  if (std::any_of(others.begin(), others.end(), is_mapped)) {
+    scatter_fill_(x, dim, at::where(ids.lt(0), ids + x.sym_size(dim), ids), value);
+  } else {
+    with_batch_dim([&](const Tensor& all) { return all.index_fill_(dim + 1, ids, value); }, x);
+  }
+  return self;
+}
+
 // The element of the source that each true element of the mask takes. The others get `spare`.
 Tensor source_positions(const Tensor& flat_mask, const c10::SymInt& spare) {
   return at::where(flat_mask, flat_mask.cumsum(0) - 1, spare);
@@ -188,9 +252,15 @@ Tensor masked_scatter(const Tensor& self, const Tensor& mask, const Tensor& sour
   const auto full = mask.expand_symint(infer_size_symint(self.sym_sizes(), mask.sym_sizes()));
   check_all(
       full.sum().le(source.sym_numel()), "Number of elements of source < number of ones in mask");
-  const auto taken = at::constant_pad_nd(source.flatten(), {0, 1})
-                         .gather(0, source_positions(full.flatten(), source.sym_numel()));
-  return at::where(full, taken.view_as(full), self);
+  if (source.sym_numel() == 0) {
+    return self.expand_as(full) + source.sum(source.scalar_type());
+  }
+  return at::where(full, source.take(source_positions(full.flatten(), 0)).view_as(full), self);
+}
+
+// The mask is broadcast, and each of its elements gets a position.
+int64_t masked_elements(TensorList tensors) {
+  return std::max(tensors[0].numel(), tensors[1].numel());
 }
 
 Tensor masked_scatter_backward(const Tensor& grad, const Tensor& mask, SymIntArrayRef sizes) {
@@ -271,14 +341,33 @@ Tensor nonzero_static(const Tensor& self, const c10::SymInt& size, int64_t fill_
   return at::cat(columns, 1).masked_fill(missing, fill_value);
 }
 
-// The schema has int in some releases and SymInt in others.
-void nonzero_static_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  const auto args = torch::jit::pop(*stack, 3);
-  stack->emplace_back(nonzero_static(args[0].toTensor(), args[1].toSymInt(), args[2].toInt()));
+} // namespace
+
+Tensor front_mode::index_reduce(
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    std::string_view reduce,
+    bool include_self) {
+  const auto s = reduced_slices(self, dim, index, source, reduce);
+  return s.self.scatter_reduce(s.dim, s.scatter_index(), s.source, reduce, include_self)
+      .view_as(self);
 }
 
-// The composite reads the indices through a pointer, which a transform's wrapper does not have.
-std::vector<Tensor> tensor_split(const Tensor& self, const Tensor& where, int64_t dim) {
+Tensor& front_mode::index_reduce_(
+    Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    std::string_view reduce,
+    bool include_self) {
+  const auto s = reduced_slices(self, dim, index, source, reduce);
+  s.self.scatter_reduce_(s.dim, s.scatter_index(), s.source, reduce, include_self);
+  return self;
+}
+
+std::vector<Tensor> front_mode::tensor_split(const Tensor& self, const Tensor& where, int64_t dim) {
   if (where.dim() != 1 || where.scalar_type() != kLong || !where.is_cpu()) {
     return native::tensor_split(self, where, dim);
   }
@@ -286,39 +375,29 @@ std::vector<Tensor> tensor_split(const Tensor& self, const Tensor& where, int64_
   return self.tensor_split(indices, dim);
 }
 
-} // namespace
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("take", take);
-  m.impl("put", put);
-  m.impl("put_", in_place_kernel("put"));
-  m.impl("index_add", index_add);
-  m.impl("index_add_", index_add_);
-  m.impl("index_copy_", in_place_kernel("index_copy"));
-  m.impl("index_fill.int_Scalar", index_fill<Scalar>);
-  m.impl("index_fill.int_Tensor", index_fill<Tensor>);
-  m.impl("index_fill_.int_Scalar", in_place_kernel("index_fill.int_Scalar"));
-  m.impl("index_fill_.int_Tensor", in_place_kernel("index_fill.int_Tensor"));
-  m.impl("masked_fill.Tensor", masked_fill);
-  m.impl("masked_fill_.Tensor", in_place_kernel("masked_fill.Tensor"));
-  m.impl("masked_scatter", masked_scatter);
-  m.impl("masked_scatter_", in_place_kernel("masked_scatter"));
-  m.impl("masked_scatter_backward", masked_scatter_backward);
-  m.impl("scatter_.reduce", in_place_kernel("scatter.reduce"));
-  m.impl("scatter_.src", in_place_kernel("scatter.src"));
-  m.impl("scatter_.value", in_place_kernel("scatter.value"));
-  m.impl("scatter_.value_reduce", in_place_kernel("scatter.value_reduce"));
-  m.impl("scatter_add_", in_place_kernel("scatter_add"));
-  m.impl("slice_scatter", slice_scatter);
-  m.impl("unfold_backward", unfold_backward);
-  m.impl("repeat_interleave.Tensor", repeat_interleave);
-  m.impl("nonzero_static", torch::CppFunction::makeFromBoxedFunction<&nonzero_static_boxed>());
-}
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("index_reduce", index_reduce);
-  m.impl("index_reduce_", index_reduce_);
-  m.impl("tensor_split.tensor_indices_or_sections", tensor_split);
+  m.impl("take", like_eager(take));
+  m.impl("put", like_eager(put<false>));
+  m.impl("put_", like_eager(put<true>));
+  m.impl("index_add", like_eager(index_add));
+  m.impl("index_add_", like_eager(index_add_));
+  m.impl("index_copy_", like_eager(index_copy_));
+  m.impl("index_fill.int_Scalar", like_eager(index_fill<Scalar>));
+  m.impl("index_fill.int_Tensor", like_eager(index_fill<Tensor>));
+  m.impl("index_fill_.int_Scalar", like_eager(index_fill_<Scalar>));
+  m.impl("index_fill_.int_Tensor", like_eager(index_fill_<Tensor>));
+  m.impl("masked_fill.Tensor", like_eager(masked_fill));
+  m.impl("masked_fill_.Tensor", through_copy("masked_fill.Tensor"));
+  m.impl("masked_scatter", in_groups(masked_scatter, masked_elements));
+  m.impl("masked_scatter_", through_copy("masked_scatter"));
+  m.impl("masked_scatter_backward", in_groups(masked_scatter_backward, masked_elements));
+  for (const char* name : {"scatter_.reduce", "scatter_.src", "scatter_.value", "scatter_.value_reduce", "scatter_add_"}) {
+    m.impl(name, like_eager(scatter_));
+  }
+  m.impl("slice_scatter", like_eager(slice_scatter));
+  m.impl("unfold_backward", like_eager(unfold_backward));
+  m.impl("repeat_interleave.Tensor", like_eager(repeat_interleave));
+  m.impl("nonzero_static", in_groups(nonzero_static, all_elements));
 }
 
 } // namespace at::functorch

@@ -1,5 +1,5 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/OpMathType.h>
-#include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 // Layers that come apart into operators with rules.
@@ -7,7 +7,8 @@
 namespace at::functorch {
 namespace {
 
-// Each operand lacks the dimensions in its `expand`. Their product is summed over `sumdim`.
+// Each operand lacks the dimensions in its `expand`. The samples become one more, the last, so that
+// the others keep their numbers.
 Tensor trilinear(
     const Tensor& i1,
     const Tensor& i2,
@@ -16,20 +17,24 @@ Tensor trilinear(
     IntArrayRef expand2,
     IntArrayRef expand3,
     IntArrayRef sumdim,
-    int64_t /*unroll_dim*/) {
+    int64_t unroll_dim) {
   const auto rank = i1.dim() + static_cast<int64_t>(expand1.size());
-  TORCH_CHECK(rank <= 26, "vmap: _trilinear supports up to 26 dimensions");
-  const auto all_but = [&](IntArrayRef dims) {
-    const auto absent = dim_list_to_bitset(dims, rank);
-    std::string letters;
-    for (const auto dim : c10::irange(rank)) {
-      letters.append(!absent[dim], static_cast<char>('a' + dim));
-    }
-    return letters;
+  const auto wrapped = [&](IntArrayRef dims) {
+    return c10::fmap(dims, [&](int64_t d) { return maybe_wrap_dim(d, rank); });
   };
-  const auto equation = c10::str(
-      all_but(expand1), ",", all_but(expand2), ",", all_but(expand3), "->", all_but(sumdim));
-  return at::einsum(equation, {i1, i2, i3});
+  const Samples samples({i1, i2, i3});
+  const auto operand = [&](const Tensor& t) {
+    return is_mapped(t) ? samples.stacked(t).movedim(0, -1) : t;
+  };
+  const auto absent = [&](const Tensor& t, IntArrayRef expand) {
+    auto dims = wrapped(expand);
+    dims.insert(dims.end(), !is_mapped(t), rank);
+    return dims;
+  };
+  const auto result = at::_trilinear(
+      operand(i1), operand(i2), operand(i3), absent(i1, expand1), absent(i2, expand2),
+      absent(i3, expand3), wrapped(sumdim), unroll_dim);
+  return samples.logical(result.movedim(-1, 0).contiguous());
 }
 
 Tensor conv_tbc(const Tensor& self, const Tensor& weight, const Tensor& bias, int64_t pad) {
@@ -59,11 +64,6 @@ Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim
   const auto gate = x.chunk(2, dim)[1].sigmoid();
   const auto halves = dx.chunk(2, dim);
   return halves[0] * gate + glu * (1 - gate) * halves[1];
-}
-
-// The fused kernel has no forward derivative, and its backward reads norms that have none at all.
-Tensor weight_norm(const Tensor& v, const Tensor& g, int64_t dim) {
-  return v * (g / at::norm_except_dim(v, 2, dim));
 }
 
 std::tuple<Tensor, Tensor> weight_norm_interface(const Tensor& v, const Tensor& g, int64_t dim) {
@@ -158,12 +158,16 @@ void register_rrelu(Library& m) {
 
 } // namespace
 
+Tensor front_mode::weight_norm(const Tensor& v, const Tensor& g, int64_t dim) {
+  return v * (g / at::norm_except_dim(v, 2, dim));
+}
+
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_trilinear", trilinear);
-  m.impl("conv_tbc", conv_tbc);
-  m.impl("glu_jvp", glu_jvp);
-  m.impl("_weight_norm_interface", weight_norm_interface);
-  m.impl("_weight_norm_interface_backward", native::_weight_norm_differentiable_backward);
+  m.impl("_trilinear", like_eager(trilinear, Autocast::Parts));
+  m.impl("conv_tbc", like_eager(conv_tbc));
+  m.impl("glu_jvp", like_eager(glu_jvp));
+  m.impl("_weight_norm_interface", like_eager(weight_norm_interface));
+  m.impl("_weight_norm_interface_backward", like_eager(native::_weight_norm_differentiable_backward));
   m.impl("_batch_norm_with_update", batch_norm<true, Tensor&>);
   m.impl("_batch_norm_no_update", batch_norm<false, Optional>);
   m.impl("_native_batch_norm_legit_no_training", batch_norm_no_training);
@@ -176,13 +180,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   register_rrelu<const Scalar&, const Scalar&, bool, std::optional<Generator>>(m);
 }
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("_weight_norm", weight_norm);
-}
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   m.impl("native_channel_shuffle", ATEN_FN(channel_shuffle));
-  m.impl("conv_tbc_backward", conv_tbc_backward);
+  m.impl("conv_tbc_backward", like_eager(conv_tbc_backward));
   for (const char* name :
        {"_weight_norm_differentiable_backward", "bilinear",
         "infinitely_differentiable_gelu_backward", "mish_backward", "norm_except_dim"}) {

@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchRulesAutocast.h>
 #include <ATen/functorch/BatchRulesLinalgHelper.h>
 
 // Factorisations, and the operators that take their results.
@@ -60,6 +61,11 @@ std::tuple<Tensor, BatchDim> ldl_solve_batch_rule(
       "pivots with shape ",
       p.logical().sym_sizes(), " instead");
   const auto rank = std::max(ld.batch_rank(), b.batch_rank());
+  if (!LD_bdim && !pivots_bdim) {
+    return solve_as_one_system(B, *B_bdim, /*left=*/true, [&](const Tensor& wide) {
+      return at::linalg_ldl_solve(LD, pivots, wide, hermitian);
+    });
+  }
   const auto samples = sample_count({ld, p, b});
   return {
       at::linalg_ldl_solve(
@@ -81,6 +87,11 @@ std::tuple<Tensor, BatchDim> ormqr_batch_rule(
   const MatrixOperand c{other, other_bdim, 2};
   TORCH_CHECK(v.batch_rank() >= 0, "torch.ormqr: input must have at least 2 dimensions.");
   TORCH_CHECK(c.batch_rank() >= 0, "torch.ormqr: other must have at least 2 dimensions.");
+  if (!reflectors_bdim && !tau_bdim) {
+    return solve_as_one_system(other, *other_bdim, left, [&](const Tensor& wide) {
+      return at::ormqr(reflectors, tau, wide, left, transpose);
+    });
+  }
   const auto samples = sample_count({v, t, c});
   // ormqr does not broadcast, so batch ranks that differ are left for it to refuse.
   const auto whole = [&](const MatrixOperand& x) { return x.expanded(x.batch_rank(), samples); };
@@ -114,7 +125,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  OP_DECOMPOSE(lu_solve);
+  m.impl("lu_solve", as_kernel(with_autocast(run_composite, Autocast::Parts)));
   OP_DECOMPOSE(matrix_exp);
 }
 

@@ -6,6 +6,26 @@ namespace {
 
 using BatchDim = std::optional<int64_t>;
 
+// The samples of B, its first dimension, become further columns, so that A is factored once.
+std::tuple<Tensor, Tensor, Tensor, Tensor> with_shared_matrix(
+    const Tensor& A,
+    const Tensor& B,
+    std::optional<double> rcond,
+    std::optional<std::string_view> driver) {
+  const auto apart = [&](const Tensor& t) {
+    return t.unflatten_symint(-1, {B.sym_size(0), B.sym_size(-1)}).movedim(-2, 0);
+  };
+  // LAPACK scales all columns by their largest element, which one sample must not spoil for all.
+  const auto wide = B.movedim(0, -2).flatten(-2);
+  const auto finite = wide.isfinite().all(-2, /*keepdim=*/true);
+  const auto [X, residuals, rank, singular_values] =
+      at::linalg_lstsq(A, at::where(finite, wide, 0), rcond, driver);
+  return {
+      apart(at::where(finite, X, NAN)),
+      residuals.sym_numel() > 0 ? apart(at::where(finite.squeeze(-2), residuals, NAN)) : residuals,
+      rank, singular_values};
+}
+
 // See NOTE [ Vector right-hand sides under vmap ]
 std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim> lstsq_batch_rule(
     const Tensor& A,
@@ -30,6 +50,13 @@ std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDi
   const MatrixOperand b{columns, B_bdim ? BatchDim(0) : std::nullopt, 2};
   const auto rank = a.batch_rank();
   const auto samples = sample_count({a, b});
+  if (!A_bdim && samples > 0 && columns.sym_size(-1) > 0) {
+    const auto [X, residuals, matrix_rank, singular_values] =
+        with_shared_matrix(A, b.aligned(rank), rcond, driver);
+    return {
+        vector ? X.squeeze(-1) : X, 0, residuals, residuals.dim() > 1 ? BatchDim(0) : std::nullopt,
+        matrix_rank, std::nullopt, singular_values, std::nullopt};
+  }
   const auto [X, residuals, matrix_rank, singular_values] =
       at::linalg_lstsq(a.expanded(rank, samples), b.expanded(rank, samples), rcond, driver);
 

@@ -1,4 +1,4 @@
-#include <ATen/autocast_mode.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesLinalgHelper.h>
 #include <ATen/native/LinalgSmall.h>
 #include <ATen/native/LinearAlgebraUtils.h>
@@ -15,49 +15,6 @@ bool is_small(const Tensor& A) {
       (A.scalar_type() == kFloat || A.scalar_type() == kDouble) && A.dim() >= 2 &&
       A.sym_size(-2) == A.sym_size(-1) && A.sym_size(-1) >= 1 &&
       A.sym_size(-1) <= native::kMaxSmallOrder;
-}
-
-// The stock operators behind these composites also return LU factors, which cost more to write
-// than a small matrix does to factor. So the choice is made before the composites are expanded.
-
-Tensor det_decomp(const Tensor& A) {
-  return is_small(A) ? at::_linalg_small_det(A) : native::linalg_det(A);
-}
-
-std::tuple<Tensor, Tensor> slogdet_decomp(const Tensor& A) {
-  return is_small(A) ? at::_linalg_small_slogdet(A) : native::linalg_slogdet(A);
-}
-
-std::tuple<Tensor, Tensor>
-solve_ex_decomp(const Tensor& A, const Tensor& B, bool left, bool check_errors) {
-  const auto stock = [&] { return native::linalg_solve_ex(A, B, left, check_errors); };
-  if (!is_small(A) || !left || !B.is_cpu() || B.layout() != kStrided || B.dtype() != A.dtype()) {
-    return stock();
-  }
-  const bool vector = native::linalg_solve_is_vector_rhs(A, B);
-  const Tensor columns = vector ? B.unsqueeze(-1) : B;
-  if (columns.dim() < 2 || columns.sym_size(-2) != A.sym_size(-1)) {
-    return stock();
-  }
-  auto sizes = A.sym_sizes().vec();
-  sizes.back() = columns.sym_size(-1);
-  // The stock operator factors a matrix that is broadcast only once.
-  if (!is_expandable_to(columns.sym_sizes(), sizes)) {
-    return stock();
-  }
-  auto [X, info] = at::_linalg_small_solve(A, columns.expand_symint(sizes));
-  if (check_errors) {
-    at::_linalg_check_errors(info, "torch.linalg.solve_ex", A.dim() == 2);
-  }
-  return {vector ? X.squeeze(-1) : X, std::move(info)};
-}
-
-// A kernel at the front of the transform stack runs ahead of autocast, so it applies its policy.
-Tensor solve_decomp(const Tensor& A, const Tensor& B, bool left) {
-  const auto cast = [](const Tensor& t) {
-    return autocast::is_autocast_enabled(kCPU) ? autocast::cached_cast(kFloat, t, kCPU) : t;
-  };
-  return native::linalg_solve(cast(A), cast(B), left);
 }
 
 std::tuple<Tensor, BatchDim, Tensor, BatchDim>
@@ -125,14 +82,36 @@ small_solve_batch_rule(const Tensor& A, BatchDim A_bdim, const Tensor& B, BatchD
 
 } // namespace
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("linalg_det", det_decomp);
-  m.impl("det", det_decomp);
-  m.impl("linalg_slogdet", slogdet_decomp);
-  m.impl("slogdet", slogdet_decomp);
-  OP_DECOMPOSE(logdet);
-  m.impl("linalg_solve_ex", solve_ex_decomp);
-  m.impl("linalg_solve", solve_decomp);
+Tensor front_mode::small_det(const Tensor& A) {
+  return is_small(A) ? at::_linalg_small_det(A) : native::linalg_det(A);
+}
+
+std::tuple<Tensor, Tensor> front_mode::small_slogdet(const Tensor& A) {
+  return is_small(A) ? at::_linalg_small_slogdet(A) : native::linalg_slogdet(A);
+}
+
+std::tuple<Tensor, Tensor>
+front_mode::small_solve_ex(const Tensor& A, const Tensor& B, bool left, bool check_errors) {
+  const auto stock = [&] { return native::linalg_solve_ex(A, B, left, check_errors); };
+  if (!is_small(A) || !left || !B.is_cpu() || B.layout() != kStrided || B.dtype() != A.dtype()) {
+    return stock();
+  }
+  const bool vector = native::linalg_solve_is_vector_rhs(A, B);
+  const Tensor columns = vector ? B.unsqueeze(-1) : B;
+  if (columns.dim() < 2 || columns.sym_size(-2) != A.sym_size(-1)) {
+    return stock();
+  }
+  auto sizes = A.sym_sizes().vec();
+  sizes.back() = columns.sym_size(-1);
+  // The stock operator factors a matrix that is broadcast only once.
+  if (!is_expandable_to(columns.sym_sizes(), sizes)) {
+    return stock();
+  }
+  auto [X, info] = at::_linalg_small_solve(A, columns.expand_symint(sizes));
+  if (check_errors) {
+    at::_linalg_check_errors(info, "torch.linalg.solve_ex", A.dim() == 2);
+  }
+  return {vector ? X.squeeze(-1) : X, std::move(info)};
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {

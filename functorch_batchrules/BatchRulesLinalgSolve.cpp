@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchRulesAutocast.h>
 #include <ATen/functorch/BatchRulesLinalgHelper.h>
 #include <ATen/native/LinearAlgebraUtils.h>
 
@@ -78,7 +79,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  OP_DECOMPOSE(linalg_tensorsolve);
+  m.impl("linalg_tensorsolve", as_kernel(with_autocast(run_composite, Autocast::Parts)));
 }
 
 } // namespace at::functorch

@@ -133,19 +133,19 @@ Tensor multilabel_margin_loss_backward(
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("soft_margin_loss", soft_margin_loss);
-  m.impl("soft_margin_loss_backward", soft_margin_loss_backward);
-  m.impl("multi_margin_loss", multi_margin_loss);
-  m.impl("multi_margin_loss_backward", multi_margin_loss_backward);
-  m.impl("multilabel_margin_loss_forward", multilabel_margin_loss_forward);
-  m.impl("multilabel_margin_loss_backward", multilabel_margin_loss_backward);
+  m.impl("soft_margin_loss", in_groups(soft_margin_loss, all_elements));
+  m.impl("soft_margin_loss_backward", in_groups(soft_margin_loss_backward, all_elements));
+  m.impl("multi_margin_loss", in_groups(multi_margin_loss, shared_elements));
+  m.impl("multi_margin_loss_backward", like_eager(multi_margin_loss_backward));
+  m.impl("multilabel_margin_loss_forward", like_eager(multilabel_margin_loss_forward));
+  m.impl("multilabel_margin_loss_backward", like_eager(multilabel_margin_loss_backward));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  OP_DECOMPOSE(kl_div);
-  OP_DECOMPOSE(margin_ranking_loss);
-  OP_DECOMPOSE(multilabel_margin_loss);
-  OP_DECOMPOSE(triplet_margin_loss);
+  m.impl("kl_div", composite_kernel());
+  m.impl("margin_ranking_loss", composite_kernel());
+  m.impl("multilabel_margin_loss", composite_kernel());
+  m.impl("triplet_margin_loss", composite_kernel());
 }
 
 } // namespace at::functorch

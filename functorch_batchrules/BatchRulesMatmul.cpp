@@ -15,10 +15,17 @@ void check_ranks(const char* name, const Tensor& a, const Tensor& b, int64_t ran
       rank, " and dim ", rank);
 }
 
+// A product for each sample copies nothing, but its backward gives each a gradient of the shared
+// matrix. Joining the samples copies the mapped operand, or the result, of `others` elements.
+bool must_join(const Tensor& shared, const c10::SymInt& others) {
+  return shared.layout() != kStrided || shared.requires_grad() || shared.sym_numel() > others;
+}
+
 // `rows` is [samples, m, k], and `shared` [k, n].
 Tensor times_shared(const Tensor& rows, const Tensor& shared) {
   const auto samples = rows.sym_size(0), m = rows.sym_size(1);
-  if (m < kFewRows || rows.sym_stride(0) == m * rows.sym_stride(1)) {
+  if (m < kFewRows || rows.sym_stride(0) == m * rows.sym_stride(1) ||
+ must_join(shared, m * (shared.sym_size(0) + shared.sym_size(1)))) {
     return rows.flatten(0, 1).mm(shared).unflatten_symint(0, {samples, m});
   }
   return rows.bmm(shared.expand_symint({samples, -1, -1}));
@@ -32,8 +39,18 @@ Tensor mm(const Tensor& a, const Tensor& b) {
   if (!is_mapped(b)) {
     return with_batch_dim([&](const Tensor& rows) { return times_shared(rows, b); }, a);
   }
-  if (!is_mapped(a) && b.sym_size(1) == 1) {
+  const auto n = b.sym_size(1);
+  if (!is_mapped(a) && n == 1 && a.layout() == kStrided) {
     return with_batch_dim([&](const Tensor& v) { return v.squeeze(2).mm(a.t()).unsqueeze(2); }, b);
+  }
+  if (!is_mapped(a) && must_join(a, n * (a.sym_size(0) + a.sym_size(1)))) {
+    const auto run = [&](const Tensor& columns) {
+      return a.mm(columns.transpose(0, 1).flatten(1))
+          .unflatten_symint(1, {columns.sym_size(0), n})
+          .transpose(0, 1)
+          .contiguous();
+    };
+    return with_batch_dim(run, b);
   }
   return with_batch_dim([](const Tensor& x, const Tensor& y) { return x.bmm(y); }, a, b);
 }
@@ -71,8 +88,8 @@ Tensor bmm(const Tensor& a, const Tensor& b) {
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("mm", mm);
-  m.impl("bmm", bmm);
+  m.impl("mm", like_eager(mm));
+  m.impl("bmm", like_eager(bmm));
 }
 
 } // namespace at::functorch

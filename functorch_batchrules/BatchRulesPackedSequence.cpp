@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/native/RNNLayers.h>
 
@@ -64,7 +65,9 @@ Tensor pad_packed(
   return batch_first ? padded.transpose(0, 1) : padded;
 }
 
-std::tuple<Tensor, Tensor> pad_packed_sequence_decomp(
+} // namespace
+
+std::tuple<Tensor, Tensor> front_mode::pad_packed_sequence(
     const Tensor& data,
     const Tensor& batch_sizes,
     bool batch_first,
@@ -84,7 +87,7 @@ std::tuple<Tensor, Tensor> pad_packed_sequence_decomp(
       batch_sizes.unsqueeze(1).gt(rows).sum(0)};
 }
 
-Tensor pack_padded_sequence_backward_decomp(
+Tensor front_mode::pack_padded_sequence_backward(
     const Tensor& grad,
     c10::SymIntArrayRef input_size,
     const Tensor& batch_sizes,
@@ -94,16 +97,8 @@ Tensor pack_padded_sequence_backward_decomp(
   return pad_packed(grad, batch_sizes, size(batch_first), size(!batch_first), 0, batch_first);
 }
 
-} // namespace
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(_pack_padded_sequence, pack_padded_sequence_batch_rule);
-}
-
-// See NOTE [ Recurrent layers under transforms ]
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("_pad_packed_sequence", pad_packed_sequence_decomp);
-  m.impl("_pack_padded_sequence_backward", pack_padded_sequence_backward_decomp);
 }
 
 } // namespace at::functorch

@@ -23,7 +23,7 @@ void promote_and_broadcast(const c10::OperatorHandle& op, torch::jit::Stack* sta
 }
 
 torch::CppFunction pointwise_kernel() {
-  return torch::CppFunction::makeFromBoxedFunction<&promote_and_broadcast>();
+  return like_eager(promote_and_broadcast);
 }
 
 Tensor fill_scalar(const Tensor& self, const Scalar& value) {
@@ -89,11 +89,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   UNARY_POINTWISE(_conj_physical);
   m.impl("_dirichlet_grad", pointwise_kernel());
   m.impl("_standard_gamma_grad", pointwise_kernel());
-  m.impl("copy", copy);
+  m.impl("copy", like_eager(copy));
   m.impl("fill.Scalar", fill_scalar);
-  m.impl("fill.Tensor", fill_tensor);
+  m.impl("fill.Tensor", like_eager(fill_tensor));
   m.impl("zero", zero);
-  m.impl("polygamma_", polygamma_);
+  m.impl("polygamma_", like_eager(polygamma_));
   m.impl("_assert_async", assert_async);
   m.impl("_assert_async.msg", assert_async_msg);
 }

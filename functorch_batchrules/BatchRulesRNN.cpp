@@ -1,13 +1,9 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/RNNLayers.h>
-#include <torch/library.h>
 
-// NOTE [ Recurrent layers under transforms ]
-// These operators are composites, which under vmap(grad(f)) are expanded before any batch rule can
-// see them: into a loop of in-place updates, or into a oneDNN or cuDNN call that has no forward
-// derivative and sums its weight gradients. So they are replaced at the front of the transform
-// stack, for every transform alike. Outside of transforms nothing here runs.
+// Recurrent layers and cells under any transform. See NOTE [ Front-mode overrides ].
 
 namespace at::functorch {
 namespace {
@@ -91,8 +87,17 @@ class Call {
   torch::jit::Stack arguments_;
 };
 
-template <Mode kMode>
-void layers_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+Mode mode_of(const c10::OperatorHandle& op) {
+  const auto is = [&](const char* family) { return op.schema().name().rfind(family, 0) == 0; };
+  if (is("aten::rnn_")) {
+    return is("aten::rnn_relu") ? Mode::Relu : Mode::Tanh;
+  }
+  return is("aten::gru") ? Mode::Gru : Mode::Lstm;
+}
+
+} // namespace
+
+void front_mode::recurrent_layers(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, stack);
   const bool packed = call.has("batch_sizes");
   const auto by_time = [&](const Tensor& t) {
@@ -100,7 +105,7 @@ void layers_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   };
   const LayerData x = call.with_states(by_time(call.tensor(packed ? "data" : "input")));
   const Layers layers{
-      kMode,
+      mode_of(op),
       unpack_parameters(
           call["params"].toTensorVector(), call["has_biases"].toBool(), has_projection(x)),
       call["num_layers"].toInt(),
@@ -113,33 +118,15 @@ void layers_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 // A cell is one layer over one step.
-template <Mode kMode>
-void cell_decomp(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void front_mode::recurrent_cell(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, stack);
   const LayerData x = one_step(call.with_states(call.tensor("input")));
   const Layers layers{
-      kMode,
+      mode_of(op),
       {{call.tensor("w_ih"), call.tensor("w_hh"), call.tensor("b_ih"), call.tensor("b_hh"), {}}}};
   call.check(layers, x);
   const LayerData y = layers.forward(x, /*is_cell=*/true);
   call.push({y.h.squeeze(0), y.c.defined() ? y.c.squeeze(0) : y.c});
-}
-
-template <Mode kMode, typename Library>
-void register_family(Library& m, const std::string& name) {
-  using torch::CppFunction;
-  m.impl((name + ".input").c_str(), CppFunction::makeFromBoxedFunction<layers_decomp<kMode>>());
-  m.impl((name + ".data").c_str(), CppFunction::makeFromBoxedFunction<layers_decomp<kMode>>());
-  m.impl((name + "_cell").c_str(), CppFunction::makeFromBoxedFunction<cell_decomp<kMode>>());
-}
-
-} // namespace
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  register_family<Mode::Relu>(m, "rnn_relu");
-  register_family<Mode::Tanh>(m, "rnn_tanh");
-  register_family<Mode::Gru>(m, "gru");
-  register_family<Mode::Lstm>(m, "lstm");
 }
 
 } // namespace at::functorch

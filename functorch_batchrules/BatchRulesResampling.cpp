@@ -145,8 +145,8 @@ using Scale = std::optional<double>;
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("fractional_max_pool2d", fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>);
-  m.impl("fractional_max_pool3d", fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>);
+  m.impl("fractional_max_pool2d", in_groups(fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>, shared_elements));
+  m.impl("fractional_max_pool3d", in_groups(fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>, shared_elements));
   m.impl(
       "fractional_max_pool2d_backward",
       fractional_max_pool_backward<2, &ATEN_FN(fractional_max_pool2d_backward)>);
@@ -165,14 +165,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl(
       "_upsample_nearest_exact3d_backward",
       upsample_backward<&ATEN_FN(_upsample_nearest_exact3d_backward), Scale, Scale, Scale>);
-  m.impl("affine_grid_generator", affine_grid_generator);
-  m.impl("grid_sampler_2d", grid_sampler<&ATEN_FN(grid_sampler_2d)>);
-  m.impl("grid_sampler_3d", grid_sampler<&ATEN_FN(grid_sampler_3d)>);
-}
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("max_unpool2d", max_unpool<2>);
-  m.impl("max_unpool3d", max_unpool3d);
+  m.impl("max_unpool2d", like_eager(max_unpool<2>));
+  m.impl("max_unpool3d", like_eager(max_unpool3d));
+  m.impl("affine_grid_generator", like_eager(affine_grid_generator, Autocast::Parts));
+  m.impl("grid_sampler_2d", like_eager(grid_sampler<&ATEN_FN(grid_sampler_2d)>));
+  m.impl("grid_sampler_3d", like_eager(grid_sampler<&ATEN_FN(grid_sampler_3d)>));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

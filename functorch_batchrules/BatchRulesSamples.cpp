@@ -9,47 +9,40 @@ int64_t current_level() {
   return layer->layerId();
 }
 
-void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-}
-
-class InPlace final : public c10::OperatorKernel {
- public:
-  explicit InPlace(std::string functional) : functional_(std::move(functional)) {}
-
-  void operator()(const c10::OperatorHandle& op, DispatchKeySet, torch::jit::Stack* stack) {
-    const auto first = stack->end() - static_cast<int64_t>(op.schema().arguments().size());
-    const Tensor self = first->toTensor();
-    // Autograd may save the arguments, and self is about to change.
-    const Tensor before = self.clone();
-    std::vector<Tensor> others;
-    for (auto argument = first; argument != stack->end(); ++argument) {
-      if (argument->isTensor() && argument->toTensor().is_same(self)) {
-        *argument = before;
-      } else if (argument->isTensor()) {
-        others.push_back(argument->toTensor());
-      }
+void copy_result_of(const std::string& functional, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto first = stack->end() - static_cast<int64_t>(op.schema().arguments().size());
+  const Tensor self = first->toTensor();
+  check_updatable(
+      op.schema().name().c_str(), self, tensors_among(torch::jit::last(*stack, op.schema().arguments().size())));
+  // Autograd may save the other arguments, and self is about to change.
+  for (auto other = first + 1; other != stack->end(); ++other) {
+    if (other->isTensor() && other->toTensor().is_same(self)) {
+      *other = self.clone();
     }
-    check_updatable(op.schema().name().c_str(), self, others);
-    find_aten_operator(functional_).callBoxed(stack);
-    const Tensor result = torch::jit::pop(*stack).toTensor();
-    TORCH_CHECK(
-        result.sym_sizes() == self.sym_sizes(), "output with shape ", self.sym_sizes(),
-        " doesn't match the broadcast shape ", result.sym_sizes());
-    TORCH_CHECK(
-        c10::canCast(result.scalar_type(), self.scalar_type()), "result type ",
-        result.scalar_type(), " can't be cast to the desired output type ", self.scalar_type());
-    stack->emplace_back(self.copy_(result));
   }
-
- private:
-  std::string functional_;
-};
+  find_aten_operator(functional).callBoxed(stack);
+  const Tensor result = torch::jit::pop(*stack).toTensor();
+  TORCH_CHECK(
+      result.sym_sizes() == self.sym_sizes(), "output with shape ", self.sym_sizes(),
+      " doesn't match the broadcast shape ", result.sym_sizes());
+  TORCH_CHECK(
+      c10::canCast(result.scalar_type(), self.scalar_type()), "result type ", result.scalar_type(),
+      " can't be cast to the desired output type ", self.scalar_type());
+  stack->emplace_back(self.copy_(result));
+}
 
 } // namespace
 
 bool is_mapped(const Tensor& t) {
   return t.defined() && isBatchedAtLevel(t, current_level());
+}
+
+bool is_tracked(const Tensor& t) {
+  if (const auto* batched = maybeGetBatchedImpl(t)) {
+    return is_tracked(batched->value());
+  }
+  return t.key_set().has_any(DispatchKeySet({DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize})) ||
+      t.requires_grad() || t._fw_grad(/*level=*/0).defined();
 }
 
 void check_all(const Tensor& condition, const char* message) {
@@ -96,12 +89,11 @@ Tensor pad_rank(Tensor t, int64_t rank) {
   return t;
 }
 
-torch::CppFunction composite_kernel() {
-  return torch::CppFunction::makeFromBoxedFunction<&run_composite>();
-}
-
-torch::CppFunction in_place_kernel(std::string functional) {
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<InPlace>(std::move(functional)));
+torch::CppFunction through_copy(std::string functional) {
+  const auto rule = [functional = std::move(functional)](const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    copy_result_of(functional, op, stack);
+  };
+  return in_groups(rule, elements_of_self);
 }
 
 c10::OperatorHandle find_aten_operator(const std::string& name) {

@@ -1,17 +1,21 @@
 #pragma once
 
 #include <ATen/functorch/BatchRulesHelper.h>
-#include <torch/library.h>
+#include <ATen/functorch/BatchRulesLikeEager.h>
 
 // NOTE [ Rules on logical tensors ]
 // A rule that uses this file has the signature of its operator, and gets the tensors as the user's
 // function sees them. So it checks shapes as eager does, and is free to call other operators that
 // have rules. For the step that needs the mapped dimension it calls with_batch_dim or with_folded.
+// It is registered through one of the functions of BatchRulesLikeEager.h.
 
 namespace at::functorch {
 
 // Whether the innermost vmap maps over `t`.
 bool is_mapped(const Tensor& t);
+
+// Whether a derivative may be taken through `t`, by a transform or by plain autograd.
+bool is_tracked(const Tensor& t);
 
 // Raises unless `condition` is true everywhere, in all samples of all enclosing vmaps.
 void check_all(const Tensor& condition, const char* message);
@@ -81,11 +85,9 @@ SymDimVector prepend(c10::SymInt size, SymIntArrayRef sizes);
 // Gives `t` leading dimensions of size one, up to `rank`.
 Tensor pad_rank(Tensor t, int64_t rank);
 
-// A kernel that runs the operator's own CompositeImplicitAutograd kernel.
-torch::CppFunction composite_kernel();
-
-// A kernel for an in-place operator, which copies the result of the `functional` one into self.
-torch::CppFunction in_place_kernel(std::string functional);
+// A kernel for an in-place operator that writes all of self. It copies in the result of the
+// `functional` one, whose backward must not need self.
+torch::CppFunction through_copy(std::string functional);
 
 // "name" or "name.overload".
 c10::OperatorHandle find_aten_operator(const std::string& name);

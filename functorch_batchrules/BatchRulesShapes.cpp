@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 // Views, their copying variants, and operators that only move elements.
@@ -58,16 +59,9 @@ Tensor triangle(const Tensor& self, const c10::SymInt& diagonal) {
   return with_batch_dim([&](const Tensor& all) { return lower ? all.tril(k) : all.triu(k); }, self);
 }
 
-// The schema has int in some releases and SymInt in others.
-template <bool lower>
-void triangle_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  const auto args = torch::jit::pop(*stack, 2);
-  stack->emplace_back(triangle<lower>(args[0].toTensor(), args[1].toSymInt()));
-}
+} // namespace
 
-// The composites of these two fill a new tensor in place.
-
-Tensor pad_sequence(TensorList sequences, bool batch_first, double value, std::string_view side) {
+Tensor front_mode::pad_sequence(TensorList sequences, bool batch_first, double value, std::string_view side) {
   TORCH_CHECK(!sequences.empty(), "received an empty list of sequences");
   TORCH_CHECK(
       side == "left" || side == "right",
@@ -84,7 +78,7 @@ Tensor pad_sequence(TensorList sequences, bool batch_first, double value, std::s
   return at::stack(padded, batch_first ? 0 : 1);
 }
 
-Tensor vander(const Tensor& x, std::optional<int64_t> N, bool increasing) {
+Tensor front_mode::vander(const Tensor& x, std::optional<int64_t> N, bool increasing) {
   TORCH_CHECK(x.dim() == 1, "x must be a one-dimensional tensor.");
   TORCH_CHECK(N.value_or(0) >= 0, "N must be non-negative.");
   const auto first =
@@ -92,8 +86,6 @@ Tensor vander(const Tensor& x, std::optional<int64_t> N, bool increasing) {
   const auto powers = at::where(first, 1, x.unsqueeze(1)).cumprod(1);
   return increasing ? powers : powers.flip(1);
 }
-
-} // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   for (const char* name :
@@ -103,21 +95,16 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "view_as_real_copy", "view_copy.dtype"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&view_then_clone>());
   }
-  m.impl("view.dtype", view_dtype);
-  m.impl("roll", roll);
-  m.impl("tril", torch::CppFunction::makeFromBoxedFunction<&triangle_boxed<true>>());
-  m.impl("triu", torch::CppFunction::makeFromBoxedFunction<&triangle_boxed<false>>());
+  m.impl("view.dtype", like_eager(view_dtype));
+  m.impl("roll", like_eager(roll));
+  m.impl("tril", like_eager(triangle<true>));
+  m.impl("triu", like_eager(triangle<false>));
   OP_DECOMPOSE(_chunk_cat);
   m.impl("unsafe_split_with_sizes", ATEN_FN(split_with_sizes));
 }
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("pad_sequence", pad_sequence);
-  m.impl("vander", vander);
-}
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("argwhere", argwhere);
+  m.impl("argwhere", like_eager(argwhere));
   for (const char* name :
        {"chain_matmul", "chalf", "column_stack", "conj", "diagflat", "flatten_dense_tensors",
         "linalg_cond.p_str", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",

@@ -1,11 +1,11 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
-namespace {
 
 // The composite pads the window in place, and frames the signal with as_strided, which needs the
 // samples to lie one after the other. It gets arguments for which neither matters.
-void stft(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void front_mode::stft(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto first = stack->end() - static_cast<int64_t>(op.schema().arguments().size());
   const auto argument = [&](const char* name) -> IValue& {
     return first[op.schema().argumentIndexWithName(name).value()];
@@ -23,14 +23,7 @@ void stft(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       argument("win_length") = n_fft;
     }
   }
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-}
-
-} // namespace
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("stft", torch::CppFunction::makeFromBoxedFunction<&stft>());
-  m.impl("stft.center", torch::CppFunction::makeFromBoxedFunction<&stft>());
+  run_composite(op, stack);
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

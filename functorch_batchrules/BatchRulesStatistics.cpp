@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
@@ -35,6 +36,11 @@ Tensor isin(const Tensor& elements, const Tensor& pool, bool /*assume_unique*/, 
   return invert ? found.ne(x) : found.eq(x);
 }
 
+// A shared pool is sorted once.
+int64_t searched_elements(TensorList tensors) {
+  return is_mapped(tensors[1]) ? all_elements(tensors) : tensors[0].numel();
+}
+
 Tensor isin_scalar_pool(const Tensor& elements, const Scalar& pool, bool unique, bool invert) {
   return at::isin(elements, beside(pool, elements), unique, invert);
 }
@@ -62,35 +68,6 @@ Tensor count_nonzero(const Tensor& self, std::optional<int64_t> dim) {
   return dim ? self.ne(0).sum(*dim) : self.ne(0).sum();
 }
 
-// The composite branches on the values of the weights.
-Tensor cov(const Tensor& self, int64_t correction, Optional fweights, Optional aweights) {
-  if (!fweights && !aweights) {
-    return native::cov(self, correction);
-  }
-  // It still checks their shapes and types, on stand-ins.
-  const auto ones = [](const Tensor& t) { return at::ones_symint(t.sym_sizes(), t.options()); };
-  const auto weights = [&](Optional w) { return w ? std::optional(ones(*w)) : std::nullopt; };
-  native::cov(
-      ones(self.dim() == 2 ? self.slice(0, 0, 1) : self), 0, weights(fweights), weights(aweights));
-
-  const auto x = pad_rank(self, 2);
-  auto w = at::ones({}, x.options().dtype(kLong));
-  if (fweights) {
-    check_all(fweights->ge(0), "cov(): fweights cannot be negative");
-    w = *fweights;
-  }
-  if (aweights) {
-    check_all(aweights->ge(0), "cov(): aweights cannot be negative");
-    w = w * *aweights;
-  }
-  const auto total = w.sum();
-  check_all(total.ne(0), "cov(): weights sum to zero, can't be normalized");
-  const auto centred = x - (x * w).sum(1, /*keepdim=*/true) / total;
-  const auto freedom =
-      aweights ? total - correction * (w * *aweights).sum() / total : total - correction;
-  return (centred.mm((centred * w).mH()) / freedom.clamp_min(0)).squeeze();
-}
-
 Tensor renorm(const Tensor& self, const Scalar& p, int64_t dim, const Scalar& maxnorm) {
   TORCH_CHECK(!p.isComplex() && p.toDouble() > 0, "renorm: non-positive-norm not supported");
   TORCH_CHECK(
@@ -100,6 +77,11 @@ Tensor renorm(const Tensor& self, const Scalar& p, int64_t dim, const Scalar& ma
       self.dim() > 1, "renorm: input needs at least 2 dimensions, got ", self.dim(), " dimensions");
   const auto run = [&](const Tensor& slices) { return slices.renorm(p, 0, maxnorm); };
   return with_folded(run, self.movedim(dim, 0)).movedim(0, dim).contiguous();
+}
+
+// Autograd saves the argument of renorm.
+Tensor& renorm_(Tensor& self, const Scalar& p, int64_t dim, const Scalar& maxnorm) {
+  return self.copy_(at::renorm(self.clone(), p, dim, maxnorm));
 }
 
 Tensor norm_over(
@@ -179,22 +161,46 @@ Tensor segment_reduce_backward(
 
 } // namespace
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("isin.Tensor_Tensor", isin);
-  m.impl("isin.Tensor_Scalar", isin_scalar_pool);
-  m.impl("isin.Scalar_Tensor", isin_scalar_element);
-  m.impl("searchsorted.Scalar", searchsorted_scalar);
-  m.impl("count_nonzero", count_nonzero);
-  m.impl("renorm", renorm);
-  m.impl("renorm_", in_place_kernel("renorm"));
-  m.impl("norm.ScalarOpt_dtype", norm_of_all);
-  m.impl("norm.ScalarOpt_dim_dtype", norm_over);
-  m.impl("segment_reduce", segment_reduce);
-  m.impl("_segment_reduce_backward", segment_reduce_backward);
+Tensor front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optional aweights) {
+  if (!fweights && !aweights) {
+    return native::cov(self, correction);
+  }
+  // It still checks their shapes and types, on stand-ins.
+  const auto ones = [](const Tensor& t) { return at::ones_symint(t.sym_sizes(), t.options()); };
+  const auto weights = [&](Optional w) { return w ? std::optional(ones(*w)) : std::nullopt; };
+  native::cov(
+      ones(self.dim() == 2 ? self.slice(0, 0, 1) : self), 0, weights(fweights), weights(aweights));
+
+  const auto x = pad_rank(self, 2);
+  auto w = at::ones({}, x.options().dtype(kLong));
+  if (fweights) {
+    check_all(fweights->ge(0), "cov(): fweights cannot be negative");
+    w = *fweights;
+  }
+  if (aweights) {
+    check_all(aweights->ge(0), "cov(): aweights cannot be negative");
+    w = w * *aweights;
+  }
+  const auto total = w.sum();
+  check_all(total.ne(0), "cov(): weights sum to zero, can't be normalized");
+  const auto centred = x - (x * w).sum(1, /*keepdim=*/true) / total;
+  const auto freedom =
+      aweights ? total - correction * (w * *aweights).sum() / total : total - correction;
+  return (centred.mm((centred * w).mH()) / freedom.clamp_min(0)).squeeze();
 }
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("cov", cov);
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("isin.Tensor_Tensor", in_groups(isin, searched_elements));
+  m.impl("isin.Tensor_Scalar", like_eager(isin_scalar_pool));
+  m.impl("isin.Scalar_Tensor", like_eager(isin_scalar_element));
+  m.impl("searchsorted.Scalar", like_eager(searchsorted_scalar));
+  m.impl("count_nonzero", in_groups(count_nonzero, all_elements));
+  m.impl("renorm", like_eager(renorm));
+  m.impl("renorm_", in_groups(renorm_, elements_of_self));
+  m.impl("norm.ScalarOpt_dtype", like_eager(norm_of_all));
+  m.impl("norm.ScalarOpt_dim_dtype", like_eager(norm_over));
+  m.impl("segment_reduce", guarding(segment_reduce, shared_elements));
+  m.impl("_segment_reduce_backward", guarding(segment_reduce_backward));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

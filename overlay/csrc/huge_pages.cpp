@@ -1,4 +1,5 @@
-// Stands in for the series' edit to c10's alloc_cpu: large CPU blocks ask for huge pages.
+// Stands in for the series' edit to c10's alloc_cpu: large CPU blocks that a transform
+// allocates ask for huge pages.
 
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
@@ -10,11 +11,13 @@ namespace {
 
 constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
 
+thread_local int transforms_running = 0;
+
 class Advising final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr block = stock_->allocate(bytes);
-    if (bytes >= 2 * kHugePage) {
+    if (bytes >= 2 * kHugePage && transforms_running > 0) {
       const auto address = reinterpret_cast<uintptr_t>(block.get());
       const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
       const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
@@ -44,3 +47,8 @@ void advise_huge_pages() {
 }
 
 } // namespace torch_batchrules
+
+// Called with 1 as a transform begins on this thread, and with -1 as it ends.
+extern "C" C10_EXPORT void torch_batchrules_count_transform(int change) {
+  torch_batchrules::transforms_running += change;
+}

@@ -45,11 +45,10 @@ void upsample(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  using torch::CppFunction;
-  m.impl("hash_tensor", CppFunction::makeFromBoxedFunction<&reduction>());
-  m.impl("linalg__powsum", CppFunction::makeFromBoxedFunction<&reduction>());
-  m.impl("_upsample_lanczos2d_aa", CppFunction::makeFromBoxedFunction<&upsample>());
-  m.impl("_upsample_lanczos2d_aa_backward", CppFunction::makeFromBoxedFunction<&upsample>());
+  m.impl("hash_tensor", like_eager(reduction));
+  m.impl("linalg__powsum", like_eager(reduction));
+  m.impl("_upsample_lanczos2d_aa", like_eager(upsample));
+  m.impl("_upsample_lanczos2d_aa_backward", like_eager(upsample));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

@@ -29,7 +29,7 @@ template <const Check* check>
 void checked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto restore = c10::make_scope_exit([old = current] { current = old; });
   current = check;
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+  run_composite(op, stack);
 }
 
 // Newer releases skip the check of a mapped q.
@@ -48,9 +48,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("quantile", torch::CppFunction::makeFromBoxedFunction<&quantile>());
-  m.impl("nanquantile", torch::CppFunction::makeFromBoxedFunction<&quantile>());
-  m.impl("istft", torch::CppFunction::makeFromBoxedFunction<&checked<&kIstft>>());
+  m.impl("quantile", as_kernel(with_autocast(quantile, Autocast::Parts)));
+  m.impl("nanquantile", as_kernel(with_autocast(quantile, Autocast::Parts)));
+  m.impl("istft", as_kernel(with_autocast(checked<&kIstft>, Autocast::Parts)));
 }
 
 } // namespace at::functorch

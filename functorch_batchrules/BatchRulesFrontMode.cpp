@@ -1,0 +1,72 @@
+#include <ATen/functorch/BatchRulesFrontMode.h>
+
+// NOTE [ Front-mode overrides ]
+// Under vmap(grad(f)), grad expands a composite operator before any batch rule can see it, and
+// records the derivatives of whatever kernel that leads to. Where this is the fault, the operator is
+// replaced at the front of the transform stack, for every transform alike. Eager code never gets
+// here. An override costs every transform its eager kernel, so prefer a batch rule or a formula.
+//
+// This is the table of all of them: the reason, the operators, the kernel, and the policy of
+// NOTE [ Autocast and transforms ].
+
+namespace at::functorch::front_mode {
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
+  [[maybe_unused]] const auto row =
+      [&](std::initializer_list<const char*> operators, auto kernel, Autocast policy) {
+        for (const char* name : operators) {
+          m.impl(name, as_kernel(with_autocast(boxed(kernel), policy)));
+        }
+      };
+
+  // They expand into a loop of in-place updates, or into a oneDNN or cuDNN call that has no forward
+  // derivative and sums its weight gradients. Eager's types depend on which, so the kernels cast.
+  row({"gru.data", "gru.input", "lstm.data", "lstm.input", "rnn_relu.data", "rnn_relu.input",
+       "rnn_tanh.data", "rnn_tanh.input"},
+      recurrent_layers, Autocast::ByRule);
+  row({"gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"}, recurrent_cell, Autocast::ByRule);
+
+  // They write into a tensor of their own, and read batch_sizes through a pointer.
+  row({"_pad_packed_sequence"}, pad_packed_sequence, Autocast::Whole);
+  row({"_pack_padded_sequence_backward"}, pack_padded_sequence_backward, Autocast::Whole);
+
+  // They expand into operators that also return LU factors, which cost more to write than a small
+  // matrix does to factor. The last two only lead to the others.
+  row({"det", "linalg_det"}, small_det, Autocast::Parts);
+  row({"linalg_slogdet", "slogdet"}, small_slogdet, Autocast::Parts);
+  row({"linalg_solve_ex"}, small_solve_ex, Autocast::Parts);
+  row({"linalg_solve", "logdet"}, run_composite, Autocast::Parts);
+
+  // They have no forward derivative, and scatter_reduce has.
+  row({"index_reduce"}, index_reduce, Autocast::Whole);
+  row({"index_reduce_"}, index_reduce_, Autocast::Whole);
+  // It reads the indices through a pointer, which a transform's wrapper does not have.
+  row({"tensor_split.tensor_indices_or_sections"}, tensor_split, Autocast::Whole);
+
+  // They choose a kernel with no derivatives unless the innermost transform wants the weight's.
+  row({"embedding_bag", "embedding_bag.padding_idx"}, run_composite, Autocast::Parts);
+  row({"_embedding_bag_forward_only"}, differentiable_embedding_bag, Autocast::Parts);
+
+  // Its fused kernel has no forward derivative.
+  row({"_weight_norm"}, weight_norm, Autocast::Whole);
+
+  // It writes through as_strided, which sees the mapped dimension's stride.
+  row({"fill_diagonal_"}, fill_diagonal_, Autocast::Whole);
+
+  // It branches on the values of the weights.
+  row({"cov"}, cov, Autocast::Parts);
+
+  // They fill a new tensor in place, which no vmap maps.
+  row({"pad_sequence"}, pad_sequence, Autocast::Whole);
+  row({"vander"}, vander, Autocast::Whole);
+
+  // It pads the window in place, and frames the signal with as_strided.
+  row({"stft", "stft.center"}, stft, Autocast::Parts);
+
+  // grad wraps both tensors before they are compared, so that they always seem to be alike.
+  row({"_has_compatible_shallow_copy_type"}, may_assign_data, Autocast::Whole);
+
+  // Further rows go above this line.
+}
+
+} // namespace at::functorch::front_mode
