@@ -20,7 +20,8 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS aten_native/*.h derivatives/*.h func
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set(codegen "${PROJECT_SOURCE_DIR}/overlay/build_support/codegen.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-  "${codegen}" aten_native/native_functions.yaml derivatives/derivatives.yaml)
+  "${codegen}" overlay/build_support/nodes.py
+  aten_native/native_functions.yaml derivatives/derivatives.yaml overlay/csrc/derivatives.yaml)
 execute_process(COMMAND "${Python_EXECUTABLE}" "${codegen}" "${generated}" COMMAND_ERROR_IS_FATAL ANY)
 include("${generated}/torch.cmake")
 install(FILES "${generated}/built_for.json" DESTINATION torch_batchrules)

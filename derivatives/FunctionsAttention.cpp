@@ -12,9 +12,15 @@ using at::Tensor;
 
 namespace {
 
+// What stands at a masked place has no part in anything, and need not be finite.
+Tensor unmasked(const Tensor& P, const Tensor& x) {
+  return at::where(P.eq(0), 0, x);
+}
+
 // Softmax's Jacobian is symmetric, so this serves both modes.
 Tensor through_softmax(const Tensor& P, const Tensor& x, int64_t dim = -1) {
-  return P * (x - (P * x).sum(dim, /*keepdim=*/true));
+  const auto seen = unmasked(P, x);
+  return P * (seen - (P * seen).sum(dim, /*keepdim=*/true));
 }
 
 // A traced graph holds for one number and width of heads.
@@ -57,7 +63,7 @@ class Attention {
     const auto t = widened(tangents);
     const auto G = grad.to(type_), dG = grad_t.to(type_);
     const auto dP = weights_tangent(t);
-    const auto R = G.matmul(x_.value.mT());
+    const auto R = unmasked(P_, G.matmul(x_.value.mT()));
     const auto dR = dG.matmul(x_.value.mT()) + G.matmul(t.value.mT());
     const auto centred = R - (P_ * R).sum(-1, true);
     const auto gS = P_ * centred;

@@ -40,7 +40,7 @@ class Norm {
   }
 
   Tensor along(const Tensor& u) const {
-    return (gradient_ * u).sum(-1);
+    return (gradient_ * felt(u)).sum(-1);
   }
 
   Tensor hessian_times(const Tensor& u) const {
@@ -50,6 +50,11 @@ class Norm {
     const auto diagonal = p_ == 2 ? u : u * magnitudes(p_ - 2, norm_);
     return ((diagonal - gradient_ * along(u).unsqueeze(-1)) * (p_ - 1) / norm_)
         .masked_fill(coincide_, 0);
+  }
+
+  // `u`, but zero for the coordinates that have no part in a distance.
+  Tensor felt(const Tensor& u) const {
+    return at::where(norm_.defined() ? coincide_ : gradient_.eq(0), 0, u);
   }
 
  private:
@@ -85,7 +90,8 @@ Tensor cdist_backward_jvp(
     const Tensor& x2_t) {
   const Norm norm(pairs);
   const auto bend = norm.hessian_times(differences(x1_t, x2_t));
-  return (grad_t.unsqueeze(-1) * norm.gradient() + grad.unsqueeze(-1) * bend).sum(-2);
+  const auto slide = norm.felt(grad_t.unsqueeze(-1)) * norm.gradient();
+  return (slide + norm.felt(grad.unsqueeze(-1)) * bend).sum(-2);
 }
 
 std::tuple<Tensor, Tensor, Tensor>
@@ -95,7 +101,7 @@ cdist_backward_vjp(const PointPairs& pairs, const Tensor& grad, const Tensor& co
   }
   const Norm norm(pairs);
   const auto u = cotangent.unsqueeze(-2);
-  const auto bend = grad.unsqueeze(-1) * norm.hessian_times(u);
+  const auto bend = norm.felt(grad.unsqueeze(-1)) * norm.hessian_times(u);
   return {norm.along(u), bend.sum(-2), bend.sum(-3).neg()};
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+#include <ATen/native/NormStatistics.h>
 
 namespace torch::autograd::generated::details {
 
@@ -37,8 +38,7 @@ Tensor affine_tangent(const NormDuals& x, const Normalised& normalised, Shape sh
 } // namespace
 
 Tensor layer_norm_tangent(const NormDuals& x, c10::SymIntArrayRef normalized_shape, double eps) {
-  at::DimVector dims(normalized_shape.size());
-  std::iota(dims.begin(), dims.end(), -static_cast<int64_t>(dims.size()));
+  const auto dims = at::native::layer_norm_dims(x.input, normalized_shape.size());
   return affine_tangent(x, normalise(x, dims, eps), [](const Tensor& t) { return t; });
 }
 
@@ -52,8 +52,7 @@ Tensor batch_norm_tangent(
   shape[1] = x.input.sym_size(1);
   const auto by_channel = [&](const Tensor& t) { return t.reshape_symint(shape); };
   if (training) {
-    at::DimVector dims(x.input.dim() - 1, 0);
-    std::iota(dims.begin() + 1, dims.end(), 2);
+    const auto dims = at::native::batch_norm_dims(x.input);
     return affine_tangent(x, normalise(x, dims, eps), by_channel);
   }
   const auto &mean = running_mean.value(), &variance = running_var.value();

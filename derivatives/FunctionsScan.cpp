@@ -1,48 +1,158 @@
 #include <torch/csrc/autograd/FunctionsScan.h>
 
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
+#include <ATen/native/Differentiation.h>
+
+#include <cmath>
+#include <limits>
 
 namespace torch::autograd::generated::details {
 
 using at::Tensor;
 
-Tensor linear_recurrence(Tensor a, Tensor b, int64_t dim) {
-  const auto n = b.sym_size(dim);
-  for (int64_t step = 1; step < n; step *= 2) {
-    const auto head = [&](const Tensor& t) { return t.narrow(dim, 0, step); };
-    const auto early = [&](const Tensor& t) { return t.narrow_symint(dim, 0, n - step); };
-    const auto late = [&](const Tensor& t) { return t.narrow_symint(dim, step, n - step); };
-    b = at::cat({head(b), late(a) * early(b) + late(b)}, dim);
-    if (2 * step < n) {
-      a = at::cat({head(a), late(a) * early(a)}, dim);
-    }
+namespace {
+
+using Step = Tensor (*)(const Tensor& link, const Tensor& previous, const Tensor& value);
+
+// Solves y[i] = step(link[i], y[i - 1], value[i]) with y[0] = value[0], where two steps in a row
+// are one step whose link is the product of theirs. Solving for the odd places halves the problem,
+// so the work is linear and the number of operators logarithmic.
+Tensor scan(const Tensor& link, const Tensor& value, int64_t dim, Step step) {
+  const auto n = value.sym_size(dim).guard_int(__FILE__, __LINE__);
+  if (n < 2) {
+    return value;
   }
-  return b;
+  const auto even = [&](const Tensor& t) { return t.slice(dim, 0, n - 1, 2); };
+  const auto odd = [&](const Tensor& t) { return t.slice(dim, 1, n, 2); };
+  const auto later_even = [&](const Tensor& t) { return t.slice(dim, 2, n, 2); };
+  const auto odds =
+      scan(even(link) * odd(link), step(odd(link), even(value), odd(value)), dim, step);
+  const auto before = odds.slice(dim, 0, (n - 1) / 2);
+  const auto evens = step(later_even(link), before, later_even(value));
+  const auto woven = at::stack({before, evens}, dim + 1).flatten(dim, dim + 1);
+  return at::cat({value.slice(dim, 0, 1), woven, odds.slice(dim, (n - 1) / 2)}, dim);
+}
+
+// y[i] = a[i] y[i - 1] + b[i]. The products of `a` over windows must be in range.
+Tensor linear_recurrence(const Tensor& a, const Tensor& b, int64_t dim) {
+  return scan(
+      a, b, at::maybe_wrap_dim(dim, b.dim()),
+      [](const Tensor& link, const Tensor& previous, const Tensor& value) {
+        return link * previous + value;
+      });
+}
+
+// 2 to this power, and to its negative, are normal numbers.
+int safe_exponent(const Tensor& t) {
+  const bool wide = c10::toRealValueType(t.scalar_type()) == at::kDouble;
+  return 1 - (wide ? std::numeric_limits<double>::min_exponent
+                   : std::numeric_limits<float>::min_exponent);
+}
+
+// Right in value only. Each factor adds its relative change, except the first that is too small to
+// divide by, whose tangent takes its place in a second product.
+Tensor tangent_by_quotients(const Tensor& x, const Tensor& t, const Tensor& y, int64_t dim) {
+  const auto small = x.abs().lt(std::ldexp(1.0, -safe_exponent(x) / 2));
+  if (at::native::surely_none(small)) {
+    return (t / x).cumsum(dim) * y;
+  }
+  const auto seen = small.cumsum(dim);
+  const auto reached = seen.gt(0), first = small & seen.eq(1);
+  const auto relative = at::where(first, 0, t / x.masked_fill(first | x.eq(0), 1)).cumsum(dim);
+  return at::where(reached & y.eq(0), 0, relative) * y +
+      at::where(reached, at::where(first, t, x).cumprod(dim), 0);
+}
+
+// Right at every order: dy[i] = x[i] dy[i - 1] + y[i - 1] t[i]. Constant powers of two keep the
+// running product of the nonzero factors near one, and with it the product over any window.
+Tensor tangent_by_recurrence(const Tensor& x, const Tensor& t, int64_t dim) {
+  const auto limit = safe_exponent(x);
+  const auto logs = x.detach().abs().log2().nan_to_num(0, 0, 0);
+  const auto exponents = logs.masked_fill(logs.lt(-limit), 0).cumsum(dim).round();
+  const auto rescale = (shifted(exponents, dim, 0) - exponents).exp2();
+  const auto a = x * rescale;
+  const auto scaled = linear_recurrence(a, shifted(a.cumprod(dim), dim, 1) * rescale * t, dim);
+  const auto half = (exponents / 2).floor();
+  const auto power = [&](const Tensor& e) { return e.clamp(-limit, limit).exp2(); };
+  return scaled * power(half) * power(exponents - half);
+}
+
+// The derivative of logcumsumexp's result i by x[k] is exp(x[k] - peak[i]) / total[i], for any
+// constant peak. With the running maximum for it nothing overflows, and no digits are lost to an
+// offset that all of x shares.
+struct RunningSoftmax {
+  RunningSoftmax(const Tensor& self, int64_t dim) {
+    const auto x = self.to(at::toOpMathType(self.scalar_type()));
+    const auto peak = std::get<0>(at::real(x.detach()).cummax(dim));
+    weights = (x - peak.masked_fill(peak.isneginf(), 0)).exp();
+    decay = (shifted(peak, dim, -INFINITY) - peak).exp().nan_to_num();
+    total = linear_recurrence(decay, weights, dim);
+    total = total.masked_fill(total.eq(0), 1);
+  }
+
+  // exp(x[i] - peak[i]), exp(peak[i - 1] - peak[i]), and the sum of exp(x[k] - peak[i]) up to i.
+  Tensor weights, decay, total;
+};
+
+Tensor weighted(const Tensor& t, const Tensor& weights) {
+  return at::where(weights.eq(0), 0, t) * weights;
+}
+
+} // namespace
+
+Tensor running_products(const Tensor& x, const Tensor& continues, int64_t dim) {
+  return scan(
+      continues, x, at::maybe_wrap_dim(dim, x.dim()),
+      [](const Tensor& link, const Tensor& previous, const Tensor& value) {
+        return at::where(link, previous, 1) * value;
+      });
 }
 
 Tensor shifted(const Tensor& t, int64_t dim, const at::Scalar& first) {
   return at::cat({at::full_like(t.slice(dim, 0, 1), first), t.slice(dim, 0, -1)}, dim);
 }
 
-// y[i] = x[i] y[i - 1]
 Tensor
 cumprod_tangent(const Tensor& self, const Tensor& self_t, const Tensor& result, int64_t dim) {
-  const auto t = self_t.to(result.scalar_type());
+  const auto type = result.scalar_type();
   if (self.dim() == 0) {
-    return t.clone();
+    return self_t.to(type).clone();
   }
-  return linear_recurrence(self.to(result.scalar_type()), shifted(result, dim, 1) * t, dim);
+  const auto widened = [&](const Tensor& t) { return t.to(at::toOpMathType(type)); };
+  const auto x = widened(self.to(type)), t = widened(self_t), y = widened(result);
+  if (!at::native::is_differentiated(self)) {
+    return tangent_by_quotients(x, t, y, dim).to(type);
+  }
+  const auto wild = t.isfinite().logical_not();
+  if (at::native::surely_none(wild)) {
+    return tangent_by_recurrence(x, t, dim).to(type);
+  }
+  // The recurrence would carry such a tangent past the zeros that cut it off.
+  const auto value = tangent_by_quotients(x.detach(), t.detach(), y.detach(), dim);
+  const auto tame = tangent_by_recurrence(x, at::where(wild, 0, t), dim);
+  return at::where(value.isfinite(), tame, value).to(type);
 }
 
-// y[i] = logaddexp(y[i - 1], x[i]), whose two partial derivatives lie in [0, 1] at any range.
-Tensor
-logcumsumexp_tangent(const Tensor& self, const Tensor& self_t, const Tensor& result, int64_t dim) {
+Tensor logcumsumexp_tangent(const Tensor& self, const Tensor& self_t, int64_t dim) {
   if (self.dim() == 0) {
     return self_t.clone();
   }
-  const auto y = result.masked_fill(at::real(result).isneginf(), 0);
-  return linear_recurrence(
-      (shifted(result, dim, -INFINITY) - y).exp(), (self - y).exp() * self_t, dim);
+  const RunningSoftmax s(self, dim);
+  const auto sums = linear_recurrence(s.decay, weighted(self_t, s.weights), dim);
+  return (sums / s.total).to(self.scalar_type());
+}
+
+Tensor logcumsumexp_vjp(const Tensor& grad, const Tensor& self, int64_t dim) {
+  if (self.dim() == 0) {
+    return grad;
+  }
+  const RunningSoftmax s(self, dim);
+  // A result that is not finite does not depend on the finite elements before it.
+  const auto lost = s.total.isnan();
+  const auto shares = at::where(lost, 0, grad) / s.total.masked_fill(lost, 1).conj();
+  const auto sums = linear_recurrence(shifted(s.decay.flip(dim), dim, 0), shares.flip(dim), dim);
+  return weighted(sums.flip(dim), s.weights.conj()).to(self.scalar_type());
 }
 
 } // namespace torch::autograd::generated::details

@@ -1,8 +1,7 @@
 #include <torch/csrc/autograd/FunctionsScatterReduce.h>
 
 #include <ATen/ATen.h>
-#include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/core/grad_mode.h>
+#include <ATen/native/Differentiation.h>
 #include <torch/csrc/autograd/FunctionsScan.h>
 
 namespace torch::autograd::generated::details {
@@ -19,62 +18,94 @@ Tensor covered(Tensor src, const Tensor& index) {
   return src;
 }
 
+Tensor reduced(
+    const ScatterReduceCall& c,
+    const Tensor& into,
+    const Tensor& from,
+    std::string_view how) {
+  return into.scatter_reduce(c.dim, c.index, from, how, c.include_self);
+}
+
+// For each term, the entry of `t` at the place that it goes to.
+Tensor at_target(const ScatterReduceCall& c, const Tensor& t) {
+  return t.gather(c.dim, c.index);
+}
+
 // For each element, the product of the others that have its index. Sorting brings them together,
-// and a scan from each side multiplies them, so that zeros need no care at any order.
+// and a scan from each side multiplies them.
 Tensor product_of_others(const Tensor& src, const Tensor& index, int64_t dim) {
-  if (src.dim() == 0) {
-    return at::ones_like(src);
-  }
   const auto [keys, order] = index.sort(/*stable=*/std::optional(true), dim);
   const auto earlier = [&](const Tensor& k, const Tensor& x) {
-    const auto starts = k.ne(shifted(k, dim, -1));
-    return linear_recurrence(shifted(x, dim, 0).masked_fill(starts, 0), starts.to(x.dtype()), dim);
+    const auto continues = k.eq(shifted(k, dim, -1));
+    return running_products(at::where(continues, shifted(x, dim, 1), 1), continues, dim);
   };
   const auto values = src.gather(dim, order);
   const auto others = earlier(keys, values) * earlier(keys.flip(dim), values.flip(dim)).flip(dim);
   return at::zeros_like(others).scatter(dim, order, others);
 }
 
-// The derivative of a result by one of its terms is that term's weight over the result's divisor.
-// What is undefined is one.
-struct Partials {
-  Tensor self, src, divisor;
+// The derivative of a product by each of its factors.
+struct Quotient {
+  Tensor product, factor;
 };
 
-Partials partials(const ScatterReduceCall& c) {
-  const auto src = covered(c.src, c.index);
-  const auto ones = [](const Tensor& t) { return at::ones_like(t); };
-  const auto reduced = [&](const Tensor& into, const Tensor& from, std::string_view how) {
-    return into.scatter_reduce(c.dim, c.index, from, how, c.include_self);
-  };
-  Partials p;
-  if (c.reduce == "mean") {
-    p.divisor = reduced(ones(c.self), ones(src), "sum");
-  } else if (c.reduce == "prod") {
-    p.self = reduced(ones(c.self), src, "prod");
-    p.src = product_of_others(src, c.index, c.dim);
-    p.src = c.include_self ? p.src * c.self.gather(c.dim, c.index) : p.src;
-  } else if (c.reduce != "sum") {
-    // Ties share equally.
-    p.self = c.self.eq(c.result).to(src.dtype());
-    p.src = src.eq(c.result.gather(c.dim, c.index)).to(src.dtype());
-    p.divisor = reduced(p.self, p.src, "sum");
+Quotient by_self(const ScatterReduceCall& c, const Tensor& src) {
+  const auto factor = at::where(c.self.ne(0) & c.self.isfinite(), c.self, 1);
+  return {reduced(c, factor, src, "prod"), factor};
+}
+
+Quotient by_src(const ScatterReduceCall& c, const Tensor& src) {
+  const auto whole = at_target(c, c.result), zero = src.eq(0);
+  if (at::native::surely_none(zero)) {
+    return {whole, src};
   }
-  return p;
+  const auto factor = src.masked_fill(zero, 1);
+  const auto rest = at_target(c, reduced(c, c.self, factor, "prod"));
+  const auto zeros = at::zeros_like(c.self, at::kLong).scatter_add(c.dim, c.index, zero.to(at::kLong));
+  const auto alone = at_target(c, zeros).eq(1);
+  auto product = at::where(zero & alone, rest, whole);
+  // Where zeros meet, each one's derivative is the product of the other zeros and the rest. That is
+  // zero, but its own derivatives are not.
+  if (src.dim() > 0 && at::native::is_differentiated(src)) {
+    const auto meet = zero & ~alone & whole.eq(0);
+    if (!at::native::surely_none(meet)) {
+      const auto other_zeros = product_of_others(at::where(zero, src, 1), c.index, c.dim);
+      product = at::where(meet, rest.nan_to_num() * other_zeros, product);
+    }
+  }
+  return {product, factor};
 }
 
-Tensor times(const Tensor& t, const Tensor& weight) {
-  return weight.defined() ? t * weight : t;
-}
+// The terms that equal their extreme share its derivative equally. None equals a NaN, whose
+// derivatives are NaN for the zero count.
+struct Winners {
+  Winners(const ScatterReduceCall& c, const Tensor& terms)
+      : self(c.self.eq(c.result)),
+        src(terms.eq(at_target(c, c.result))),
+        count(reduced(c, self.to(terms.dtype()), src.to(terms.dtype()), "sum")) {}
 
-Tensor over(const Tensor& t, const Tensor& divisor) {
-  return divisor.defined() ? t / divisor : t;
-}
+  Tensor self, src, count;
+};
 
-bool can_divide(const ScatterReduceCall& c) {
-  return !at::GradMode::is_enabled() && !c.src.is_meta() &&
-      !at::areAnyTensorSubclassLike({c.self, c.index, c.src}) &&
-      (c.self.ne(0).all() & c.src.ne(0).all()).item<bool>();
+std::tuple<Tensor, Tensor> gradients(const ScatterReduceCall& c, const Tensor& grad) {
+  const auto src = covered(c.src, c.index);
+  if (c.reduce == "sum") {
+    return {grad, at_target(c, grad)};
+  }
+  if (c.reduce == "mean") {
+    const auto share = grad / reduced(c, at::ones_like(c.self), at::ones_like(src), "sum");
+    return {share, at_target(c, share)};
+  }
+  if (c.reduce == "prod") {
+    const auto a = by_self(c, src), b = by_src(c, src);
+    return {grad * a.product / a.factor, at_target(c, grad) * b.product / b.factor};
+  }
+  const Winners winners(c, src);
+  const auto share = grad / winners.count;
+  const auto to_losers = at::zeros_like(c.result).masked_fill(c.result.isnan(), NAN);
+  return {
+      at::where(winners.self, share, to_losers),
+      at::where(winners.src, at_target(c, share), at_target(c, to_losers))};
 }
 
 } // namespace
@@ -83,27 +114,23 @@ std::tuple<Tensor, Tensor> scatter_reduce_vjp(const ScatterReduceCall& call, con
   if (!grad.defined()) {
     return {};
   }
-  Tensor grad_self, grad_src;
-  if (call.reduce == "prod" && can_divide(call)) {
-    const auto whole = grad * call.result;
-    grad_self = whole / call.self;
-    grad_src = whole.gather(call.dim, call.index) / call.src;
-  } else {
-    const auto p = partials(call);
-    const auto share = over(grad, p.divisor);
-    grad_self = times(share, p.self);
-    grad_src = times(share.gather(call.dim, call.index), p.src);
-  }
+  const auto [grad_self, grad_src] = gradients(call, grad);
   return {call.include_self ? grad_self : grad_self.scatter(call.dim, call.index, 0), grad_src};
 }
 
 Tensor
 scatter_reduce_tangent(const ScatterReduceCall& call, const Tensor& self_t, const Tensor& src_t) {
-  const auto p = partials(call);
-  const auto terms = times(covered(src_t, call.index), p.src);
-  return over(
-      times(self_t, p.self).scatter_reduce(call.dim, call.index, terms, "sum", call.include_self),
-      p.divisor);
+  const auto src = covered(call.src, call.index), t = covered(src_t, call.index);
+  if (call.reduce == "sum" || call.reduce == "mean") {
+    return reduced(call, self_t, t, call.reduce);
+  }
+  if (call.reduce == "prod") {
+    const auto a = by_self(call, src), b = by_src(call, src);
+    return reduced(call, self_t * (a.product / a.factor), t * (b.product / b.factor), "sum");
+  }
+  const Winners winners(call, src);
+  return reduced(call, at::where(winners.self, self_t, 0), at::where(winners.src, t, 0), "sum") /
+      winners.count;
 }
 
 } // namespace torch::autograd::generated::details

@@ -1,5 +1,7 @@
 # Derivatives. patches/manifest.toml names the patch that carries each entry. An entry for a stock
-# operator holds only the keys that it adds or replaces.
+# operator holds only the keys that it adds or replaces. A backward formula saves at least what
+# stock's does. In one of the form `may_be_differentiated() ? ours : stock's`, the overlay leaves the
+# second case to stock's node.
 
 - name: _rnn_scan(Tensor input, Tensor h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, Tensor? w_hr, int mode, bool reverse) -> (Tensor h, Tensor c, Tensor gates, Tensor cell_out)
   input, h0, c0, w_ih, w_hh, b_ih, b_hh, w_hr: "rnn_scan_backward({grad_h, grad_c, grad_gates, grad_cell_out}, input, h0, c0, w_ih, w_hh, w_hr, {h, c, gates, cell_out}, mode, reverse, grad_input_mask)"
@@ -113,7 +115,8 @@
   result: cumprod_tangent(self_p, self_t, result, dim)
 
 - name: logcumsumexp(Tensor self, int dim) -> Tensor
-  result: logcumsumexp_tangent(self_p, self_t, result, dim)
+  self: "may_be_differentiated() ? logcumsumexp_vjp(grad, self, dim) : logcumsumexp_backward(grad, self, result, dim)"
+  result: logcumsumexp_tangent(self_p, self_t, dim)
 
 - name: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor
   self, src: "scatter_reduce_vjp({self, dim, index, src, reduce, include_self, result}, grad)"
@@ -154,7 +157,7 @@
   result: hardsigmoid_backward(grad_output_t, self_p)
 
 - name: huber_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, float delta) -> Tensor
-  result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + (self_p - target_p).abs().lt(delta) * (self_t - target_t) * grad_output_p / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+  result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + at::where((self_p - target_p).abs().lt(delta), (self_t - target_t) * grad_output_p, 0) / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
 
 - name: soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
   result: "soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t"
@@ -172,10 +175,59 @@
   eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
 
 - name: logaddexp(Tensor self, Tensor other) -> Tensor
-  result: self_t * (self_p - other_p).sigmoid() + other_t * (other_p - self_p).sigmoid()
+  self: "may_be_differentiated() ? share_of(grad, (self - other).conj()) : grad / (1 + exp(other - self)).conj()"
+  other: "may_be_differentiated() ? share_of(grad, (other - self).conj()) : grad / (1 + exp(self - other)).conj()"
+  result: share_of(self_t, self_p - other_p) + share_of(other_t, other_p - self_p)
 
 - name: logaddexp2(Tensor self, Tensor other) -> Tensor
-  result: self_t * ((self_p - other_p) * M_LN2).sigmoid() + other_t * ((other_p - self_p) * M_LN2).sigmoid()
+  self: "may_be_differentiated() ? share_of(grad, (self - other).conj() * M_LN2) : grad / (1 + pow(2, other - self))"
+  other: "may_be_differentiated() ? share_of(grad, (other - self).conj() * M_LN2) : grad / (1 + pow(2, self - other))"
+  result: share_of(self_t, (self_p - other_p) * M_LN2) + share_of(other_t, (other_p - self_p) * M_LN2)
 
 - name: mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
   result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+
+- name: native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? layer_norm_backward_vjp({grad_out, input, weight, mean, rstd}, {grads[0], grads[1], grads[2]}, normalized_shape) : layer_norm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, mean, rstd, normalized_shape, grad_input_mask)"
+
+- name: native_batch_norm_backward(Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_invstd, bool train, float eps, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? batch_norm_backward_vjp({grad_out, input, weight, save_mean, save_invstd}, {grads[0], grads[1], grads[2]}, running_mean, running_var, train, eps) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, running_mean, running_var, train, eps, save_mean, save_invstd, grad_input_mask)"
+
+- name: batch_norm_backward(Tensor grad_out, Tensor input, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, bool update, float eps, bool[3] output_mask, Tensor reserve) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? batch_norm_backward_vjp({grad_out, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, update, eps) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, running_mean, running_var, update, eps, save_mean, save_var, grad_input_mask)"
+
+- name: cudnn_batch_norm_backward(Tensor input, Tensor grad_output, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, float epsilon, Tensor reserveSpace) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_output: "may_be_differentiated() ? batch_norm_backward_vjp({grad_output, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, /*training=*/true, epsilon) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_output, running_mean, running_var, true, epsilon, save_mean, save_var, grad_input_mask)"
+
+- name: miopen_batch_norm_backward(Tensor input, Tensor grad_output, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, float epsilon) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_output: "may_be_differentiated() ? batch_norm_backward_vjp({grad_output, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, /*training=*/true, epsilon) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_output, running_mean, running_var, true, epsilon, save_mean, save_var, grad_input_mask)"
+
+- name: _weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)
+  v, g: "weight_norm_vjp({v, g, result1, dim}, grad)"
+  result0: "weight_norm_tangent({v_p, g_p, result1, dim}, v_t, g_t)"
+
+- name: pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor
+  self: pow_base_vjp(grad, self, exponent)
+  exponent: pow_exponent_vjp(grad, self, exponent, result)
+  result: pow_tangent(self_p, exponent_p, self_t, exponent_t, result)
+
+- name: sinc(Tensor self) -> Tensor
+  self: grad * sinc_slope(self).conj()
+
+- name: special_i1(Tensor self) -> Tensor
+  self: grad * bessel_i1_slope(self, result)
+
+- name: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+  result: in_type_of(result, self_t + scaled_by(alpha, other_t))
+
+- name: sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+  result: in_type_of(result, self_t - scaled_by(alpha, other_t))
+
+- name: mul.Tensor(Tensor self, Tensor other) -> Tensor
+  result: in_type_of(result, other_t * self_p + self_t * other_p)
+
+- name: div.Tensor(Tensor self, Tensor other) -> Tensor
+  result: in_type_of(result, (self_t - other_t * result) / other_p)
+
+- name: div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor
+  result: "in_type_of(result, rounding_mode.has_value() ? result.new_zeros_symint(result.sym_sizes()) : self_t / other_p - other_t * (self_p / other_p) / other_p)"

@@ -19,9 +19,11 @@ from torchgen import gen
 from torchgen.api.autograd import match_differentiability_info
 from torchgen.dest import compute_native_function_declaration
 from torchgen.gen_vmap_plumbing import gen_all_vmap_plumbing
-from torchgen.packaged.autograd import gen_autograd_functions, gen_variable_type
+from torchgen.packaged.autograd import gen_variable_type
 from torchgen.packaged.autograd.load_derivatives import load_derivatives
 from torchgen.utils import Target
+
+import nodes
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGED = Path(torchgen.__file__).parent / "packaged"
@@ -117,38 +119,68 @@ def adapted(entry: Entry, stock: Entry) -> Entry:
     return {key: re.sub(r"factors_transpose\(\w+\)", "false", text) for key, text in entry.items()}
 
 
+def unconditional(entry: Entry) -> Entry:
+    return {
+        key: match[1] if (match := nodes.CONDITIONAL.fullmatch(str(value))) else value
+        for key, value in entry.items()
+    }
+
+
+def load(path: Path, definitions: Iterable[Entry], native: Path) -> dict[Any, Any]:
+    write(path, yaml.safe_dump(list(definitions), sort_keys=False))
+    infos, _ = load_derivatives(str(path), str(native), TAGS)
+    return dict(infos)
+
+
+def load_formulas(
+    out: Path, ours: dict[str, Entry], stock: dict[str, Entry], native: Path
+) -> tuple[dict[Any, Any], list[nodes.Node]]:
+    """Every operator's formulas with our keys in place, and the nodes that need."""
+
+    # Nodes are numbered within such a family, so all of it is loaded, in stock's order.
+    def family(name: str) -> str:
+        return name.split(".")[0].replace("_", "")
+
+    families = set(map(family, ours))
+    related = {name: entry for name, entry in stock.items() if family(name) in families}
+    merged = related | {
+        name: stock[name] | adapted(unconditional(entry), stock[name]) if name in stock else entry
+        for name, entry in ours.items()
+    }
+    before = load(out / "stock_derivatives.yaml", related.values(), native)
+    infos = load(out / "derivatives.yaml", merged.values(), native)
+    changed = []
+    for schema, by_key in infos.items():
+        info, entry = by_key["Default"], ours.get(str(by_key["Default"].func.func.name), {})
+        # An entry that changes only forward formulas keeps the Node that libtorch already has.
+        if schema == info.func.func and any(
+            ", ".join(d.var_names) in entry for d in info.derivatives
+        ):
+            base = before[schema]["Default"] if schema in before else None
+            if base:
+                info = by_key["Default"] = nodes.saving_what_stock_does(info, base)
+            changed.append(nodes.Node(info, base, conditional=entry != unconditional(entry)))
+    return infos, changed
+
+
 def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
     # Newer releases have dropped some of the pin's operators.
     present = {str(f.func.name) for f in functions}
-    written = entries(ROOT / "derivatives/derivatives.yaml", "name")
-    ours = {name: entry for name, entry in written.items() if name in present}
     stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
-    merged = [
-        stock[n] | adapted(entry, stock[n]) if n in stock else entry for n, entry in ours.items()
-    ]
-    write(out / "derivatives.yaml", yaml.safe_dump(merged, sort_keys=False))
-    infos, _ = load_derivatives(str(out / "derivatives.yaml"), str(native), TAGS)
-
-    # An entry that changes only forward formulas keeps the Node that libtorch already has.
-    def changes_backward(info: Any) -> bool:
-        keys = ours[str(info.func.func.name)]
-        return any(", ".join(d.var_names) in keys for d in info.derivatives)
-
-    nodes = list(
-        filter(changes_backward, gen_autograd_functions.get_infos_with_derivatives_list(infos))
-    )
-    node_source = lines(
-        gen_autograd_functions.process_function(info, template)
-        for template in (
-            gen_autograd_functions.FUNCTION_DECLARATION,
-            gen_autograd_functions.FUNCTION_DEFINITION,
-        )
-        for info in nodes
-    )
+    shared = entries(ROOT / "derivatives/derivatives.yaml", "name")
+    overlay = entries(ROOT / "overlay/csrc/derivatives.yaml", "name")
+    ours = {name: entry for name, entry in shared.items() if name in present}
+    ours |= {name: entry for name, entry in overlay.items() if name in stock}
+    infos, changed = load_formulas(out, ours, stock, native)
     gen_variable_type.GRADIENT_IMPLEMENTED_FOR_COMPLEX.update(new_names)
     # An in-place operator shares the entry of its functional twin.
     names = ours.keys() | new_names
-    wanted = [f for f in functions if re.sub(r"_(?=\.|$)", "", str(f.func.name)) in names]
+    signatures = {f.func.signature() for f in functions if str(f.func.name) in ours}
+    wanted = [
+        f
+        for f in functions
+        if str(f.func.name) in names or (f.func.name.name.inplace and f.func.signature() in signatures)
+    ]
     kernels = [
         gen_variable_type.gen_variable_type_func(f)
         for f in match_differentiability_info(wanted, infos)
@@ -157,12 +189,11 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
     def part(name: str) -> str:
         return lines(text for kernel in kernels for text in kernel[f"{name}_Default"])
 
-    # Our Nodes get a namespace of their own, since libtorch has some of the same names.
     fields = {
-        "autograd_function_definitions": f"namespace overlay {{\n{node_source}\n}}",
+        "autograd_function_definitions": nodes.source(changed),
         "type_derived_method_definitions": lines(
             [
-                *(f"using generated::overlay::{n.op};" for n in nodes),
+                *(f"using generated::overlay::{n.info.op};" for n in changed),
                 part("type_derived_method_definitions"),
             ]
         ),
@@ -175,6 +206,7 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
             "#include <ATen/TensorSubclassLikeUtils.h>",
             "#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>",
             *(f'#include "{header}"' for header in sorted((ROOT / "derivatives").glob("*.h"))),
+            '#include "formulas.h"',
             (PACKAGED / "autograd/templates/Functions.cpp").read_text(),
             (PACKAGED / "autograd/templates/VariableType.cpp").read_text(),
         ]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from . import _hooks
 from ._identity import is_patched, running_torch, untested_notice
+from ._nodes import adopt_stock_types
 from ._overrides import OVERRIDES
 
 _HERE = Path(__file__).parent
@@ -48,7 +49,9 @@ def _load() -> ctypes.CDLL:
 def activate() -> tuple[Registration, ...]:
     if is_patched():
         return ()
-    register = _load().torch_batchrules_activate
+    library = _load()
+    adopt_stock_types(library)
+    register = library.torch_batchrules_activate
     if notice := untested_notice():
         warnings.warn(notice, stacklevel=2)
     register.restype = ctypes.c_char_p

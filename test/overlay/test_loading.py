@@ -38,6 +38,7 @@ def test_exactly_the_declared_kernels_are_replaced():
     declared = {(key, name) for key, names in OVERRIDES.items() for name in names}
     # Stock drops the first in 2.14, and gains the second.
     in_some_releases = {("Autograd", "cholesky"), ("FuncTorchBatched", "repeat_interleave.Tensor")}
+    in_some_releases |= {("Autograd", "ldexp.Tensor"), ("Autograd", "ldexp_")}  # composite in 2.6
     assert declared - in_some_releases <= replaced <= declared
 
 

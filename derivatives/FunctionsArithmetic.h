@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+
+namespace torch::autograd::generated::details {
+
+// A Python number takes no part in type promotion, but its zero tangent is a tensor of doubles,
+// which does whenever the other operand has no dimensions either.
+inline at::Tensor in_type_of(const at::Tensor& output, const at::Tensor& tangent) {
+  return output.dim() == 0 ? tangent.to(output.scalar_type()) : tangent;
+}
+
+inline at::Tensor scaled_by(const at::Scalar& alpha, const at::Tensor& t) {
+  return !alpha.isSymbolic() && !alpha.isComplex() && alpha.toDouble() == 1 ? t : t * alpha;
+}
+
+} // namespace torch::autograd::generated::details

@@ -1,0 +1,86 @@
+"""The autograd nodes of the overlay.
+
+A node for a stock operator derives from stock's, and saves at least what that does. So stock's
+Python type fits it, with its name and its `_saved_*` attributes.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchgen.packaged.autograd import gen_autograd_functions as templates
+
+#: Our formula where the result may be differentiated, and otherwise stock's. libtorch does not
+#: export its formulas, so the second case goes to stock's node.
+CONDITIONAL = re.compile(r"may_be_differentiated\(\) \? (.*) : .*")
+
+
+def _declaration(info: Any) -> str:
+    return str(templates.process_function(info, templates.FUNCTION_DECLARATION))
+
+
+def _joined(ours: Any, stock: Any) -> tuple[Any, ...]:
+    """Sizes that we save as symbolic ones have no attribute, and must not be made concrete."""
+    names = {str(saved.nctype.name).removesuffix("_symint") for saved in ours}
+    return (*ours, *(saved for saved in stock if str(saved.nctype.name) not in names))
+
+
+def saving_what_stock_does(info: Any, stock: Any) -> Any:
+    by_inputs = {d.var_names: d for d in stock.derivatives}
+    derivatives = [
+        replace(d, saved_inputs=_joined(d.saved_inputs, by_inputs[d.var_names].saved_inputs))
+        if d.var_names in by_inputs
+        else d
+        for d in info.derivatives
+    ]
+    return replace(
+        info,
+        derivatives=derivatives,
+        all_saved_inputs=_joined(info.all_saved_inputs, stock.all_saved_inputs),
+        all_saved_outputs=_joined(info.all_saved_outputs, stock.all_saved_outputs),
+    )
+
+
+@dataclass(frozen=True)
+class Node:
+    info: Any
+    #: The entry of stock's node, if it has one.
+    stock: Any | None
+    #: Whether the formulas were CONDITIONAL.
+    conditional: bool
+
+    def declaration(self) -> str:
+        text = _declaration(self.info)
+        if not self.stock:
+            return text
+        member = re.compile(r"^ *(?!using)[\w:][^(\n]*;\n", re.M)
+        inherited = {line.strip() for line in member.findall(_declaration(self.stock))}
+        text = member.sub(lambda m: "" if m[0].strip() in inherited else m[0], text)
+        base = f"generated::{self.stock.op}"
+        text = re.sub(r": public \w+", f": public {base}", text)
+        return re.sub(r"using \w+::\w+;", f"using {base}::{self.stock.op};", text)
+
+    def definition(self) -> str:
+        text = str(templates.process_function(self.info, templates.FUNCTION_DEFINITION))
+        if not self.conditional:
+            return text
+        head = f"{self.info.op}::apply(variable_list&& grads) {{"
+        if head not in text:
+            raise RuntimeError(f"torchgen no longer writes `{head}`")
+        stock = f"return generated::{self.info.op}::apply(std::move(grads));"
+        return text.replace(head, f"{head}\n  if (!may_be_differentiated()) {{ {stock} }}")
+
+
+def source(nodes: list[Node]) -> str:
+    """Our nodes get a namespace of their own, since they keep stock's names."""
+    text = "\n".join([*map(Node.declaration, nodes), *map(Node.definition, nodes)])
+    rows = "".join(f'{{"{n.info.op}", &typeid({n.info.op})}},\n' for n in nodes if n.stock)
+    return f"""namespace overlay {{
+{text}
+// For torch_batchrules/_nodes.py.
+struct DerivedNode {{ const char* name; const std::type_info* type; }};
+extern "C" C10_EXPORT const DerivedNode* torch_batchrules_derived_nodes() {{
+  static const DerivedNode nodes[] = {{{rows}{{nullptr, nullptr}}}};
+  return nodes;
+}}
+}}"""

@@ -1,0 +1,76 @@
+#include "formulas.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <cmath>
+
+namespace torch::autograd::generated::details {
+
+using at::Tensor;
+
+// A X = B gives A dX = dB - dA X. B is always a matrix.
+Tensor cholesky_solution_tangent(
+    const Tensor& X,
+    const Tensor& F,
+    const Tensor& dF,
+    const Tensor& dB,
+    bool upper) {
+  const at::NoTF32Guard disable_tf32;
+  const auto half_dA = upper ? dF.mH().matmul(F) : dF.matmul(F.mH());
+  return (dB - (half_dA + half_dA.mH()).matmul(X)).cholesky_solve(F, upper);
+}
+
+Tensor gelu_curvature(const Tensor& x, std::string_view approximate) {
+  const double c = std::sqrt(2 / M_PI);
+  const auto square = x * x;
+  if (approximate != "tanh") {
+    return (square / -2).exp() * (2 - square) * (c / 2);
+  }
+  // gelu is x (1 + tanh u) / 2, with u = c (x + k x^3).
+  constexpr double k = 0.044715;
+  const auto tanh = (x * (c + c * k * square)).tanh(), du = c + 3 * c * k * square;
+  return (1 - tanh * tanh) * (du + 3 * c * k * square - x * tanh * du * du);
+}
+
+Tensor logit_vjp(const Tensor& grad, const Tensor& x, std::optional<double> eps) {
+  if (!at::GradMode::is_enabled()) {
+    return at::logit_backward(grad, x, eps);
+  }
+  const auto inside = x.ge(eps.value_or(0)) & x.le(1 - eps.value_or(0));
+  const auto p = eps ? at::where(inside, x, 0.5) : x;
+  return at::where(inside, grad / (p * (1 - p)), eps ? 0.0 : NAN);
+}
+
+Tensor mish_vjp(const Tensor& grad, const Tensor& x) {
+  if (!at::GradMode::is_enabled()) {
+    return at::mish_backward(grad, x);
+  }
+  // The gate has rounded to one by here, and further out the exponential would overflow.
+  const auto gate = x.clamp_max(x.scalar_type() == at::kHalf ? 10 : 40).exp().log1p().tanh();
+  return grad * (gate + x * x.sigmoid() * (1 - gate * gate));
+}
+
+Tensor power_of_number_vjp(
+    const Tensor& grad,
+    const at::Scalar& base,
+    const Tensor& exponent,
+    const Tensor& power) {
+  const auto logarithm = (exponent.is_complex() ? base.toComplexDouble() : base).log();
+  Tensor slope;
+  if (base.equal(0.0)) {
+    const auto flat =
+        exponent.is_complex() ? at::real(exponent).ge(0) & at::imag(exponent).eq(0) : exponent.ge(0);
+    slope = at::where(flat, 0, power.detach() * logarithm);
+  } else {
+    slope = power * logarithm;
+  }
+  const auto gradient = grad * slope.conj();
+  return exponent.is_complex() ? gradient : at::real(gradient);
+}
+
+Tensor power_of_two(const Tensor& exponent, const Tensor& like) {
+  const bool whole = at::isIntegralType(exponent.scalar_type(), /*includeBool=*/true);
+  return at::pow(2, whole ? exponent.to(c10::toRealValueType(like.scalar_type())) : exponent);
+}
+
+} // namespace torch::autograd::generated::details
