@@ -1,3 +1,4 @@
+#include <ATen/native/Differentiation.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
@@ -23,19 +24,25 @@ struct Limits {
           "] is not finite");
       TORCH_CHECK(from <= to, "min should not exceed max, but got min ", from, " max ", to);
       margin = from == to ? margin : 0;
-      TORCH_CHECK(margin != kHistcMargin || from - margin < to + margin, "torch.histc: max must be larger than min");
       low = at::full({}, from - margin, values.options());
       high = at::full({}, to + margin, values.options());
+      lost_ = margin > 0 ? low.eq(from) | high.eq(to) : low.eq(high);
       return;
     }
     const auto from = values.amin(), to = values.amax();
     check_all(from.isfinite() & to.isfinite(), "the range of the histogram's input is not finite");
-    if (margin == kHistcMargin) {
-      // Beyond this the margin is lost even in double precision.
-      check_all(from.ne(to) | from.abs().le(0x1p53) , "torch.histc: max must be larger than min");
-    }
     low = at::where(from == to, from - margin, from);
     high = at::where(from == to, to + margin, to);
+    lost_ = from.eq(to) & (low.eq(from) | high.eq(to));
+  }
+
+  // What the CPU kernel does where the limits are too close, or too far apart, for the type of the
+  // data differs from release to release.
+  void check_ordinary(int64_t bins) const {
+    const auto unusual = lost_ | ((high - low) * bins).isinf();
+    if (low.is_cpu() && native::read_any(unusual).value_or(false)) {
+      throw LeaveToKernel();
+    }
   }
 
   // A number as the kernels see it, rounded to the type of the data.
@@ -61,6 +68,10 @@ struct Limits {
   Tensor interpolated(const Tensor& x, int64_t bins) const {
     return ((x - low) * rounded(bins) / (high - low)).nan_to_num(0, 0, 0).to(kLong);
   }
+
+ private:
+  // Whether rounding has undone the distance between the limits.
+  Tensor lost_;
 };
 
 void check_input(const Tensor& self, IntArrayRef bins) {
@@ -94,7 +105,11 @@ bin_edges(const Tensor& self, IntArrayRef bins, Range range, Weight /*weight*/, 
     if (range || self.sym_numel() == 0) {
       given = range ? std::pair((*range)[2 * d], (*range)[2 * d + 1]) : std::pair(0., 1.);
     }
-    edges[d] = Limits(edges[d], given, kHistogramMargin).edges(bins[d]);
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        given || !isReducedFloatingType(self.scalar_type()), "\"histogramdd\" not implemented for '", self.scalar_type(), "'");
+    const Limits limits(edges[d], given, kHistogramMargin);
+    limits.check_ordinary(bins[d]);
+    edges[d] = limits.edges(bins[d]);
   }
   return edges;
 }
@@ -179,6 +194,7 @@ Tensor histc(const Tensor& self, int64_t bins, const Scalar& min, const Scalar& 
     given = {min.toDouble(), max.toDouble()};
   }
   const Limits limits(x, given, kHistcMargin);
+  limits.check_ordinary(bins);
   const auto bin = limits.interpolated(x, bins).clamp_max(bins - 1);
   return count(bin, x.ge(limits.low) & x.le(limits.high), at::ones_like(bin), bins).to(self.scalar_type());
 }

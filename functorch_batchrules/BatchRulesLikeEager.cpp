@@ -11,6 +11,17 @@ constexpr int64_t kGroupOnCpu = 1 << 20, kGroupOnAccelerator = 1 << 26;
 // Autograd keeps every group's copies, so groups of fewer samples than this are not worth them.
 constexpr int64_t kSmallestGroup = 16;
 
+// `values`, with `replace(t)` for each tensor in them.
+template <typename Replace>
+Stack with_tensors(const Stack& values, Replace replace) {
+  return c10::fmap(values, [&](const IValue& value) -> IValue {
+    if (value.isTensorList()) {
+      return c10::fmap(value.toTensorVector(), replace);
+    }
+    return value.isTensor() && value.toTensor().defined() ? IValue(replace(value.toTensor())) : value;
+  });
+}
+
 // The arguments of a call, with the mapped tensors unwrapped.
 class Call {
  public:
@@ -30,13 +41,7 @@ class Call {
   template <typename Replace>
   Stack with(Replace replace) const {
     size_t next = 0;
-    const auto replaced = [&](const Tensor& t) -> Tensor { return is_mapped(t) ? replace(next++) : t; };
-    return c10::fmap(arguments_, [&](const IValue& argument) -> IValue {
-      if (argument.isTensorList()) {
-        return c10::fmap(argument.toTensorVector(), replaced);
-      }
-      return argument.isTensor() ? IValue(replaced(argument.toTensor())) : argument;
-    });
+    return with_tensors(arguments_, [&](const Tensor& t) -> Tensor { return is_mapped(t) ? replace(next++) : t; });
   }
 
  private:
@@ -78,14 +83,22 @@ class LikeEager {
       op.callBoxed(stack);
       return;
     }
-    try {
-      const auto group = group_size(op, tensors);
-      if (const auto results = group ? run_in_groups(op, arguments, *group) : std::nullopt) {
-        torch::jit::drop(*stack, arguments.size());
+    const auto depth = stack->size() - arguments.size();
+    const auto ran_in_groups = [&](std::optional<int64_t> group) {
+      const auto results = group ? run_in_groups(op, arguments, *group) : std::nullopt;
+      if (results) {
+        stack->resize(depth);
         stack->insert(stack->end(), results->begin(), results->end());
-      } else {
+      }
+      return results.has_value();
+    };
+    try {
+      if (!ran_in_groups(group_size(op, tensors))) {
         rule_(op, stack);
       }
+    } catch (const LeaveToKernel&) {
+      const bool ran = eager_is_safe_ && ran_in_groups(1);
+      TORCH_INTERNAL_ASSERT(ran);
     } catch (const c10::Error&) {
       if (eager_is_safe_) {
         try_each_sample(op, arguments);
@@ -126,9 +139,9 @@ class LikeEager {
     const Call call(arguments, *unwrapped);
     const auto parts = c10::fmap(call.stacked(), [&](const Tensor& t) { return t.split(group); });
     const bool in_place = op.schema().is_mutable();
-    std::vector<std::vector<Tensor>> results(in_place ? 0 : op.schema().returns().size());
+    std::vector<std::vector<Tensor>> results;
+    Stack stack;
     for (const auto g : c10::irange(parts[0].size())) {
-      Stack stack;
       if (group == 1 && eager_is_safe_) {
         stack = call.with([&](size_t i) { return parts[i][g].squeeze(0); });
         op.callBoxed(&stack);
@@ -138,8 +151,10 @@ class LikeEager {
         rule_(op, &stack);
         unwrapped.emplace(tensors);
       }
+      const auto outputs = in_place ? std::vector<Tensor>() : tensors_among(stack);
+      results.resize(outputs.size());
       for (const auto r : c10::irange(results.size())) {
-        const auto [value, bdim] = unwrapTensorAtLevel(stack[r].toTensor(), level);
+        const auto [value, bdim] = unwrapTensorAtLevel(outputs[r], level);
         results[r].push_back(
             ensure_has_bdim(moveBatchDimToFront(value, bdim), bdim.has_value(), parts[0][g].size(0)));
         if (results[r].back().sym_sizes().slice(1) != results[r].front().sym_sizes().slice(1)) {
@@ -150,7 +165,8 @@ class LikeEager {
     if (in_place) {
       return Stack{arguments[0]};
     }
-    return c10::fmap(results, [&](const auto& each) { return IValue(unwrapped->logical(at::cat(each))); });
+    size_t next = 0;
+    return with_tensors(stack, [&](const Tensor&) { return unwrapped->logical(at::cat(results[next++])); });
   }
 
   BoxedRule rule_;

@@ -22,6 +22,9 @@ int64_t shared_elements(TensorList tensors);
 // For an in-place one that first computes its result elsewhere.
 int64_t elements_of_self(TensorList tensors);
 
+// A rule throws this for values on which it cannot match its kernel. The samples then run alone.
+struct LeaveToKernel {};
+
 namespace detail {
 
 torch::CppFunction like_eager(BoxedRule rule, Autocast policy, Cost cost, bool eager_is_safe);

@@ -93,6 +93,13 @@ def assert_close(got, want, tol=1e-9):
     torch.testing.assert_close(widen(got), widen(want), rtol=tol, atol=tol)
 
 
+def failure(f, *args):
+    """The type and the first line of what the call raises."""
+    with pytest.raises(Exception) as caught:
+        f(*args)
+    return caught.type, str(caught.value).splitlines()[0]
+
+
 @dataclass(frozen=True)
 class Case:
     """A function of tensors to a tuple of tensors, its oracle, and a maker for each argument.

@@ -1,5 +1,6 @@
 """What the series changes in torch's Python files, applied to a stock torch."""
 
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._functorch import eager_transforms
+from torch._functorch import eager_transforms, vmap
 
 
 def _guard_flatten_parameters() -> None:
@@ -57,7 +58,44 @@ def _outside_inference_mode(transform: Callable[..., Any]) -> Callable[..., Any]
     return run
 
 
-def install() -> None:
+def _with_huge_pages(
+    transform: Callable[..., Any], count: Callable[[int], Any]
+) -> Callable[..., Any]:
+    @functools.wraps(transform)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return transform(*args, **kwargs)
+        count(1)
+        try:
+            return transform(*args, **kwargs)
+        finally:
+            count(-1)
+
+    return run
+
+
+def _mend_out_dims() -> None:
+    stock = vmap._remove_batch_dim  # type: ignore[attr-defined]
+
+    def remove_batch_dim(output: torch.Tensor, level: int, size: int, out_dim: int) -> Any:
+        # Stock expands an unmapped output rightly only along a new first dimension.
+        if out_dim == 0 or output.is_nested:
+            return stock(output, level, size, out_dim)
+        return stock(output, level, size, 0).movedim(0, out_dim)
+
+    vmap._remove_batch_dim = remove_batch_dim  # type: ignore[attr-defined, assignment]
+
+
+def install(library: ctypes.CDLL) -> None:
+    _mend_out_dims()
+    count = library.torch_batchrules_count_transform
+    for module, name in (
+        (vmap, "_flat_vmap"),
+        (eager_transforms, "_jvp_with_argnums"),
+        (eager_transforms, "_vjp_with_argnums"),
+        (eager_transforms, "grad_and_value_impl"),
+    ):
+        setattr(module, name, _with_huge_pages(getattr(module, name), count))
     _guard_flatten_parameters()
     active = "torch._C._are_functorch_transforms_active()"
     _amend(

@@ -59,5 +59,5 @@ def activate() -> tuple[Registration, ...]:
     report: str = register("\n".join(allowed).encode()).decode()
     if report.startswith("error "):
         raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")
-    _hooks.install()
+    _hooks.install(library)
     return tuple(Registration(*line.split()) for line in report.splitlines())

@@ -8,6 +8,7 @@ OVERRIDES: dict[str, tuple[str, ...]] = {
     "Autograd": (
         "_batch_norm_with_update",
         "_cdist_forward",
+        "_embedding_bag",
         "_euclidean_dist",
         "_linalg_det",
         "_linalg_eigh",
@@ -16,6 +17,7 @@ OVERRIDES: dict[str, tuple[str, ...]] = {
         "_native_batch_norm_legit",
         "_native_batch_norm_legit.no_stats",
         "_pack_padded_sequence",
+        "_pdist_forward",
         "_safe_softmax",
         "_scaled_dot_product_flash_attention_for_cpu",
         "_scaled_dot_product_flash_attention_for_cpu_backward",

@@ -42,7 +42,7 @@ def test_an_index_out_of_range(name, bad):
         ("non-negative", lambda x: (x.long() - 1).bincount(minlength=12)),
         ("Pass a minlength", lambda x: x.long().bincount()),
         ("same sum in every sample", lambda x: x.repeat_interleave(x.long())),
-        ("output_size", lambda x: x.repeat_interleave(x.long(), output_size=22)),
+        ("output_size|required size", lambda x: x.repeat_interleave(x.long(), output_size=22)),
         ("number of ones in mask", lambda x: x.masked_scatter(x > 6, ONES)),
         ("must be in the range", lambda x: x.quantile(x / 8)),
         ("aweights cannot be negative", lambda x: torch.cov(x, aweights=x - 1)),

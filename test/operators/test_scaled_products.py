@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.func import vmap
 
-from oracles import assert_close, loop
+from oracles import assert_close, failure, loop
 
 SHAPES = {
     "addmv": [(2,), (2, 3), (3,)],
@@ -44,7 +44,5 @@ def test_autocast_gives_eagers_type(name):
 
 def test_self_neither_widens_nor_promotes_the_product(name):
     f, (start, a, b) = getattr(torch, name), arguments(name)
-    with pytest.raises(RuntimeError, match="cannot be expanded"):
-        vmap(f)(torch.stack([start, start], 1), a, b)
-    with pytest.raises(RuntimeError, match="same dtype"):
-        vmap(f)(start.float(), a, b)
+    for bad in (torch.stack([start, start], 1), start.float()):
+        assert failure(vmap(f), bad, a, b) == failure(loop(f), bad, a, b)

@@ -71,13 +71,15 @@ class Contents:
     files: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)
     derivatives: list[str] = field(default_factory=list)
+    #: Kernels. The paragraphs of the front-mode table that name them come with this patch.
+    front_mode: list[str] = field(default_factory=list)
     #: The pin has the patch. Its sources stay for the overlay, on releases that do not.
     absorbed: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.absorbed, bool):
             raise TypeError("absorbed must be true or false")
-        for kind in ("files", "operators", "derivatives"):
+        for kind in ("files", "operators", "derivatives", "front_mode"):
             names = getattr(self, kind)
             if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
                 raise TypeError(f"{kind} must be a list of strings")

@@ -12,6 +12,7 @@ from .series import Change
 from .store import Store
 
 BUILD_VARIABLES = "build_variables.bzl"
+_FRONT_MODE = "BatchRulesFrontMode"
 _SOURCE_SUFFIXES = (".cpp", ".h")
 
 
@@ -76,6 +77,12 @@ def _list_source(text: str, variable: str, path: str) -> str:
     earlier = [m for m in siblings.finditer(text, *block.span(1)) if m[0] < line]
     at = max(earlier, key=lambda m: m[0]).end() if earlier else block.start(1)
     return text[:at] + line + text[at:]
+
+
+def _without(text: str, kernels: list[str]) -> str:
+    """Drops the paragraphs that name any of the kernels."""
+    paragraphs = text.split("\n\n")
+    return "\n\n".join(p for p in paragraphs if not set(kernels) & set(re.findall(r"\w+", p)))
 
 
 class Generated:
@@ -165,12 +172,18 @@ class Generated:
                 copies[f"{name} in {table.ours}"] = entries[name][0] if name in entries else None
         return copies
 
+    def _source(self, file: str, applied: set[str]) -> str:
+        text = read_text(self.root / file)
+        if PurePosixPath(file).stem != _FRONT_MODE:
+            return text
+        return _without(text, [k for k, by in self._listed("front_mode") if by not in applied])
+
     def _refresh(self, tree: str, applied: set[str]) -> str:
         files: dict[str, str | None] = {}
         variables = {}
         for file, patch in self._listed("files"):
             path = self.manifest.upstream_path(file)
-            files[path] = read_text(self.root / file) if patch in applied else None
+            files[path] = self._source(file, applied) if patch in applied else None
             variable = self.manifest.source_lists.get(str(PurePosixPath(path).parent))
             if variable and path.endswith(".cpp"):
                 variables[path] = variable

@@ -1,23 +1,56 @@
-// Stands in for the series' edits to the rules of indexing. Stock's line the values up wrongly
-// unless the indexed dimensions come first, so they get a view of self for which that holds.
+// Stands in for the series' edits to the rules of indexing, by giving stock's rules only arguments
+// that they get right. They miscount the dimensions that a mask leaves, and line up the values of an
+// assignment wrongly unless the indexed dimensions come first.
 
 #include <ATen/functorch/BatchRulesSamples.h>
 
 namespace at::functorch {
 namespace {
 
+using Indices = c10::List<std::optional<Tensor>>;
+
+bool is_given(const std::optional<Tensor>& index) {
+  return index && index->defined();
+}
+
+bool is_mask(const Tensor& index) {
+  return index.scalar_type() == kBool || index.scalar_type() == kByte;
+}
+
+// Beside other indices, a mask of several dimensions becomes a vector of positions for each.
+Indices with_flat_masks(const Tensor& self, const Indices& given) {
+  if (std::count_if(given.begin(), given.end(), is_given) < 2) {
+    return given;
+  }
+  Indices indices;
+  int64_t dim = 0;
+  for (const std::optional<Tensor> index : given) {
+    const auto spanned = is_given(index) && is_mask(*index) ? index->dim() : 1;
+    if (spanned > 1 && !is_mapped(*index) && dim + spanned <= self.dim() &&
+        index->sym_sizes() == self.sym_sizes().slice(dim, spanned)) {
+      for (const auto& positions : index->nonzero().unbind(1)) {
+        indices.push_back(positions);
+      }
+    } else {
+      indices.push_back(index);
+    }
+    dim += spanned;
+  }
+  return indices;
+}
+
 class IndexedFirst {
  public:
-  IndexedFirst(const Tensor& self, const c10::List<std::optional<Tensor>>& given) {
+  IndexedFirst(const Tensor& self, const Indices& given) {
     DimVector sliced;
     int64_t dim = 0;
     for (const std::optional<Tensor> index : given) {
-      if (!index || !index->defined()) {
+      if (!is_given(index)) {
         sliced.push_back(dim++);
         continue;
       }
       leading_ = indices.empty() ? dim : leading_;
-      const bool mask = index->scalar_type() == kBool || index->scalar_type() == kByte;
+      const bool mask = is_mask(*index);
       for (int64_t spanned = mask ? index->dim() : 1; spanned > 0; --spanned) {
         order.push_back(dim++);
       }
@@ -38,13 +71,10 @@ class IndexedFirst {
   Tensor values(const Tensor& given) const {
     return given.dim() == 0 ? given : pad_rank(given, result_rank_).movedim(range(leading_, leading_ + rank_), range(0, rank_));
   }
-  Tensor selection(const Tensor& found) const {
-    return found.movedim(range(0, rank_), range(leading_, leading_ + rank_));
-  }
 
   bool needed;
   DimVector order;
-  c10::List<std::optional<Tensor>> indices;
+  Indices indices;
 
  private:
   int64_t leading_ = 0, rank_ = 0, result_rank_;
@@ -55,32 +85,29 @@ void indexed_first(const c10::OperatorHandle& op, DispatchKeySet keys, torch::ji
   const auto count = op.schema().arguments().size();
   const auto first = stack->end() - static_cast<int64_t>(count);
   const Tensor self = first->toTensor();
-  const auto view = keys.has(DispatchKey::FuncTorchBatched)
-      ? std::optional(IndexedFirst(self, first[1].toOptionalTensorList()))
-      : std::nullopt;
+  std::optional<IndexedFirst> view;
+  if (keys.has(DispatchKey::FuncTorchBatched)) {
+    first[1] = with_flat_masks(self, first[1].toOptionalTensorList());
+    if (count > 2) {
+      view.emplace(self, first[1].toOptionalTensorList());
+    }
+  }
   if (!view || !view->needed) {
     op.redispatchBoxed(keys.remove(DispatchKey::FuncTorchVmapMode), stack);
     return;
   }
   first[0] = self.permute(view->order);
   first[1] = view->indices;
-  if (count > 2) {
-    first[2] = view->values(first[2].toTensor());
-  }
+  first[2] = view->values(first[2].toTensor());
   op.callBoxed(stack);
-  const auto result = stack->back().toTensor();
-  if (op.schema().is_mutable()) {
-    stack->back() = self;
-  } else {
-    stack->back() = count > 2 ? result.movedim(range(0, self.dim()), view->order) : view->selection(result);
-  }
+  stack->back() = op.schema().is_mutable() ? self : stack->back().toTensor().movedim(range(0, self.dim()), view->order);
 }
 
 } // namespace
 
 // This key comes just before the batch rules.
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
-  for (const char* name : {"_index_put_impl_", "index_put", "index_put_"}) {
+  for (const char* name : {"_index_put_impl_", "index.Tensor", "index_put", "index_put_"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&indexed_first>());
   }
 }

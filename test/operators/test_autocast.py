@@ -1,0 +1,86 @@
+"""Rules and front-mode kernels give eager's types under autocast, on CUDA as well as on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import linalg
+from torch._subclasses import FakeTensorMode
+from torch.func import vjp, vmap
+
+from oracles import loop
+
+CALLS = {
+    "mm": (torch.mm, (3, 3), (3, 3)),
+    "addmv": (torch.addmv, (3,), (3, 3), (3,)),
+    "addmm_": (lambda c, a, b: c.clone().addmm_(a, b), (3, 3), (3, 3), (3, 3)),
+    "bilinear": (F.bilinear, (2, 3), (2, 4), (5, 3, 4)),
+    "chain_matmul": (torch.chain_matmul, (3, 3), (3, 3), (3, 3)),
+    "kl_div": (lambda x, y: F.kl_div(x, y.abs(), reduction="sum"), (4,), (4,)),
+    "soft_margin_loss": (F.soft_margin_loss, (4,), (4,)),
+    "triplet_margin_loss": (F.triplet_margin_loss, (2, 4), (2, 4), (2, 4)),
+    "pdist": (F.pdist, (4, 3)),
+    "renorm": (lambda x: x.renorm(2, 0, 1), (3, 3)),
+    "vander": (torch.vander, (3,)),
+    "cov": (torch.cov, (2, 5)),
+    "solve": (
+        lambda a, b: linalg.solve(a + 9 * torch.eye(3, device=a.device).to(a), b),
+        (3, 3),
+        (3,),
+    ),
+    "stft": (lambda x, w: x.stft(4, window=w, return_complex=True), (16,), (4,)),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def outcome(f, *args):
+    try:
+        return f(*args)
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CALLS)
+def test_types_and_values_on_the_cpu(name, dtype):
+    f, *shapes = CALLS[name]
+    args = [torch.randn(2, 2, *shape).to(dtype) for shape in shapes]
+    with torch.autocast("cpu", torch.bfloat16):
+        want = outcome(loop(loop(f)), *args)
+        got = outcome(vmap(vmap(f)), *args)
+    assert (got is None) == (want is None)
+    if want is not None:
+        tol = 1e-5 if want.dtype == dtype == torch.float32 and name != "bilinear" else 3e-2
+        torch.testing.assert_close(got, want, rtol=tol, atol=tol)
+
+
+def test_a_rule_leaves_autocast_as_it_found_it():
+    x = torch.randn(2, 3, 3)
+
+    def f(x):
+        with pytest.raises(RuntimeError):
+            x.addmv(x, x)
+        return x[0].addmv(x, x[0]), x.mm(x)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert [y.dtype for y in vjp(vmap(f), x)[0]] == [torch.float32, torch.bfloat16]
+        assert torch.is_autocast_enabled("cpu")
+
+
+@pytest.fixture
+def cuda_autocast():
+    """torch.autocast turns itself off where there is no GPU."""
+    torch.set_autocast_enabled("cuda", True)
+    yield
+    torch.set_autocast_enabled("cuda", False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "name", ["mm", "addmv", "addmm_", "kl_div", "soft_margin_loss", "triplet_margin_loss", "renorm"]
+)
+def test_types_on_fake_cuda_tensors(name, dtype, cuda_autocast):
+    f, *shapes = CALLS[name]
+    with FakeTensorMode():
+        one = [torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes]
+        many = [torch.empty(2, *shape, dtype=dtype, device="cuda") for shape in shapes]
+        assert vmap(f)(*many).dtype == f(*one).dtype
