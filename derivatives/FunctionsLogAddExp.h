@@ -1,15 +1,13 @@
 #pragma once
 
-#include <ATen/ATen.h>
-#include <torch/csrc/autograd/FunctionsOrders.h>
+#include <ATen/core/Tensor.h>
 
 namespace torch::autograd::generated::details {
 
-// The part of `t` that passes through the term of logaddexp that exceeds the other by `lead`.
-// Unlike a quotient of exponentials, it has finite derivatives however far apart the terms are.
-inline at::Tensor share_of(const at::Tensor& t, const at::Tensor& lead) {
-  const auto weight = lead.sigmoid();
-  return at::where(weight.eq(0), 0, t) * weight;
-}
+enum class LogBase { E, Two };
+
+// t / (1 + base^lag): the part of `t` that passes through the term of logaddexp that lies `lag`
+// below the other. Its derivatives are finite however far apart the terms are.
+at::Tensor share_of(const at::Tensor& t, const at::Tensor& lag, LogBase base);
 
 } // namespace torch::autograd::generated::details

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <ATen/native/NormStatistics.h>
 
 namespace torch::autograd::generated::details {
 
@@ -38,7 +37,8 @@ Tensor affine_tangent(const NormDuals& x, const Normalised& normalised, Shape sh
 } // namespace
 
 Tensor layer_norm_tangent(const NormDuals& x, c10::SymIntArrayRef normalized_shape, double eps) {
-  const auto dims = at::native::layer_norm_dims(x.input, normalized_shape.size());
+  at::DimVector dims(normalized_shape.size());
+  std::iota(dims.begin(), dims.end(), -static_cast<int64_t>(dims.size()));
   return affine_tangent(x, normalise(x, dims, eps), [](const Tensor& t) { return t; });
 }
 
@@ -52,7 +52,8 @@ Tensor batch_norm_tangent(
   shape[1] = x.input.sym_size(1);
   const auto by_channel = [&](const Tensor& t) { return t.reshape_symint(shape); };
   if (training) {
-    const auto dims = at::native::batch_norm_dims(x.input);
+    at::DimVector dims(x.input.dim() - 1, 0);
+    std::iota(dims.begin() + 1, dims.end(), 2);
     return affine_tangent(x, normalise(x, dims, eps), by_channel);
   }
   const auto &mean = running_mean.value(), &variance = running_var.value();

@@ -2,11 +2,12 @@
 
 #include <ATen/ATen.h>
 #include <ATen/native/Differentiation.h>
+#include <torch/csrc/autograd/FunctionsOrders.h>
 
 namespace torch::autograd::generated::details {
 
 using at::Tensor;
-using at::native::is_differentiated;
+using at::native::surely_none;
 
 // Where a derivative is zero by convention, the expression that it replaces gets a harmless base.
 // Otherwise reverse mode would multiply that expression's infinite derivative by zero.
@@ -16,13 +17,13 @@ namespace {
 // t e x^(e - 1), or with `adjoint` the conjugate of the factor.
 Tensor by_base(const Tensor& t, const Tensor& x, const Tensor& e, bool adjoint) {
   auto flat = e.eq(0);
-  if (is_differentiated(e)) {
+  if (at::native::is_differentiated(e) && !surely_none(flat)) {
     // At e = 0 the factor is zero, but still changes with e, by 1 / x.
     const auto fixed = x.detach();
     flat = flat & (fixed.log() / fixed).isfinite().logical_not();
   }
   auto base = x;
-  if (is_differentiated(x) || is_differentiated(e) || is_differentiated(t)) {
+  if (may_be_differentiated() && !surely_none(flat)) {
     base = at::where(flat, 1, x.to(at::result_type(x, e)));
   }
   const auto factor = e * base.pow(e - 1);
@@ -34,7 +35,7 @@ Tensor by_exponent(const Tensor& x, const Tensor& e, const Tensor& power) {
   const auto vanishes = e.is_complex() ? at::real(e).ge(0) & at::imag(e).eq(0) : e.ge(0);
   const auto flat = x.eq(0) & vanishes;
   auto base = x.to(power.scalar_type());
-  if (is_differentiated(power)) {
+  if (may_be_differentiated() && !surely_none(flat)) {
     base = at::where(flat, 1, base);
   }
   return at::where(flat, 0, power * base.log());

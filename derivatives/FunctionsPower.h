@@ -4,8 +4,7 @@
 
 namespace torch::autograd::generated::details {
 
-at::Tensor
-pow_base_vjp(const at::Tensor& grad, const at::Tensor& base, const at::Tensor& exponent);
+at::Tensor pow_base_vjp(const at::Tensor& grad, const at::Tensor& base, const at::Tensor& exponent);
 
 at::Tensor pow_exponent_vjp(
     const at::Tensor& grad,

@@ -46,22 +46,43 @@ Tensor linear_recurrence(const Tensor& a, const Tensor& b, int64_t dim) {
 // 2 to this power, and to its negative, are normal numbers.
 int safe_exponent(const Tensor& t) {
   const bool wide = c10::toRealValueType(t.scalar_type()) == at::kDouble;
-  return 1 - (wide ? std::numeric_limits<double>::min_exponent
-                   : std::numeric_limits<float>::min_exponent);
+  return 1 -
+      (wide ? std::numeric_limits<double>::min_exponent : std::numeric_limits<float>::min_exponent);
 }
 
-// Right in value only. Each factor adds its relative change, except the first that is too small to
-// divide by, whose tangent takes its place in a second product.
-Tensor tangent_by_quotients(const Tensor& x, const Tensor& t, const Tensor& y, int64_t dim) {
-  const auto small = x.abs().lt(std::ldexp(1.0, -safe_exponent(x) / 2));
-  if (at::native::surely_none(small)) {
-    return (t / x).cumsum(dim) * y;
+// The tangent that comes from the first of the `chosen` factors alone, and where it has begun.
+struct FirstFactor {
+  FirstFactor(const Tensor& x, const Tensor& t, const Tensor& chosen, int64_t dim) {
+    const auto seen = chosen.cumsum(dim);
+    reached = seen.gt(0);
+    place = chosen & seen.eq(1);
+    tangent = at::where(place, t, x).cumprod(dim);
   }
-  const auto seen = small.cumsum(dim);
-  const auto reached = seen.gt(0), first = small & seen.eq(1);
-  const auto relative = at::where(first, 0, t / x.masked_fill(first | x.eq(0), 1)).cumsum(dim);
-  return at::where(reached & y.eq(0), 0, relative) * y +
-      at::where(reached, at::where(first, t, x).cumprod(dim), 0);
+
+  Tensor place, reached, tangent;
+};
+
+// Right in value only. Each factor adds its relative change, except the first that is too small to
+// divide by. From the first zero on, only that one counts.
+Tensor tangent_by_quotients(const Tensor& x, const Tensor& t, const Tensor& y, int64_t dim) {
+  const auto zero = x.eq(0);
+  const auto small = x.abs().lt(std::ldexp(1.0, -safe_exponent(x) / 2)) & ~zero;
+  const bool no_zero = at::native::surely_none(zero);
+  const auto relative = t / (no_zero ? x : x.masked_fill(zero, 1));
+  Tensor tangent;
+  if (at::native::surely_none(small)) {
+    tangent = relative.cumsum(dim) * y;
+  } else {
+    const FirstFactor first(x, t, small, dim);
+    const auto others = at::where(first.place, 0, relative).cumsum(dim);
+    tangent = at::where(first.reached & y.eq(0), 0, others) * y +
+        at::where(first.reached, first.tangent, 0);
+  }
+  if (no_zero) {
+    return tangent;
+  }
+  const FirstFactor first(x, t, zero, dim);
+  return at::where(first.reached, first.tangent, tangent);
 }
 
 // Right at every order: dy[i] = x[i] dy[i - 1] + y[i - 1] t[i]. Constant powers of two keep the

@@ -18,11 +18,8 @@ Tensor covered(Tensor src, const Tensor& index) {
   return src;
 }
 
-Tensor reduced(
-    const ScatterReduceCall& c,
-    const Tensor& into,
-    const Tensor& from,
-    std::string_view how) {
+Tensor
+reduced(const ScatterReduceCall& c, const Tensor& into, const Tensor& from, std::string_view how) {
   return into.scatter_reduce(c.dim, c.index, from, how, c.include_self);
 }
 
@@ -61,7 +58,8 @@ Quotient by_src(const ScatterReduceCall& c, const Tensor& src) {
   }
   const auto factor = src.masked_fill(zero, 1);
   const auto rest = at_target(c, reduced(c, c.self, factor, "prod"));
-  const auto zeros = at::zeros_like(c.self, at::kLong).scatter_add(c.dim, c.index, zero.to(at::kLong));
+  const auto zeros =
+      at::zeros_like(c.self, at::kLong).scatter_add(c.dim, c.index, zero.to(at::kLong));
   const auto alone = at_target(c, zeros).eq(1);
   auto product = at::where(zero & alone, rest, whole);
   // Where zeros meet, each one's derivative is the product of the other zeros and the rest. That is

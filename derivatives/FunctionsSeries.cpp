@@ -1,6 +1,7 @@
 #include <torch/csrc/autograd/FunctionsSeries.h>
 
 #include <ATen/ATen.h>
+#include <ATen/Dispatch.h>
 #include <ATen/native/Differentiation.h>
 #include <c10/util/MathConstants.h>
 
@@ -32,15 +33,15 @@ Tensor series(const Tensor& w, double first, Ratio ratio, int terms) {
 }
 
 double epsilon(const Tensor& x) {
-  return c10::toRealValueType(x.scalar_type()) == at::kDouble
-      ? std::numeric_limits<double>::epsilon()
-      : std::numeric_limits<float>::epsilon();
+  return AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, c10::toRealValueType(x.scalar_type()), "epsilon",
+      [] { return static_cast<double>(std::numeric_limits<scalar_t>::epsilon()); });
 }
 
 } // namespace
 
 // With z = pi x, the slope is pi (z cos z - sin z) / z^2 = -pi z / 3 + pi z^3 / 30 - ...
-Tensor sinc_slope(const Tensor& x) {
+Tensor sinc_vjp(const Tensor& grad, const Tensor& x) {
   constexpr auto pi = c10::pi<double>;
   const auto closed = [&](const Tensor& u) {
     const auto z = u * pi;
@@ -50,26 +51,34 @@ Tensor sinc_slope(const Tensor& x) {
     const auto z = u * pi;
     return z * series(z * z, -pi / 3, [](int k) { return -1.0 / (2 * k * (2 * k + 3)); }, terms);
   };
-  if (at::native::is_differentiated(x)) {
-    const auto inside = x.detach().abs().lt(1 / pi);
-    return at::where(
-        inside, near_zero(at::where(inside, x, 0), kTerms), closed(at::where(inside, 1, x)));
-  }
   // For the value alone, the series takes over where cancellation has cost half the digits.
-  const auto inside = x.abs().lt(std::pow(epsilon(x), 0.25) / pi);
-  return at::where(inside, near_zero(x, 2), closed(x));
+  const bool differentiated = at::native::is_differentiated(x);
+  const auto inside = x.detach().abs().lt((differentiated ? 1 : std::pow(epsilon(x), 0.25)) / pi);
+  if (at::native::surely_none(inside)) {
+    return grad * closed(x).conj();
+  }
+  const auto slope = differentiated
+      ? at::where(
+            inside, near_zero(at::where(inside, x, 0), kTerms), closed(at::where(inside, 1, x)))
+      : at::where(inside, near_zero(x, 2), closed(x));
+  // The peak is flat, even for a gradient that is not finite.
+  const auto peak = x.eq(0);
+  if (at::native::surely_none(peak)) {
+    return grad * slope.conj();
+  }
+  return at::where(peak & ~grad.isfinite(), 0, grad) * slope.conj();
 }
 
 // The slope is i0(x) - i1(x) / x = 1 / 2 + 3 x^2 / 16 + ...
-Tensor bessel_i1_slope(const Tensor& x, const Tensor& i1) {
+Tensor bessel_i1_vjp(const Tensor& grad, const Tensor& x, const Tensor& i1) {
   const auto closed = [&](const Tensor& u) { return u.i0() - i1 * u.reciprocal(); };
   if (!at::native::is_differentiated(x)) {
-    return at::where(x.abs().le(epsilon(x)), 0.5, closed(x));
+    return grad * at::where(x.abs().le(epsilon(x)), 0.5, closed(x));
   }
   const auto inside = x.detach().abs().lt(1);
   const auto ratio = [](int k) { return (2.0 * k + 1) / ((2 * k - 1) * 4 * k * (k + 1)); };
   const auto near_zero = series(at::where(inside, x, 0).square(), 0.5, ratio, kTerms);
-  return at::where(inside, near_zero, closed(at::where(inside, 1, x)));
+  return grad * at::where(inside, near_zero, closed(at::where(inside, 1, x)));
 }
 
 } // namespace torch::autograd::generated::details

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/native/Differentiation.h>
+#include <torch/csrc/autograd/FunctionsOrders.h>
 
 namespace torch::autograd::generated::details {
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/FunctionsOrders.h>
 
 namespace torch::autograd::generated::details {
 

@@ -175,17 +175,17 @@
   eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
 
 - name: logaddexp(Tensor self, Tensor other) -> Tensor
-  self: "may_be_differentiated() ? share_of(grad, (self - other).conj()) : grad / (1 + exp(other - self)).conj()"
-  other: "may_be_differentiated() ? share_of(grad, (other - self).conj()) : grad / (1 + exp(self - other)).conj()"
-  result: share_of(self_t, self_p - other_p) + share_of(other_t, other_p - self_p)
+  self: share_of(grad, (other - self).conj(), LogBase::E)
+  other: share_of(grad, (self - other).conj(), LogBase::E)
+  result: share_of(self_t, other_p - self_p, LogBase::E) + share_of(other_t, self_p - other_p, LogBase::E)
 
 - name: logaddexp2(Tensor self, Tensor other) -> Tensor
-  self: "may_be_differentiated() ? share_of(grad, (self - other).conj() * M_LN2) : grad / (1 + pow(2, other - self))"
-  other: "may_be_differentiated() ? share_of(grad, (other - self).conj() * M_LN2) : grad / (1 + pow(2, self - other))"
-  result: share_of(self_t, (self_p - other_p) * M_LN2) + share_of(other_t, (other_p - self_p) * M_LN2)
+  self: share_of(grad, (other - self).conj(), LogBase::Two)
+  other: share_of(grad, (self - other).conj(), LogBase::Two)
+  result: share_of(self_t, other_p - self_p, LogBase::Two) + share_of(other_t, self_p - other_p, LogBase::Two)
 
 - name: mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
-  result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+  result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * (grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1))"
 
 - name: native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
   input, weight, grad_out: "may_be_differentiated() ? layer_norm_backward_vjp({grad_out, input, weight, mean, rstd}, {grads[0], grads[1], grads[2]}, normalized_shape) : layer_norm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, mean, rstd, normalized_shape, grad_input_mask)"
@@ -212,10 +212,10 @@
   result: pow_tangent(self_p, exponent_p, self_t, exponent_t, result)
 
 - name: sinc(Tensor self) -> Tensor
-  self: grad * sinc_slope(self).conj()
+  self: sinc_vjp(grad, self)
 
 - name: special_i1(Tensor self) -> Tensor
-  self: grad * bessel_i1_slope(self, result)
+  self: bessel_i1_vjp(grad, self, result)
 
 - name: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   result: in_type_of(result, self_t + scaled_by(alpha, other_t))

@@ -179,7 +179,8 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
     wanted = [
         f
         for f in functions
-        if str(f.func.name) in names or (f.func.name.name.inplace and f.func.signature() in signatures)
+        if str(f.func.name) in names
+        or (f.func.name.name.inplace and f.func.signature() in signatures)
     ]
     kernels = [
         gen_variable_type.gen_variable_type_func(f)

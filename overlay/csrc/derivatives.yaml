@@ -23,4 +23,4 @@
 
 - name: ldexp.Tensor(Tensor self, Tensor other) -> Tensor
   self: grad * power_of_two(other, grad).conj()
-  result: self_t * power_of_two(other_p, result) + other_t * result * M_LN2
+  result: self_t * power_of_two(other_p, result) + other_t * (result * M_LN2)

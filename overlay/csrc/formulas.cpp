@@ -58,8 +58,8 @@ Tensor power_of_number_vjp(
   const auto logarithm = (exponent.is_complex() ? base.toComplexDouble() : base).log();
   Tensor slope;
   if (base.equal(0.0)) {
-    const auto flat =
-        exponent.is_complex() ? at::real(exponent).ge(0) & at::imag(exponent).eq(0) : exponent.ge(0);
+    const auto flat = exponent.is_complex() ? at::real(exponent).ge(0) & at::imag(exponent).eq(0)
+                                            : exponent.ge(0);
     slope = at::where(flat, 0, power.detach() * logarithm);
   } else {
     slope = power * logarithm;
