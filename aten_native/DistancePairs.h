@@ -18,8 +18,9 @@ inline Tensor condensed_pairs(const Tensor& square) {
 
 // Symmetric, with zeros on the diagonal.
 inline Tensor square_pairs(const Tensor& condensed, int64_t n) {
-  const auto half =
-      condensed.new_zeros(n * n).index_copy(0, pair_positions(n, condensed), condensed).view({n, n});
+  const auto half = condensed.new_zeros(n * n)
+                        .index_copy(0, pair_positions(n, condensed), condensed)
+                        .view({n, n});
   return half + half.t();
 }
 

@@ -17,7 +17,10 @@ Tensor Bags::bag_of_each() const {
   return at::searchsorted(offsets, positions, /*out_int32=*/false, /*right=*/true) - 1;
 }
 
-Tensor Bags::table_gradient(const Tensor& grad, const std::optional<Tensor>& weights, const c10::SymInt& rows) const {
+Tensor Bags::table_gradient(
+    const Tensor& grad,
+    const std::optional<Tensor>& weights,
+    const c10::SymInt& rows) const {
   const auto bags = grad.sym_size(0);
   const auto size_of_each = [&] { return sizes.narrow_symint(0, 0, bags).unsqueeze(1); };
   if (bags == 0 || indices.sym_numel() == 0) {
@@ -25,17 +28,20 @@ Tensor Bags::table_gradient(const Tensor& grad, const std::optional<Tensor>& wei
   }
   if (mode == kMax) {
     return grad.new_zeros_symint({rows, grad.sym_size(1)})
-        .scatter_add(0, maximum_indices.to(kLong).clamp_min(0), grad.masked_fill(size_of_each() == 0, 0));
+        .scatter_add(
+            0, maximum_indices.to(kLong).clamp_min(0), grad.masked_fill(size_of_each() == 0, 0));
   }
   // The transpose of a bag of rows is a bag of gradients: one for each row of the table.
   const auto [sorted, order] = indices.flatten().to(kLong).sort(/*stable=*/true, 0, false);
   const auto starts = at::searchsorted(sorted, at::arange(rows + 1, sorted.options()));
-  const auto sources = bag_of_each().gather(0, order).clamp_max(bags).masked_fill(sorted.eq(padding_idx), bags);
+  const auto sources =
+      bag_of_each().gather(0, order).clamp_max(bags).masked_fill(sorted.eq(padding_idx), bags);
   const bool weighted = weights && weights->defined();
   const auto sums = std::get<0>(at::_embedding_bag(
       with_spare_bag(mode == kMean ? grad / size_of_each().clamp_min(1) : grad), sources,
       starts.slice(0, 0, -1).contiguous(), /*scale_grad_by_freq=*/false, kSum, /*sparse=*/false,
-      weighted ? std::optional(weights->gather(0, order).masked_fill(sources.eq(bags), 0)) : std::nullopt));
+      weighted ? std::optional(weights->gather(0, order).masked_fill(sources.eq(bags), 0))
+               : std::nullopt));
   return scale_grad_by_freq ? sums / starts.diff().clamp_min(1).unsqueeze(1) : sums;
 }
 

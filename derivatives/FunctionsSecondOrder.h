@@ -5,8 +5,9 @@
 
 namespace torch::autograd::generated::details {
 
-// Whether a gradient made from `operands` may be differentiated. The first is an input that the node
-// saved. torch.func.grad records its own backward pass, but makes no use of that, so it is left out.
+// Whether a gradient made from `operands` may be differentiated. The first is an input that the
+// node saved. torch.func.grad records its own backward pass, but makes no use of that, so it is
+// left out.
 inline bool differentiated_again(at::TensorList operands) {
   const auto* own = at::functorch::maybeGetTensorWrapper(operands[0]);
   return std::any_of(operands.begin(), operands.end(), [&](const at::Tensor& t) {

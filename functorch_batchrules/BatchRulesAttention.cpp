@@ -36,7 +36,11 @@ struct Mask {
 };
 
 // Whether the samples can be further queries to one set of keys, with no large copy of the mask.
-bool can_join_queries(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask) {
+bool can_join_queries(
+    const Tensor& query,
+    const Tensor& key,
+    const Tensor& value,
+    const Tensor& mask) {
   if (is_mapped(key) || is_mapped(value)) {
     return false;
   }
@@ -70,11 +74,13 @@ std::tuple<Tensor, Tensor> with_joined_queries(
         joined(q), dense_rows(key), dense_rows(value), dropout_p, /*is_causal=*/false,
         rows.defined() ? std::optional(rows) : std::nullopt, scale);
     return std::make_tuple(
-        heads_inside ? apart(out).transpose(2, 3).contiguous().transpose(2, 3) : apart(out).contiguous(),
+        heads_inside ? apart(out).transpose(2, 3).contiguous().transpose(2, 3)
+                     : apart(out).contiguous(),
         apart(logsumexp));
   };
   return with_batch_dim(
-      run, query, is_mapped(mask) ? pad_rank(mask, 4).expand_symint({-1, -1, length, -1}) : Tensor());
+      run, query,
+      is_mapped(mask) ? pad_rank(mask, 4).expand_symint({-1, -1, length, -1}) : Tensor());
 }
 
 // Only the shared operands that folding would repeat count.
@@ -83,7 +89,8 @@ int64_t repeated_elements(TensorList tensors) {
   if (can_join_queries(tensors[0], tensors[1], tensors[2], mask)) {
     return 0;
   }
-  const bool broadcast = mask.defined() && !is_mapped(mask) && (mask.dim() < 4 || mask.size(0) == 1);
+  const bool broadcast =
+      mask.defined() && !is_mapped(mask) && (mask.dim() < 4 || mask.size(0) == 1);
   return shared_elements(broadcast ? tensors.slice(0, 3) : tensors);
 }
 
@@ -97,7 +104,8 @@ std::tuple<Tensor, Tensor> flash_attention(
     std::optional<double> scale) {
   TORCH_CHECK(
       query.dim() == 4 && key.dim() == 4 && value.dim() == 4,
-      "scaled_dot_product_attention_flash_attention: Accept only 4 dims inputs shape of {B, H, T, K}");
+      "scaled_dot_product_attention_flash_attention: Accept only 4 dims inputs shape of {B, H, T, "
+      "K}");
   const Mask mask(attn_mask, query);
   const auto given = attn_mask.value_or(Tensor());
   if (!is_causal && can_join_queries(query, key, value, given)) {
@@ -105,7 +113,8 @@ std::tuple<Tensor, Tensor> flash_attention(
   }
   // A causal query sees no key beyond its own position.
   const auto seen = [&](const Tensor& t) {
-    const bool cut = is_causal && !given.defined() && query.sym_size(2) < t.sym_size(2) && query.sym_size(2) > 0;
+    const bool cut =
+        is_causal && !given.defined() && query.sym_size(2) < t.sym_size(2) && query.sym_size(2) > 0;
     return cut ? t.narrow_symint(2, 0, query.sym_size(2)) : t;
   };
   const auto run = [&](const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& m) {
@@ -140,8 +149,10 @@ std::tuple<Tensor, Tensor, Tensor> flash_attention_backward(
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_scaled_dot_product_flash_attention_for_cpu", guarding(flash_attention, repeated_elements));
-  m.impl("_scaled_dot_product_flash_attention_for_cpu_backward", guarding(flash_attention_backward));
+  m.impl(
+      "_scaled_dot_product_flash_attention_for_cpu", guarding(flash_attention, repeated_elements));
+  m.impl(
+      "_scaled_dot_product_flash_attention_for_cpu_backward", guarding(flash_attention_backward));
 }
 
 } // namespace at::functorch

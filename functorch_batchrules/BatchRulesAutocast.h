@@ -6,8 +6,8 @@
 #include <functional>
 
 // NOTE [ Autocast and transforms ]
-// Batch rules and front-mode kernels both run before autocast's dispatch key. Left alone, they would
-// miss their own operator's policy, and the operators that they call would each apply theirs.
+// Batch rules and front-mode kernels both run before autocast's dispatch key. Left alone, they
+// would miss their own operator's policy, and the operators that they call would each apply theirs.
 
 namespace at::functorch {
 
@@ -18,8 +18,11 @@ inline BoxedRule boxed(BoxedRule rule) {
 }
 
 // A SymInt parameter also fits a schema that has int.
-template <typename Result, typename... Arguments, typename = std::enable_if_t<!std::is_same_v<
-    void(Arguments...), void(const c10::OperatorHandle&, torch::jit::Stack*)>>>
+template <
+    typename Result,
+    typename... Arguments,
+    typename = std::enable_if_t<
+        !std::is_same_v<void(Arguments...), void(const c10::OperatorHandle&, torch::jit::Stack*)>>>
 BoxedRule boxed(Result (*rule)(Arguments...)) {
   return [kernel = c10::KernelFunction::makeFromUnboxedRuntimeFunction(rule)](
              const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -1,5 +1,5 @@
-#include <ATen/native/DistancePairs.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/native/DistancePairs.h>
 
 namespace at::functorch {
 namespace {

@@ -1,6 +1,6 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/native/EmbeddingBagGradient.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/native/EmbeddingBagGradient.h>
 
 namespace at::functorch {
 namespace {
@@ -39,7 +39,9 @@ struct OwnTable {
     const auto sorted = std::get<0>(ids.flatten().sort());
     const auto named = at::constant_pad_nd(sorted, {1, 0}, std::max<int64_t>(padding, 0));
     weight = at::embedding(shared, named, /*padding_idx=*/-1, /*scale_grad_by_freq=*/false, sparse);
-    indices = (at::searchsorted(sorted, ids.flatten().contiguous()) + 1).view_as(ids).masked_fill(ids.eq(padding), 0);
+    indices = (at::searchsorted(sorted, ids.flatten().contiguous()) + 1)
+                  .view_as(ids)
+                  .masked_fill(ids.eq(padding), 0);
     padding_idx = padding < 0 ? -1 : 0;
   }
 };
@@ -114,7 +116,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(
     int64_t padding_idx) {
   check_index_type(indices, "indices");
   check_index_type(offsets, "offsets");
-  TORCH_CHECK(weight.dim() == 2, "weight has to be a 2D Tensor, but got Tensor of dimension ", weight.dim());
+  TORCH_CHECK(
+      weight.dim() == 2, "weight has to be a 2D Tensor, but got Tensor of dimension ",
+      weight.dim());
   TORCH_CHECK(offsets.dim() == 1, "offsets has to be a 1D Tensor, but got ", offsets.dim(), "D");
   TORCH_CHECK(mode >= Bags::kSum && mode <= Bags::kMax, "embedding_bag: unknown mode ", mode);
   const auto ids = indices.flatten();
@@ -129,12 +133,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(
       "embedding_bag: expected per_sample_weights to have the same shape as the indices");
 
   const bool by_frequency = scale_grad_by_freq && mode != Bags::kMax && is_tracked(weight);
-  const auto own = by_frequency && !is_mapped(weight) ? std::optional(OwnTable(weight, ids, padding_idx, sparse)) : std::nullopt;
+  const auto own = by_frequency && !is_mapped(weight)
+      ? std::optional(OwnTable(weight, ids, padding_idx, sparse))
+      : std::nullopt;
   const auto& table = own ? own->weight : weight;
   const auto padding = own ? own->padding_idx : padding_idx;
   const auto rows = table.sym_size(0);
   const bool many_tables = own || is_mapped(table);
-  const auto run = [&](const Tensor& tables, const Tensor& all, const Tensor& bounds, const Tensor& w) {
+  const auto run = [&](const Tensor& tables, const Tensor& all, const Tensor& bounds,
+                       const Tensor& w) {
     // Padding is in no bag, so the first table's padding row can stand for all.
     auto names = many_tables ? shifted(all, rows) : all.to(kLong);
     if (many_tables && padding >= 0) {
@@ -155,8 +162,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(
     }
     return std::make_tuple(apart(out), apart(sizes), maxima);
   };
-  const auto [out, sizes, maxima] =
-      with_batch_dim(run, many_tables ? table : Tensor(), own ? own->indices : ids, offsets, factors);
+  const auto [out, sizes, maxima] = with_batch_dim(
+      run, many_tables ? table : Tensor(), own ? own->indices : ids, offsets, factors);
   const auto type = promoteTypes(indices.scalar_type(), offsets.scalar_type());
   const auto offset2bag = Bags{ids, offsets, sizes, maxima, mode, padding_idx, false}.bag_of_each();
   return {out, offset2bag.to(type), sizes.to(type), maxima.to(type)};
@@ -188,7 +195,8 @@ Tensor per_sample_weights_backward(
     const Tensor& /*offset2bag*/,
     int64_t /*mode*/,
     int64_t padding_idx) {
-  return Bags{indices, offsets, {}, {}, Bags::kSum, padding_idx, false}.weights_gradient(grad, weight);
+  return Bags{indices, offsets, {}, {}, Bags::kSum, padding_idx, false}.weights_gradient(
+      grad, weight);
 }
 
 // That holds a row for each index.
@@ -198,7 +206,9 @@ int64_t elements_of_rows(TensorList tensors) {
 
 } // namespace
 
-void front_mode::differentiable_embedding_bag(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+void front_mode::differentiable_embedding_bag(
+    const c10::OperatorHandle& /*op*/,
+    torch::jit::Stack* stack) {
   static const auto differentiable = find_aten_operator("_embedding_bag");
   differentiable.callBoxed(stack);
 }
@@ -208,7 +218,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("embedding_renorm_", in_groups(embedding_renorm_, elements_of_self));
   m.impl("_embedding_bag", guarding(embedding_bag));
   m.impl("_embedding_bag_backward", guarding(embedding_bag_backward));
-  m.impl("_embedding_bag_per_sample_weights_backward", guarding(per_sample_weights_backward, elements_of_rows));
+  m.impl(
+      "_embedding_bag_per_sample_weights_backward",
+      guarding(per_sample_weights_backward, elements_of_rows));
 }
 
 } // namespace at::functorch

@@ -2,8 +2,8 @@
 
 // NOTE [ Front-mode overrides ]
 // Under vmap(grad(f)), grad expands a composite operator before any batch rule can see it, and
-// records the derivatives of whatever kernel that leads to. Where this is the fault, the operator is
-// replaced at the front of the transform stack, for every transform alike. Eager code never gets
+// records the derivatives of whatever kernel that leads to. Where this is the fault, the operator
+// is replaced at the front of the transform stack, for every transform alike. Eager code never gets
 // here. An override costs every transform its eager kernel, so prefer a batch rule or a formula.
 //
 // This is the table of all of them: the reason, the operators, the kernel, and the policy of
@@ -12,19 +12,20 @@
 namespace at::functorch::front_mode {
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  [[maybe_unused]] const auto row =
-      [&](std::initializer_list<const char*> operators, auto kernel, Autocast policy) {
-        for (const char* name : operators) {
-          m.impl(name, as_kernel(with_autocast(boxed(kernel), policy)));
-        }
-      };
+  [[maybe_unused]] const auto row = [&](std::initializer_list<const char*> operators, auto kernel,
+                                        Autocast policy) {
+    for (const char* name : operators) {
+      m.impl(name, as_kernel(with_autocast(boxed(kernel), policy)));
+    }
+  };
 
   // They expand into a loop of in-place updates, or into a oneDNN or cuDNN call that has no forward
   // derivative and sums its weight gradients. Eager's types depend on which, so the kernels cast.
   row({"gru.data", "gru.input", "lstm.data", "lstm.input", "rnn_relu.data", "rnn_relu.input",
        "rnn_tanh.data", "rnn_tanh.input"},
       recurrent_layers, Autocast::ByRule);
-  row({"gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"}, recurrent_cell, Autocast::ByRule);
+  row({"gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"}, recurrent_cell,
+      Autocast::ByRule);
 
   // They write into a tensor of their own, and read batch_sizes through a pointer.
   row({"_pad_packed_sequence"}, pad_packed_sequence, Autocast::Whole);

@@ -1,5 +1,5 @@
-#include <ATen/native/Differentiation.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/native/Differentiation.h>
 
 namespace at::functorch {
 namespace {
@@ -106,7 +106,8 @@ bin_edges(const Tensor& self, IntArrayRef bins, Range range, Weight /*weight*/, 
       given = range ? std::pair((*range)[2 * d], (*range)[2 * d + 1]) : std::pair(0., 1.);
     }
     TORCH_CHECK_NOT_IMPLEMENTED(
-        given || !isReducedFloatingType(self.scalar_type()), "\"histogramdd\" not implemented for '", self.scalar_type(), "'");
+        given || !isReducedFloatingType(self.scalar_type()),
+        "\"histogramdd\" not implemented for '", self.scalar_type(), "'");
     const Limits limits(edges[d], given, kHistogramMargin);
     limits.check_ordinary(bins[d]);
     edges[d] = limits.edges(bins[d]);
@@ -196,14 +197,16 @@ Tensor histc(const Tensor& self, int64_t bins, const Scalar& min, const Scalar& 
   const Limits limits(x, given, kHistcMargin);
   limits.check_ordinary(bins);
   const auto bin = limits.interpolated(x, bins).clamp_max(bins - 1);
-  return count(bin, x.ge(limits.low) & x.le(limits.high), at::ones_like(bin), bins).to(self.scalar_type());
+  return count(bin, x.ge(limits.low) & x.le(limits.high), at::ones_like(bin), bins)
+      .to(self.scalar_type());
 }
 
 // A count in a half type stops growing where adding one changes nothing, and how soon depends on
 // the kernel's threads. Samples that can get there are left to the kernel.
 int64_t histogram_cost(TensorList tensors) {
   const auto type = tensors[0].scalar_type();
-  const bool may_saturate = isReducedFloatingType(type) && tensors[0].numel() > (type == kBFloat16 ? 256 : 2048);
+  const bool may_saturate =
+      isReducedFloatingType(type) && tensors[0].numel() > (type == kBFloat16 ? 256 : 2048);
   return may_saturate ? std::numeric_limits<int64_t>::max() : all_elements(tensors);
 }
 

@@ -1,7 +1,7 @@
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/native/TypeProperties.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/native/TypeProperties.h>
 
 namespace at::functorch {
 namespace {
@@ -28,7 +28,8 @@ void pointwise_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   check_updatable(op.schema().name().c_str(), self, tensors);
   const auto type = native::result_type(tensors);
   for (auto& argument : arguments) {
-    if (argument.isTensor() && argument.toTensor().defined() && !argument.toTensor().is_same(self)) {
+    if (argument.isTensor() && argument.toTensor().defined() &&
+        !argument.toTensor().is_same(self)) {
       argument = lined_up(argument.toTensor(), self, type);
     }
   }
@@ -45,7 +46,8 @@ void pointwise_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 template <auto scan>
 Tensor& scan_in_place(Tensor& self, int64_t dim, std::optional<ScalarType> dtype) {
   dim = maybe_wrap_dim(dim, self.dim());
-  with_batch_dim([&](Tensor all) -> Tensor { return scan(all, dim + 1, dtype); }, pad_rank(self, 1));
+  with_batch_dim(
+      [&](Tensor all) -> Tensor { return scan(all, dim + 1, dtype); }, pad_rank(self, 1));
   return self;
 }
 
@@ -82,7 +84,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "div_.Scalar_mode",
         "eq_.Scalar",
         "eq_.Tensor",
-        "floor_divide_.Scalar", "floor_divide_.Tensor", "fmod_.Scalar",
+        "floor_divide_.Scalar",
+        "floor_divide_.Tensor",
+        "fmod_.Scalar",
         "fmod_.Tensor",
         "ge_.Scalar",
         "ge_.Tensor",
@@ -102,7 +106,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "ne_.Scalar",
         "ne_.Tensor",
         "nextafter_",
-        "pow_.Tensor", "remainder_.Scalar",
+        "pow_.Tensor",
+        "remainder_.Scalar",
         "remainder_.Tensor",
         "xlogy_.Scalar_Other",
         "xlogy_.Tensor"}) {

@@ -1,5 +1,5 @@
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 // An index that is out of its own sample's range never reaches the next sample: the kernels see
@@ -140,7 +140,8 @@ Tensor& index_copy_(Tensor& self, int64_t dim, const Tensor& index, const Tensor
   check_updatable("index_copy_", self, {index, source});
   const Slices s("index_copy_", self, dim, index, source);
   const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
-    return at.defined() ? all.scatter_(s.dim + 1, at, from) : all.index_copy_(s.dim + 1, s.index, from);
+    return at.defined() ? all.scatter_(s.dim + 1, at, from)
+                        : all.index_copy_(s.dim + 1, s.index, from);
   };
   with_batch_dim(run, s.self, s.index_if_mapped(), s.source);
   return self;
@@ -163,7 +164,12 @@ void scatter_(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->emplace_back(tensors[0]);
 }
 
-Slices reduced_slices(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, std::string_view reduce) {
+Slices reduced_slices(
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    std::string_view reduce) {
   TORCH_CHECK(
       reduce == "prod" || reduce == "mean" || reduce == "amax" || reduce == "amin",
       "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got ", reduce,
@@ -215,8 +221,11 @@ void scatter_fill_(const Tensor& self, int64_t dim, const Tensor& index, const T
   scatter_fill_(self, dim, sorted, nothing);
   SymDimVector sizes(self.sym_sizes());
   sizes[dim] = index.sym_size(0);
-  const auto spread = [&](const Tensor& t) { return along(t, dim, self.dim()).expand_symint(sizes); };
-  const auto once = at::where(repeated, at::full({}, nothing, self.options()), value.to(self.options()));
+  const auto spread = [&](const Tensor& t) {
+    return along(t, dim, self.dim()).expand_symint(sizes);
+  };
+  const auto once =
+      at::where(repeated, at::full({}, nothing, self.options()), value.to(self.options()));
   self.scatter_add_(dim, spread(sorted), spread(once));
 }
 
@@ -391,7 +400,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("masked_scatter", in_groups(masked_scatter, masked_elements));
   m.impl("masked_scatter_", through_copy("masked_scatter"));
   m.impl("masked_scatter_backward", in_groups(masked_scatter_backward, masked_elements));
-  for (const char* name : {"scatter_.reduce", "scatter_.src", "scatter_.value", "scatter_.value_reduce", "scatter_add_"}) {
+  for (const char* name :
+       {"scatter_.reduce", "scatter_.src", "scatter_.value", "scatter_.value_reduce",
+        "scatter_add_"}) {
     m.impl(name, like_eager(scatter_));
   }
   m.impl("slice_scatter", like_eager(slice_scatter));

@@ -1,5 +1,5 @@
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/OpMathType.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 // Layers that come apart into operators with rules.
@@ -167,7 +167,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("conv_tbc", like_eager(conv_tbc));
   m.impl("glu_jvp", like_eager(glu_jvp));
   m.impl("_weight_norm_interface", like_eager(weight_norm_interface));
-  m.impl("_weight_norm_interface_backward", like_eager(native::_weight_norm_differentiable_backward));
+  m.impl(
+      "_weight_norm_interface_backward", like_eager(native::_weight_norm_differentiable_backward));
   m.impl("_batch_norm_with_update", batch_norm<true, Tensor&>);
   m.impl("_batch_norm_no_update", batch_norm<false, Optional>);
   m.impl("_native_batch_norm_legit_no_training", batch_norm_no_training);

@@ -18,7 +18,8 @@ Stack with_tensors(const Stack& values, Replace replace) {
     if (value.isTensorList()) {
       return c10::fmap(value.toTensorVector(), replace);
     }
-    return value.isTensor() && value.toTensor().defined() ? IValue(replace(value.toTensor())) : value;
+    return value.isTensor() && value.toTensor().defined() ? IValue(replace(value.toTensor()))
+                                                          : value;
   });
 }
 
@@ -41,7 +42,8 @@ class Call {
   template <typename Replace>
   Stack with(Replace replace) const {
     size_t next = 0;
-    return with_tensors(arguments_, [&](const Tensor& t) -> Tensor { return is_mapped(t) ? replace(next++) : t; });
+    return with_tensors(
+        arguments_, [&](const Tensor& t) -> Tensor { return is_mapped(t) ? replace(next++) : t; });
   }
 
  private:
@@ -155,8 +157,8 @@ class LikeEager {
       results.resize(outputs.size());
       for (const auto r : c10::irange(results.size())) {
         const auto [value, bdim] = unwrapTensorAtLevel(outputs[r], level);
-        results[r].push_back(
-            ensure_has_bdim(moveBatchDimToFront(value, bdim), bdim.has_value(), parts[0][g].size(0)));
+        results[r].push_back(ensure_has_bdim(
+            moveBatchDimToFront(value, bdim), bdim.has_value(), parts[0][g].size(0)));
         if (results[r].back().sym_sizes().slice(1) != results[r].front().sym_sizes().slice(1)) {
           return std::nullopt;
         }
@@ -166,7 +168,8 @@ class LikeEager {
       return Stack{arguments[0]};
     }
     size_t next = 0;
-    return with_tensors(stack, [&](const Tensor&) { return unwrapped->logical(at::cat(results[next++])); });
+    return with_tensors(
+        stack, [&](const Tensor&) { return unwrapped->logical(at::cat(results[next++])); });
   }
 
   BoxedRule rule_;
@@ -196,7 +199,8 @@ int64_t elements_of_self(TensorList tensors) {
   return tensors[0].numel();
 }
 
-torch::CppFunction detail::like_eager(BoxedRule rule, Autocast policy, Cost cost, bool eager_is_safe) {
+torch::CppFunction
+detail::like_eager(BoxedRule rule, Autocast policy, Cost cost, bool eager_is_safe) {
   return as_kernel(with_autocast(LikeEager(std::move(rule), cost, eager_is_safe), policy));
 }
 

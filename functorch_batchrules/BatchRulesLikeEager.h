@@ -6,9 +6,10 @@
 
 // NOTE [ Samples in groups ]
 // Some rules need more memory than their operator does: they compute it from parts, or their kernel
-// wants a copy of a shared operand for each sample. Such a rule states that cost, and then takes the
-// samples in groups whose total is bounded. A sample that is costly enough to dwarf the overhead of
-// a call runs alone, on views of the operands, so that nothing is copied, forward or backward.
+// wants a copy of a shared operand for each sample. Such a rule states that cost, and then takes
+// the samples in groups whose total is bounded. A sample that is costly enough to dwarf the
+// overhead of a call runs alone, on views of the operands, so that nothing is copied, forward or
+// backward.
 
 namespace at::functorch {
 

@@ -54,8 +54,14 @@ std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDi
     const auto [X, residuals, matrix_rank, singular_values] =
         with_shared_matrix(A, b.aligned(rank), rcond, driver);
     return {
-        vector ? X.squeeze(-1) : X, 0, residuals, residuals.dim() > 1 ? BatchDim(0) : std::nullopt,
-        matrix_rank, std::nullopt, singular_values, std::nullopt};
+        vector ? X.squeeze(-1) : X,
+        0,
+        residuals,
+        residuals.dim() > 1 ? BatchDim(0) : std::nullopt,
+        matrix_rank,
+        std::nullopt,
+        singular_values,
+        std::nullopt};
   }
   const auto [X, residuals, matrix_rank, singular_values] =
       at::linalg_lstsq(a.expanded(rank, samples), b.expanded(rank, samples), rcond, driver);

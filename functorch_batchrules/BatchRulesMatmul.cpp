@@ -25,7 +25,7 @@ bool must_join(const Tensor& shared, const c10::SymInt& others) {
 Tensor times_shared(const Tensor& rows, const Tensor& shared) {
   const auto samples = rows.sym_size(0), m = rows.sym_size(1);
   if (m < kFewRows || rows.sym_stride(0) == m * rows.sym_stride(1) ||
- must_join(shared, m * (shared.sym_size(0) + shared.sym_size(1)))) {
+      must_join(shared, m * (shared.sym_size(0) + shared.sym_size(1)))) {
     return rows.flatten(0, 1).mm(shared).unflatten_symint(0, {samples, m});
   }
   return rows.bmm(shared.expand_symint({samples, -1, -1}));

@@ -1,6 +1,6 @@
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/native/RNNLayers.h>
 
 // Recurrent layers and cells under any transform. See NOTE [ Front-mode overrides ].

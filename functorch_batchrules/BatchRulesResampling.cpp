@@ -145,8 +145,12 @@ using Scale = std::optional<double>;
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("fractional_max_pool2d", in_groups(fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>, shared_elements));
-  m.impl("fractional_max_pool3d", in_groups(fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>, shared_elements));
+  m.impl(
+      "fractional_max_pool2d",
+      in_groups(fractional_max_pool<2, &ATEN_FN(fractional_max_pool2d)>, shared_elements));
+  m.impl(
+      "fractional_max_pool3d",
+      in_groups(fractional_max_pool<3, &ATEN_FN(fractional_max_pool3d)>, shared_elements));
   m.impl(
       "fractional_max_pool2d_backward",
       fractional_max_pool_backward<2, &ATEN_FN(fractional_max_pool2d_backward)>);

@@ -9,11 +9,15 @@ int64_t current_level() {
   return layer->layerId();
 }
 
-void copy_result_of(const std::string& functional, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void copy_result_of(
+    const std::string& functional,
+    const c10::OperatorHandle& op,
+    torch::jit::Stack* stack) {
   const auto first = stack->end() - static_cast<int64_t>(op.schema().arguments().size());
   const Tensor self = first->toTensor();
   check_updatable(
-      op.schema().name().c_str(), self, tensors_among(torch::jit::last(*stack, op.schema().arguments().size())));
+      op.schema().name().c_str(), self,
+      tensors_among(torch::jit::last(*stack, op.schema().arguments().size())));
   // Autograd may save the other arguments, and self is about to change.
   for (auto other = first + 1; other != stack->end(); ++other) {
     if (other->isTensor() && other->toTensor().is_same(self)) {
@@ -41,7 +45,8 @@ bool is_tracked(const Tensor& t) {
   if (const auto* batched = maybeGetBatchedImpl(t)) {
     return is_tracked(batched->value());
   }
-  return t.key_set().has_any(DispatchKeySet({DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize})) ||
+  return t.key_set().has_any(
+             DispatchKeySet({DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize})) ||
       t.requires_grad() || t._fw_grad(/*level=*/0).defined();
 }
 
@@ -90,7 +95,8 @@ Tensor pad_rank(Tensor t, int64_t rank) {
 }
 
 torch::CppFunction through_copy(std::string functional) {
-  const auto rule = [functional = std::move(functional)](const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto rule = [functional = std::move(functional)](
+                        const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     copy_result_of(functional, op, stack);
   };
   return in_groups(rule, elements_of_self);

@@ -61,7 +61,11 @@ Tensor triangle(const Tensor& self, const c10::SymInt& diagonal) {
 
 } // namespace
 
-Tensor front_mode::pad_sequence(TensorList sequences, bool batch_first, double value, std::string_view side) {
+Tensor front_mode::pad_sequence(
+    TensorList sequences,
+    bool batch_first,
+    double value,
+    std::string_view side) {
   TORCH_CHECK(!sequences.empty(), "received an empty list of sequences");
   TORCH_CHECK(
       side == "left" || side == "right",

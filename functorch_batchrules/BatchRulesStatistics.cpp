@@ -161,7 +161,8 @@ Tensor segment_reduce_backward(
 
 } // namespace
 
-Tensor front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optional aweights) {
+Tensor
+front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optional aweights) {
   if (!fweights && !aweights) {
     return native::cov(self, correction);
   }

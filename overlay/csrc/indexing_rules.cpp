@@ -1,6 +1,6 @@
 // Stands in for the series' edits to the rules of indexing, by giving stock's rules only arguments
-// that they get right. They miscount the dimensions that a mask leaves, and line up the values of an
-// assignment wrongly unless the indexed dimensions come first.
+// that they get right. They miscount the dimensions that a mask leaves, and line up the values of
+// an assignment wrongly unless the indexed dimensions come first.
 
 #include <ATen/functorch/BatchRulesSamples.h>
 
@@ -69,7 +69,9 @@ class IndexedFirst {
   }
 
   Tensor values(const Tensor& given) const {
-    return given.dim() == 0 ? given : pad_rank(given, result_rank_).movedim(range(leading_, leading_ + rank_), range(0, rank_));
+    return given.dim() == 0
+        ? given
+        : pad_rank(given, result_rank_).movedim(range(leading_, leading_ + rank_), range(0, rank_));
   }
 
   bool needed;
@@ -100,7 +102,9 @@ void indexed_first(const c10::OperatorHandle& op, DispatchKeySet keys, torch::ji
   first[1] = view->indices;
   first[2] = view->values(first[2].toTensor());
   op.callBoxed(stack);
-  stack->back() = op.schema().is_mutable() ? self : stack->back().toTensor().movedim(range(0, self.dim()), view->order);
+  stack->back() = op.schema().is_mutable()
+      ? self
+      : stack->back().toTensor().movedim(range(0, self.dim()), view->order);
 }
 
 } // namespace

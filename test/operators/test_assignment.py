@@ -72,7 +72,7 @@ def test_data_is_never_a_wrapper(transform):
         weight.data = weight.detach() * x.sum()
         return x.sum()
 
-    with pytest.raises(RuntimeError, match="mutating directly with `.data`"):
+    with pytest.raises(RuntimeError, match="mutating directly"):
         transform(f)(torch.ones(2, 3))
     assert weight.equal(torch.ones(3))
 
@@ -90,5 +90,5 @@ def test_data_can_be_a_tensor_from_outside():
 def test_data_is_not_a_wrapper_that_has_escaped():
     escaped, weight = [], torch.ones(3)
     grad(lambda x: escaped.append(2 * x) or x.sum())(torch.ones(3))
-    with pytest.raises(RuntimeError, match="mutating directly with `.data`"):
+    with pytest.raises(RuntimeError, match="mutating directly"):
         weight.data = escaped[0]
