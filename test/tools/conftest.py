@@ -108,3 +108,11 @@ def project(tmp_path):
     project.commit(tree, "Add new")
     project.tool("patchset", "export")
     return project
+
+
+@pytest.fixture
+def checkout(project):
+    folder = shutil.copytree(project.upstream, project.folder / "my pytorch")
+    project.git(folder, "init", "--quiet", "--initial-branch=main")
+    project.commit(folder, "Upstream")
+    return folder

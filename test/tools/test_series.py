@@ -1,5 +1,6 @@
 """The real series: what its messages claim, and upstream's schema check on its allow-list."""
 
+import re
 import sys
 from datetime import date
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 from batchrules_tools import reproducers, schemas
 from batchrules_tools.common import ROOT, cache_folder
 from batchrules_tools.config import UpstreamTests
+from batchrules_tools.generated import TABLES
+from batchrules_tools.merge import Conflict, merge
 from batchrules_tools.patchset import Patchset
 
 PYTHON = Path(sys.executable)
@@ -41,6 +44,30 @@ def test_a_changed_schema_needs_an_allow_list_entry(patchset, tmp_path):
     assert not broken([earlier[0].replace(", int steps", "")])
     assert "_rnn_weight_grad" in broken(earlier)
     assert not broken(earlier, '("aten::_rnn_weight_grad", datetime.date(9999, 1, 1)),')
+
+
+def test_our_released_schemas_are_checked_despite_their_allow_list_entries(patchset, tmp_path):
+    checker = tmp_path / "checker.py"
+    checker.write_text(patchset.store.read(patchset.changes[-1].tree, schemas.CHECKER))
+    assert '("aten::_rnn_weight_grad",' in checker.read_text()
+    changed = "aten::_rnn_weight_grad(Tensor grad_output, Tensor input, int steps) -> Tensor"
+    removed = "aten::_linalg_small_det_of_old(Tensor A) -> Tensor"
+    existing = [*schemas.released(), changed, removed]
+    said = schemas.broken_releases(PYTHON, checker, existing, "import torch_batchrules")
+    assert re.findall("aten::.*", said) == [changed, removed]
+
+
+def test_a_formula_whose_entry_upstream_has_removed_is_a_conflict(patchset):
+    table, store = TABLES[1], patchset.store
+    stock, tried = store.read(patchset.base, table.upstream), []
+    entries = table.entries(stock)
+    for patch, contents in patchset.manifest.patches.items():
+        for name in entries.keys() & contents.derivatives:
+            before, after = (store.read(t, table.upstream) for t in patchset.isolation.step(patch))
+            with pytest.raises(Conflict):
+                merge(table.upstream, before, table.put(before, name, None), after)
+            tried.append(name)
+    assert "cholesky" in tried
 
 
 def test_only_the_operators_of_lacking_backends_escape_the_check():

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from batchrules_tools.merge import Conflict, merge
-
 A, NATIVE = "aten/native/A.cpp", "aten/src/ATen/native/native_functions.yaml"
+DERIVATIVES = "tools/autograd/derivatives.yaml"
 STATUS = "Upstream-Status: Pending"
 
 
@@ -16,14 +15,6 @@ def add_patch(project, name, old, new, body=f"Why.\n\n{STATUS}"):
     project.replace(tree / A, old, new)
     project.commit(tree, name, body)
     project.tool("patchset", "export")
-
-
-@pytest.fixture
-def checkout(project):
-    folder = shutil.copytree(project.upstream, project.folder / "my pytorch")
-    project.git(folder, "init", "--quiet", "--initial-branch=main")
-    project.commit(folder, "Upstream")
-    return folder
 
 
 def move_on(project, checkout, old="line 2\n", new="line two\n"):
@@ -178,6 +169,23 @@ def test_rebase_aborts_with_nothing_lost(project, conflicted):
     assert "no rebase" in project.tool("patchset", "rebase", "--continue", fails=True)
 
 
+@pytest.mark.parametrize(
+    "old,new",
+    [
+        ("- name: old(Tensor self) -> Tensor\n  self: stock(grad)\n\n", ""),
+        ("  self: stock(grad)\n", "  result: theirs(self_t)\n  self: stock(grad)\n"),
+    ],
+    ids=["entry removed", "same key added"],
+)
+def test_a_formula_with_no_place_is_a_conflict(project, checkout, old, new):
+    project.replace(checkout / DERIVATIVES, old, new)
+    move_on(project, checkout)
+    for command in (["stage", "add-new"], ["rebase"]):
+        assert DERIVATIVES in project.tool("patchset", *command, "--onto", checkout, fails=True)
+    project.git(project.edit(), "add", DERIVATIVES)
+    assert "markers" in project.tool("patchset", "rebase", "--continue", fails=True)
+
+
 def test_rebase_refuses_over_unexported_work(project, checkout):
     (project.edit() / A).write_text("work\n")
     assert "unexported" in project.tool("patchset", "rebase", "--onto", checkout, fails=True)
@@ -197,12 +205,3 @@ def test_drift_gives_each_verdict(project):
     rows = project.tool("patchset", "drift", "--python", sys.executable).splitlines()[1:]
     verdicts = [" ".join(row.split()[1:3]) for row in rows]
     assert verdicts == ["still needed", "will conflict", "fixed upstream", "still needed"]
-
-
-def test_lists_merge_by_line_and_code_does_not():
-    sides = "a\nb\nc\n", "a\nB\nc\nd\n", "a\nb\nC\ne\n"
-    assert merge("x.yaml", "a\n", "a\nb\n", "a\nc\n") == "a\nb\nc\n"
-    assert merge("x.yaml", "a\nb\n", "A\nb\n", "a\nB\n") == "A\nB\n"
-    for path, texts in (("x.cpp", sides), ("x.yaml", ("a\n", "b\n", "c\n"))):
-        with pytest.raises(Conflict):
-            merge(path, *texts)

@@ -1,8 +1,10 @@
 """Errors, folders, locks and subprocesses."""
 
 import fcntl
+import glob
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 Command = Sequence[str | Path]
+_held_locks: set[int] = set()
 
 
 class Refusal(Exception):
@@ -47,14 +50,29 @@ def read_text(path: Path) -> str:
         raise Refusal(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
-def write_if_changed(path: Path, text: str) -> bool:
-    """Replaces the file in one step, so that an interruption leaves the old one or the new."""
-    if path.exists() and path.read_bytes() == text.encode():
+def partial_file(path: Path) -> Path:
+    """Where to write `path` until it is whole. Removes what killed runs have left of it."""
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        if not Path("/proc", left.suffixes[-2][1:]).exists():
+            left.unlink(missing_ok=True)
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+
+def write_if_changed(path: Path, text: str | None) -> bool:
+    """Replaces the file in one step, so that an interruption leaves the old one or the new.
+
+    None removes it.
+    """
+    partial = partial_file(path)
+    data = None if text is None else text.encode(errors="surrogateescape")
+    if data == (path.read_bytes() if path.exists() else None):
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_bytes(text.encode())
-    partial.replace(path)
+    if data is None:
+        path.unlink()
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        partial.replace(path)
     return True
 
 
@@ -68,7 +86,11 @@ def locked(path: Path) -> Iterator[int]:
         except BlockingIOError:
             say(f"Waiting for another run to finish with {path}")
             fcntl.flock(lock, fcntl.LOCK_EX)
-        yield lock.fileno()
+        _held_locks.add(lock.fileno())
+        try:
+            yield lock.fileno()
+        finally:
+            _held_locks.remove(lock.fileno())
 
 
 def capture(
@@ -78,10 +100,21 @@ def capture(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> str:
-    """Returns a command's output, byte for byte. If it fails, refuses with what it said."""
+    """Returns a command's output, byte for byte. If it fails, refuses with what it said.
+
+    The command shares our locks, so that the next run waits for it if only we are killed.
+    """
     done = subprocess.run(
-        command, input=stdin.encode(errors="surrogateescape"), capture_output=True, cwd=cwd, env=env
+        command,
+        input=stdin.encode(errors="surrogateescape"),
+        capture_output=True,
+        cwd=cwd,
+        env=env,
+        pass_fds=tuple(_held_locks),
     )
+    # Not a Refusal, which callers may take for an answer, such as that there is no such file.
+    if done.returncode == -signal.SIGKILL:
+        raise ChildProcessError(f"{shlex.join(map(str, command))} was killed")
     if done.returncode:
         said = (done.stderr or done.stdout).decode(errors="replace").strip()
         raise Refusal(said or f"{shlex.join(map(str, command))} exited with {done.returncode}")

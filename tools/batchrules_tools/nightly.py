@@ -8,13 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from . import drift, environments, junit, schemas, series, upstream_tests
-from .common import ROOT, Refusal, cache_folder, capture, read_text, run, write_if_changed
+from .common import ROOT, Refusal, cache_folder, capture, run, write_if_changed
 from .config import UpstreamTests
 from .patchset import Patchset
 from .source import sha256_of
 
 STAGES = ("wheel", "suite", "upstream", "schemas", "drift", "benchmarks")
-RELEASED_SCHEMAS = ROOT / ".ci/released_schemas.txt"
 
 
 def _bullets(lines: list[str]) -> str:
@@ -102,11 +101,13 @@ class Nightly:
         with environments.stock(self.patchset.pin.version) as venv:
             dumped = schemas.dump(venv / "bin/python", tests / schemas.DUMPER)
         stock = schemas.without(dumped, UpstreamTests.load(ROOT).lacking_operators)
-        ours = [
-            line for line in read_text(RELEASED_SCHEMAS).splitlines() if line.startswith("aten")
-        ]
+        ours, checker = schemas.released(), tests / schemas.CHECKER
         with environments.patched(self.wheel_file()) as venv:
-            if broken := schemas.broken(venv / "bin/python", tests / schemas.CHECKER, stock + ours):
+            found = [
+                schemas.broken(venv / "bin/python", checker, stock),
+                schemas.broken_releases(venv / "bin/python", checker, ours),
+            ]
+            if broken := "\n".join(filter(None, found)):
                 raise Refusal(f"these schemas have changed incompatibly:\n\n```\n{broken}\n```")
         return (
             f"{len(stock)} stock schemas and {len(ours)} of our last release are compatible; "

@@ -1,6 +1,5 @@
 """Keeps patches/, the source folders and the edit tree in step."""
 
-import hashlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -8,24 +7,25 @@ from pathlib import Path
 from . import series
 from .common import Refusal, capture
 from .config import Manifest, Pin
-from .edit_tree import EditTree
+from .edit_tree import Synced
 from .generated import Generated
 from .isolation import Isolation
+from .journal import Journal, Update
 from .source import import_pin
-from .store import Store
 
 
 class Patchset:
     def __init__(self, root: Path, cache: Path, source: Path | None = None) -> None:
         self.root, self.cache, self._source = root, cache, source
         self.folder = root / "patches"
+        self.journal = Journal(root, cache)
+        self.store, self.tree = self.journal.store, self.journal.tree
+        if (update := self.journal.pending()) and update.files:
+            command = "rebase --continue" if update.ends_rebase else "export"
+            raise Refusal(f"patches/ is half written: run tools/patchset {command}")
         self.pin = Pin.load(root)
         self.manifest = Manifest.load(root)
         self.patches = series.read_series(self.folder)
-        self.store = Store(cache / "store.git")
-        checkout = hashlib.sha256(bytes(root)).hexdigest()[:8]
-        self._last_export = f"refs/exports/{checkout}"
-        self.tree = EditTree(cache / "edit" / f"{root.name}-{checkout}", self.store)
 
     @cached_property
     def base(self) -> str:
@@ -49,7 +49,12 @@ class Patchset:
             if self.tree_is_behind():
                 raise self._diverged()
             return "it holds work that is not exported yet, and was left as it is"
-        self._reset_tree(self.base, self.changes)
+        synced = self._synced(self.base, self.changes, self.patches)
+        if self.tree.exists() and self.tree.synced() == synced:
+            self.tree.configure()
+            self.tree.record(synced)
+        else:
+            self.journal.commit(Update("edit", {}, synced))
         return "one commit per patch, on top of the tag `pin`"
 
     def export(self) -> list[str]:
@@ -61,21 +66,24 @@ class Patchset:
             changes = self._changes_of_tree()
         else:
             changes = self._changes_of_patches()
-        return self.save(self.base, changes)
+        update = self.plan(self.base, changes)
+        self.journal.commit(update)
+        return [name.removeprefix("patches/") for name in update.files]
 
-    def save(self, base: str, changes: list[series.Change]) -> list[str]:
-        """Makes patches/ and the edit tree hold these changes."""
+    def plan(self, base: str, changes: list[series.Change]) -> Update:
+        """The update that makes patches/ and the edit tree hold these changes."""
         patches = series.format_patches(self.store, base, changes)
         if taken := set(series.unlisted_files(self.folder, self.patches)) & {
             p.file for p in patches
         }:
             raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
-        changed = series.write_series(self.folder, self.patches, patches)
-        self.patches = patches
-        self.store.git("update-ref", self._last_export, changes[-1].tree if changes else base)
-        if self.tree.exists():
-            self._reset_tree(base, changes)
-        return changed
+        files = series.series_files(self.folder, self.patches, patches)
+        return Update(
+            "export",
+            self.journal.differences({f"patches/{name}": text for name, text in files.items()}),
+            self._synced(base, changes, patches) if self.tree.exists() else None,
+            changes[-1].tree if changes else base,
+        )
 
     def check(self) -> list[str]:
         """Returns everything that is wrong with patches/."""
@@ -109,7 +117,7 @@ class Patchset:
 
     def _known_trees(self) -> list[str]:
         """The series as last exported here, and as committed. Its copies of sources may go."""
-        trees = [self.store.resolve(self._last_export)]
+        trees = [self.store.resolve(self.journal.last_export)]
         with suppress(Refusal):
             listed = capture(["git", "show", "HEAD:./series"], cwd=self.folder)
             committed = [
@@ -132,22 +140,24 @@ class Patchset:
         head = self.tree.fetch()
         changes = self.generated.refresh(series.read_commits(self.store, self.base, head))
         wanted = changes[-1].tree if changes else self.base
-        edited = self.generated.edited([self.tree.synced("head")], head, wanted)
+        edited = self.generated.edited([self.tree.synced().head], head, wanted)
         self._refuse_to_lose(edited, "the edit tree")
         return changes
 
     def tree_is_behind(self) -> bool:
-        synced = self.tree.synced("base"), self.tree.synced("series")
-        return synced != (self.base, series.series_digest(self.patches))
+        base, _, digest = self.tree.synced()
+        return (base, digest) != (self.base, series.series_digest(self.patches))
 
     def _diverged(self) -> Refusal:
         return Refusal(
             f"the edit tree {self.tree.path} has unexported work, but patches/ or the pin has "
             "changed since it was made. Keep that work on a branch (git branch saved), go back "
-            f"(git reset --hard {self.tree.synced('head')[:12]}), run tools/patchset edit, and "
+            f"(git reset --hard {self.tree.synced().head[:12]}), run tools/patchset edit, and "
             "cherry-pick from the branch."
         )
 
-    def _reset_tree(self, base: str, changes: list[series.Change]) -> None:
+    def _synced(
+        self, base: str, changes: list[series.Change], patches: list[series.Patch]
+    ) -> Synced:
         commits = series.commit(self.store, base, changes, named=True)
-        self.tree.reset(base, [base, *commits][-1], series.series_digest(self.patches))
+        return Synced(base, [base, *commits][-1], series.series_digest(patches))

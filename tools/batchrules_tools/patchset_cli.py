@@ -11,8 +11,9 @@ from . import drift as drifting
 from . import environments, schemas
 from . import stage as staging
 from .common import ROOT, Refusal, cache_folder, locked, main, write_if_changed
+from .journal import Journal
 from .patchset import Patchset
-from .rebase import Rebase
+from .rebase import Rebase, abort_pending
 from .standalone import Standalone
 
 Arguments = argparse.Namespace
@@ -77,15 +78,10 @@ def stage(patchset: Patchset, args: Arguments) -> None:
 
 def rebase(patchset: Patchset, args: Arguments) -> None:
     move = Rebase(patchset)
-    if args.abort:
-        print(f"Nothing has changed. The edit tree's branch {move.abort()} keeps your work.")
-        return
-    for name in move.start(args.onto.resolve()) if args.onto else move.proceed():
-        print(f"dropped {name}: upstream has it")
-    print(
-        f"{len(patchset.patches)} patches and pin.toml have moved. Next: tools/patchset check. "
-        "Until [source] in pin.toml names an archive, other machines need --source."
-    )
+    if args.onto:
+        print(move.start(args.onto.resolve()))
+    else:
+        print(move.abort() if args.abort else move.proceed())
 
 
 def drift(patchset: Patchset, args: Arguments) -> None:
@@ -130,10 +126,26 @@ def parse_arguments() -> Arguments:
     return parser.parse_args()
 
 
+def resume(journal: Journal, args: Arguments) -> bool:
+    """Finishes the update of an interrupted run. Says whether that is all that `args` ask for."""
+    if not (update := journal.pending()):
+        return False
+    if update.ends_rebase and args.action is not rebase:
+        raise Refusal("a rebase is under way: run tools/patchset rebase --continue, or --abort")
+    if update.command == "rebase" and args.abort:
+        update = abort_pending(journal, update)
+    journal.resume(update)
+    if not update.ends_rebase:
+        return False
+    print(update.report)
+    return not args.onto and args.abort == (update.command == "abort")
+
+
 def command() -> None:
     args, cache = parse_arguments(), cache_folder()
     with locked(cache / "patchset"):
-        args.action(Patchset(ROOT, cache, args.source), args)
+        if not resume(Journal(ROOT, cache), args):
+            args.action(Patchset(ROOT, cache, args.source), args)
 
 
 if __name__ == "__main__":

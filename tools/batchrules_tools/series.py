@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .common import Refusal, read_text, write_if_changed
+from .common import Refusal, read_text
 from .store import Repository, Store
 
 STATUSES = ("Pending", "Submitted", "Backport", "Denied", "Inappropriate")
@@ -111,9 +111,9 @@ def unlisted_files(folder: Path, patches: list[Patch]) -> list[str]:
     return sorted({path.name for path in folder.glob("*.patch")} - {p.file for p in patches})
 
 
-def write_series(folder: Path, old: list[Patch], new: list[Patch]) -> list[str]:
-    """Returns the names of the files that changed."""
-    changed = [p.file for p in new if write_if_changed(folder / p.file, p.text)]
+def series_files(folder: Path, old: list[Patch], new: list[Patch]) -> dict[str, str | None]:
+    """The texts that make `folder` hold the new series. None is for a file that must go."""
+    files: dict[str, str | None] = {p.file: p.text for p in new}
     if [p.name for p in old] != [p.name for p in new]:
         # A comment stays with the patch that it stands beside or above.
         blocks: dict[str, str] = {}
@@ -123,12 +123,8 @@ def write_series(folder: Path, old: list[Patch], new: list[Patch]) -> list[str]:
             if file := _listed(line):
                 blocks[file], pending = pending, ""
         listing = "".join(blocks.get(p.file, p.file + "\n") for p in new)
-        write_if_changed(folder / "series", listing + pending if blocks else pending + listing)
-        changed.append("series")
-    for file in sorted({p.file for p in old} - {p.file for p in new}):
-        (folder / file).unlink()
-        changed.append(file)
-    return changed
+        files["series"] = listing + pending if blocks else pending + listing
+    return files | dict.fromkeys(sorted({p.file for p in old} - files.keys()))
 
 
 def series_digest(patches: list[Patch]) -> str:

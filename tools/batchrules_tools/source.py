@@ -106,7 +106,7 @@ def import_archive(store: Store, archive: Archive, cache: Path) -> str:
             with _unpacked(download(archive, cache), archive.member, cache) as folder:
                 tree = store.snapshot(folder, _files(folder))
             commit = store.commit(tree, None, Path(archive.pool).name + "\n")
-            store.git("update-ref", ref, commit)
+            store.set_ref(ref, commit)
     return commit
 
 
@@ -135,7 +135,7 @@ def snapshot(store: Store, source: Path, cache: Path) -> str:
 def remember(store: Store, tree: str, digest: str) -> str:
     """Returns a commit of the tree, which from now on serves a pin that names no archive."""
     commit = store.commit(tree, None, "PyTorch\n")
-    store.git("update-ref", f"refs/pins/{digest}", commit)
+    store.set_ref(f"refs/pins/{digest}", commit)
     return commit
 
 

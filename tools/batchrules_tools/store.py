@@ -99,10 +99,18 @@ class Store(Repository):
         super().__init__(path)
         with locked(path):
             if not (path / "info/attributes").exists():
+                for left in path.glob("*.lock"):
+                    left.unlink()
                 git("init", "--quiet", "--bare", path)
                 # Edit trees borrow these objects, so none may be collected.
                 self.git("config", "gc.auto", "0")
                 write_if_changed(path / "info/attributes", "* -text -ident -filter\n")
+
+    def set_ref(self, ref: str, value: str) -> None:
+        with locked(self.path):
+            # Refs change only here, so git's lock can only be that of a killed run.
+            (self.path / f"{ref}.lock").unlink(missing_ok=True)
+            self.git("update-ref", ref, value)
 
 
 class Index:

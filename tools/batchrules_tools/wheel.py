@@ -1,14 +1,13 @@
 """Makes the wheel independent of the build machine, tries it, and publishes it."""
 
 import json
-import os
 import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from .common import ROOT, Refusal, capture, run, write_if_changed
+from .common import ROOT, Refusal, capture, partial_file, run, write_if_changed
 from .machine import clean_environment, pip_install
 
 # The C and C++ runtimes, and GPU toolkits, which belong to the machine that runs the wheel.
@@ -54,7 +53,7 @@ def smoke_test(wheel: Path, scratch: Path) -> None:
 def publish(wheel: Path, out: Path, record: dict[str, object]) -> Path:
     """The wheel appears under its name whole, or not at all."""
     out.mkdir(parents=True, exist_ok=True)
-    partial = out / f".{wheel.stem}.{os.getpid()}.partial"
+    partial = partial_file(out / wheel.name)
     try:
         shutil.copyfile(wheel, partial)
         write_if_changed(out / f"{wheel.stem}.json", json.dumps(record, indent=2) + "\n")
