@@ -94,7 +94,12 @@ ENTRY = "- name: a()\n  self: 1\n"
         ("[\n a\n b\n]\n", "[\n]\n", "[\n a\n c\n b\n]\n", "[\n c\n]\n"),
         (F, G + F, H + F, G + H + F),
         (F + G, G, F + H + G, H + G),
-        (ENTRY, ENTRY + "\n- name: b()\n", ENTRY + "  out: 2\n", ENTRY + "  out: 2\n\n- name: b()\n"),
+        (
+            ENTRY,
+            ENTRY + "\n- name: b()\n",
+            ENTRY + "  out: 2\n",
+            ENTRY + "  out: 2\n\n- name: b()\n",
+        ),
     ],
 )
 def test_neighbouring_items_merge_in_lists_alone(base, ours, theirs, merged):

@@ -155,7 +155,10 @@ def merge_lines(base: str, ours: str, theirs: str) -> str:
         return edit.start, edit.stop, -(_depth(lines, edit) or 0)
 
     place = {id(edit): order(edit) for edit in mine + others}
-    only_mine, only_theirs = [e for e in mine if e not in others], [e for e in others if e not in mine]
+    only_mine, only_theirs = (
+        [e for e in mine if e not in others],
+        [e for e in others if e not in mine],
+    )
     for pair in product(only_mine, only_theirs):
         if not _can_follow(lines, *sorted(pair, key=lambda edit: place[id(edit)])):
             raise Conflict

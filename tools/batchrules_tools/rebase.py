@@ -1,8 +1,8 @@
 """Moves the series to another PyTorch. The project's files change only when every patch has.
 
-The edit tree's record of the move holds the new PyTorch as "onto", "version" and "digest". While git
-replays patches it also holds a checkpoint: the commit "from" which the picks in "todo" go on. A run
-that finds one starts again there. Once an abort has begun, it holds the branch "abandoned".
+The edit tree's record of the move holds the new PyTorch as "onto", "version" and "digest". While
+git replays patches it also holds a checkpoint: the commit "from" which the picks in "todo" go on. A
+run that finds one starts again there. Once an abort has begun, it holds the branch "abandoned".
 """
 
 import json
