@@ -162,7 +162,9 @@ std::tuple<Tensor, BatchDim, Tensor, BatchDim> rnn_cell_hvp_batch_rule(
     const OptionalTensor& v_carry,
     BatchDim v_carry_bdim,
     int64_t mode) {
-  TORCH_CHECK(rankWithoutBatchDim(gates, gates_bdim) > 0, "_rnn_cell_hvp: the gates are 0-D");
+  TORCH_CHECK(
+      gates.defined() && rankWithoutBatchDim(gates, gates_bdim) > 0,
+      "_rnn_cell_hvp: expected gates of 1 or more dimensions");
   const std::array<Operand, 6> operands{
       {{gates, gates_bdim},
        {carry, carry_bdim},
