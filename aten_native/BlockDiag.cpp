@@ -63,6 +63,7 @@ Tensor _block_diag_batched_meta(TensorList blocks) {
       !blocks.empty() && blocks[0].dim() >= 2,
       "_block_diag_batched: expected one or more batches of matrices");
   const Tensor& first = blocks[0];
+  TORCH_CHECK(!first.is_quantized(), "_block_diag_batched: quantized blocks are not supported");
   const auto batch = first.sym_sizes().slice(0, first.dim() - 2);
   c10::SymInt rows = 0, columns = 0;
   for (const auto& block : blocks) {

@@ -63,8 +63,9 @@ class ScanShape {
         sequence.dim() == 4, op, ": expected a 4-D sequence, but got ", sequence.dim(), "-D");
     TORCH_CHECK(w_hh.dim() == 3, op, ": expected a 3-D w_hh, but got ", w_hh.dim(), "-D");
     TORCH_CHECK(
-        sequence.is_floating_point() || sequence.is_complex(), op,
-        ": expected a floating point or complex sequence, but got ", sequence.scalar_type());
+        sequence.layout() == kStrided && (sequence.is_floating_point() || sequence.is_complex()),
+        op, ": expected a strided floating point or complex sequence, but got a ",
+        sequence.layout(), " ", sequence.dtype(), " one");
     TORCH_CHECK(mode == Mode::Lstm || !w_hr.defined(), op, ": only an LSTM takes w_hr");
     groups = sequence.sym_size(0);
     rows = sequence.sym_size(1);
@@ -322,7 +323,7 @@ Tensor _rnn_weight_grad(const Tensor& grad, const Tensor& input) {
   Tensor result = _rnn_weight_grad_meta(grad, input);
   // The kernel does not cut up R, so it wants a sample's input to stay in cache.
   const bool fits =
-      grad.size(1) > 0 && grad.size(1) * input.size(2) * input.element_size() <= 1 << 19;
+      grad.size(1) > 0 && input.size(2) <= (1 << 19) / input.element_size() / grad.size(1);
   if (result.numel() > 0 && rnn::has_kernels(grad) && fits) {
     rnn_weight_grad_stub(kCPU, result, grad, input);
     return result;
