@@ -18,6 +18,10 @@
 // singular matrix and its derivatives cancel near one, while an SVD cannot be differentiated where
 // singular values repeat. Being an operator of its own, this one can choose by the data between the
 // two, and neither is ever differentiated.
+//
+// The cofactors themselves need the SVD only if a pivot is zero. Where det(A) and A^-1 come from
+// the same LU factors, the error of a tiny pivot cancels in their product. Nor does it matter that
+// det(A) is out of range, since its exponent is kept apart until the end.
 
 namespace at::native {
 namespace {
@@ -48,6 +52,62 @@ Tensor from_inverse(const Tensor& inverse, const Tensor& det, TensorList directi
     adjugates.push_back(inverse * scalars(det_slope) - inverse.matmul(sum));
   }
   return adjugates.back().mT();
+}
+
+// The largest k for which 2^k and 2^-k are both normal numbers of t's type.
+int64_t exponent_limit(const Tensor& t) {
+  return toRealValueType(t.scalar_type()) == kFloat ? 1 - std::numeric_limits<float>::min_exponent
+                                                    : 1 - std::numeric_limits<double>::min_exponent;
+}
+
+// Three factors span the whole range, and none is zero or infinite.
+void multiply_by_power_of_two(const Tensor& t, Tensor exponent) {
+  const auto limit = exponent_limit(t);
+  for ([[maybe_unused]] const auto i : c10::irange(3)) {
+    const Tensor step = exponent.clamp(-limit, limit);
+    t.mul_(step.exp2());
+    exponent = exponent - step;
+  }
+}
+
+// The determinant as m and k in m 2^k. Every running product is kept near 1. A zero pivot makes m
+// NaN.
+std::pair<Tensor, Tensor> split_det(const Tensor& LU, const Tensor& pivots) {
+  const Tensor diagonal = LU.diagonal(0, -2, -1);
+  const Tensor swapped = pivots.ne(at::arange(1, LU.size(-1) + 1, pivots.options()));
+  const Tensor exponents = diagonal.abs().log2().cumsum(-1).round();
+  const Tensor steps = exponents.diff(1, -1, at::zeros_like(exponents.narrow(-1, 0, 1)));
+  const Tensor factors = at::where(swapped, diagonal.neg(), diagonal) * steps.neg().exp2();
+  return {factors.cumprod(-1).select(-1, -1), exponents.select(-1, -1)};
+}
+
+// The result by way of the inverse, and for which of A's matrices it can be trusted. Rows are
+// evened out by powers of two first; the scale of a column has no effect on LU factors.
+std::pair<Tensor, Tensor> from_lu(const Tensor& A, std::vector<Tensor> directions) {
+  const auto order = static_cast<int64_t>(directions.size());
+  const auto limit = exponent_limit(A);
+  const Tensor rows = A.abs().amax(-1, /*keepdim=*/true).log2().floor().clamp(-limit, limit);
+  const auto [LU, pivots, info] = at::linalg_lu_factor_ex(A * rows.neg().exp2());
+  const Tensor inverse =
+      at::linalg_lu_solve(LU, pivots, at::eye(A.size(-1), A.options()).expand_as(A));
+  const auto [mantissa, det_exponent] = split_det(LU, pivots);
+  Tensor exponent = scalars(det_exponent) + rows.sum(-2, /*keepdim=*/true) - rows;
+  for (auto& E : directions) {
+    const Tensor typical = rows.mean(-2, /*keepdim=*/true).round();
+    E = E * (typical - rows).exp2();
+    exponent = exponent - typical;
+  }
+  const Tensor result = from_inverse(inverse, mantissa, directions);
+  multiply_by_power_of_two(result, exponent);
+
+  // Each direction multiplies the rounding errors by the condition number. They may take a quarter
+  // of the digits.
+  const double eps = toRealValueType(A.scalar_type()) == kFloat
+      ? std::numeric_limits<float>::epsilon()
+      : std::numeric_limits<double>::epsilon();
+  const double worst = order == 0 ? std::ldexp(1.0, static_cast<int>(limit))
+                                  : std::pow(eps, -0.25 / static_cast<double>(order));
+  return {result, (largest_entry(inverse) * mantissa.abs()).lt(worst)};
 }
 
 // For s [B, n], the product of all entries but those at `count` distinct indices: [B, n, ..., n],
@@ -137,6 +197,9 @@ Tensor from_svd(const Tensor& matrices, std::vector<Tensor> directions) {
 } // namespace
 
 Tensor _linalg_cofactor_meta(const Tensor& A, const Tensor& directions) {
+  TORCH_CHECK(
+      A.layout() == kStrided && directions.layout() == kStrided,
+      "_linalg_cofactor: expected strided tensors");
   squareCheckInputs(A, "_linalg_cofactor");
   checkFloatingOrComplex(A, "_linalg_cofactor", /*allow_low_precision_dtypes=*/false);
   const auto n = A.sym_size(-1);
@@ -163,44 +226,28 @@ Tensor _linalg_cofactor(const Tensor& matrices, const Tensor& stacked_directions
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const NoTF32Guard disable_tf32;
-  // On a CPU double precision is much cheaper than the SVDs that it spares.
-  const auto dtype =
+  // On a CPU double precision is much cheaper than the SVDs that it spares. Cofactors seldom need
+  // either, so they are first tried as they are.
+  const auto wide =
       matrices.is_cpu() ? promoteTypes(matrices.scalar_type(), kDouble) : matrices.scalar_type();
+  const auto dtype = order == 0 ? matrices.scalar_type() : wide;
   const Tensor A = matrices.to(dtype);
-  auto directions = stacked_directions.to(dtype).unbind(-3);
-
-  const Tensor inverse = std::get<0>(at::linalg_inv_ex(A));
-  const Tensor det = at::linalg_det(A);
-  result.copy_(from_inverse(inverse, det, directions));
-
-  // Each direction multiplies that route's rounding errors by the condition number. It may lose a
-  // quarter of the digits.
-  const bool single = toRealValueType(dtype) == kFloat;
-  const double eps =
-      single ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
-  const double tiny =
-      single ? std::numeric_limits<float>::min() : std::numeric_limits<double>::min();
-  const double limit = std::pow(eps, -0.25 / static_cast<double>(std::max<int64_t>(order, 1)));
-  const Tensor regular = (largest_entry(A) * largest_entry(inverse))
-                             .lt(limit)
-                             .logical_and(det.abs().ge(tiny))
-                             .logical_and(det.isfinite());
-  if (!regular.all().item<bool>()) {
-    const auto n = A.size(-1);
-    const Tensor which = scalars(regular)
-                             .expand_as(result)
-                             .select(-1, 0)
-                             .select(-1, 0)
-                             .flatten()
-                             .logical_not()
-                             .nonzero()
-                             .squeeze(1);
-    const auto pick = [&](const Tensor& t) {
-      return t.expand_as(result).reshape({-1, n, n}).index_select(0, which);
-    };
-    const Tensor careful = from_svd(pick(A), c10::fmap(directions, pick));
-    result.view({-1, n, n}).index_copy_(0, which, careful.to(result.scalar_type()));
+  const auto directions = stacked_directions.to(dtype).unbind(-3);
+  const auto [quick, regular] = from_lu(A, directions);
+  result.copy_(quick);
+  if (regular.all().item<bool>()) {
+    return result;
   }
+  const auto n = A.size(-1);
+  const auto batch = result.sizes().slice(0, result.dim() - 2);
+  const Tensor which = regular.expand(batch).flatten().logical_not().nonzero().squeeze(1);
+  const auto pick = [&](const Tensor& t) {
+    return t.expand_as(result).reshape({-1, n, n}).index_select(0, which).to(wide);
+  };
+  const Tensor careful = dtype == wide
+      ? from_svd(pick(A), c10::fmap(directions, pick))
+      : native::_linalg_cofactor(pick(A), at::empty({0, n, n}, A.options().dtype(wide)));
+  result.view({-1, n, n}).index_copy_(0, which, careful.to(result.scalar_type()));
   return result;
 }
 

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/core/grad_mode.h>
 #include <c10/util/irange.h>
 
 namespace torch::autograd::generated::details {
@@ -12,27 +11,49 @@ using at::Tensor;
 
 namespace {
 
-// Whether det(A) A^-1 will do for the cofactors. Its value needs only a determinant that is in
-// range and not zero, but its derivatives cancel, the worse the more the pivots differ in size.
-bool inverse_will_do(const SavedLU& saved, const Tensor& det, bool differentiated) {
-  if (saved.is_transformed() || at::isTensorSubclassLike(saved.A) || det.numel() == 0 ||
-      saved.A.numel() == 0) {
-    return false;
+// The cofactors as det(A) A^-1 plus `others`. A term is undefined if no matrix takes its route, and
+// otherwise zero for the matrices that take the other.
+struct Cofactors {
+  SavedLU saved;
+  Tensor det;
+  Tensor others;
+};
+
+// The value of det(A) A^-1 needs only a determinant that is in range and not zero, but its
+// derivatives cancel, the worse the more the pivots differ in size.
+Cofactors cofactors_of(const SavedLU& saved, const Tensor& det, bool differentiated) {
+  const Tensor& A = saved.A;
+  const auto without_inverse = [&] { return Cofactors{saved, {}, cofactor_matrix(A)}; };
+  if (saved.is_transformed() || at::isTensorSubclassLike(A) || A.numel() == 0) {
+    return without_inverse();
   }
-  const at::NoGradGuard no_grad;
-  const auto [smallest, largest] = at::aminmax(det.detach().abs());
-  const bool single = smallest.scalar_type() == at::kFloat;
+  const Tensor size = det.detach().abs();
+  const auto [smallest, largest] = at::aminmax(size);
+  const bool single = size.scalar_type() == at::kFloat;
   const double tiny =
       single ? std::numeric_limits<float>::min() : std::numeric_limits<double>::min();
-  if (!(smallest.item<double>() >= tiny && std::isfinite(largest.item<double>()))) {
-    return false;
+  if (smallest.item<double>() >= tiny && std::isfinite(largest.item<double>())) {
+    if (differentiated) {
+      const Tensor pivot = saved.LU.diagonal(0, -2, -1).abs().amin(-1);
+      const Tensor scale = A.detach().abs().amax({-2, -1});
+      if (!pivot.ge(scale * (single ? 1e-2 : 1e-3)).all().item<bool>()) {
+        return without_inverse();
+      }
+    }
+    return {saved, det, {}};
   }
-  if (!differentiated) {
-    return true;
+  const Tensor outside = size.ge(tiny).logical_and(size.isfinite()).logical_not();
+  if (differentiated || outside.all().item<bool>()) {
+    return without_inverse();
   }
-  const Tensor pivot = saved.LU.diagonal(0, -2, -1).abs().amin(-1);
-  const Tensor scale = saved.A.detach().abs().amax({-2, -1});
-  return pivot.ge(scale * (single ? 1e-2 : 1e-3)).all().item<bool>();
+  Cofactors mixed{saved, det.masked_fill(outside, 0), at::zeros_like(A)};
+  mixed.saved.LU = saved.LU.clone().index_put_({outside}, at::eye(A.size(-1), A.options()));
+  mixed.others.index_put_({outside}, cofactor_matrix(A.index({outside})));
+  return mixed;
+}
+
+Tensor sum_of(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() ? a + b : a.defined() ? a : b;
 }
 
 // The directions with `extra` in place of the one at r, or after the last.
@@ -62,10 +83,10 @@ Tensor cofactor_matrix(const Tensor& A) {
 }
 
 Tensor det_jvp(const SavedLU& saved, const Tensor& dA, const Tensor& det) {
-  if (inverse_will_do(saved, det, !saved.serves_forward())) {
-    return saved.solve_forward(dA).diagonal(0, -2, -1).sum(-1) * det;
-  }
-  return cofactor_matrix(saved.A).mul(dA).sum({-2, -1});
+  const Cofactors c = cofactors_of(saved, det, !saved.serves_forward());
+  return sum_of(
+      c.det.defined() ? c.saved.solve_forward(dA).diagonal(0, -2, -1).sum(-1) * c.det : Tensor(),
+      c.others.defined() ? c.others.mul(dA).sum({-2, -1}) : Tensor());
 }
 
 Tensor det_vjp(const SavedLU& saved, const Tensor& grad, const Tensor& det) {
@@ -73,10 +94,11 @@ Tensor det_vjp(const SavedLU& saved, const Tensor& grad, const Tensor& det) {
     return {};
   }
   const at::NoTF32Guard disable_tf32;
-  if (inverse_will_do(saved, det, !saved.serves_backward())) {
-    return saved.solve_backward(scaled_identity(grad * det.conj(), saved.A));
-  }
-  return cofactor_matrix(saved.A).conj().mul(grad.unsqueeze(-1).unsqueeze(-1));
+  const Cofactors c = cofactors_of(saved, det, !saved.serves_backward());
+  return sum_of(
+      c.det.defined() ? c.saved.solve_backward(scaled_identity(grad * c.det.conj(), saved.A))
+                      : Tensor(),
+      c.others.defined() ? c.others.conj().mul(grad.unsqueeze(-1).unsqueeze(-1)) : Tensor());
 }
 
 // The operator is linear in each direction, and moving A adds one.

@@ -89,6 +89,98 @@ def test_each_cofactor_of_a_badly_scaled_matrix(rank, scales):
     assert_close(grad(linalg.det)(A * scales[:, None]) / others[:, None], plain_grad(leibniz)(A))
 
 
+def gradient(A):
+    A = A.detach().requires_grad_()
+    return torch.autograd.grad(linalg.det(A).real.sum(), A)[0]
+
+
+def tangents(A):
+    """Along one entry of each matrix."""
+    v = torch.zeros_like(A)
+    v[..., 0, 1] = 1
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(linalg.det(forward_ad.make_dual(A, v))).tangent
+
+
+def with_svd_count(f, A):
+    """f(A), and the number of matrices that went through an SVD."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        result = f(A)
+    shapes = [e.input_shapes[0] for e in profile.events() if e.name == "aten::linalg_svd"]
+    return result, sum(shape[0] for shape in shapes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize("n", [2, 5, 20])
+@pytest.mark.parametrize("end", [-1, 1], ids=["underflow", "overflow"])
+def test_cofactors_in_range_need_no_svd_where_det_is_not(dtype, n, end):
+    # det is scale^n, just beyond the range, and the cofactors are scale^(n - 1), just within.
+    scale = torch.finfo(dtype).max ** (end / (n - 0.5))
+    Q = linalg.qr(torch.randn(3, n, n, dtype=torch.promote_types(dtype, torch.float64))).Q
+    A, want = (Q * scale).to(dtype), Q * linalg.det(Q).conj()[:, None, None]
+    size = linalg.det(A).abs()
+    assert not ((size >= torch.finfo(dtype).tiny) & size.isfinite()).any()
+    for f, expected in [
+        (grad(lambda A: linalg.det(A).real.sum()), want),
+        (gradient, want),
+        (tangents, want[:, 0, 1].conj()),
+    ]:
+        got, svds = with_svd_count(f, A)
+        assert svds == 0
+        assert_close(got.to(want.dtype) / scale ** (n - 1), expected, 1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-90, 1e90])
+def test_higher_derivatives_where_det_is_out_of_range(scale):
+    Q = linalg.qr(torch.randn(4, 4).double()).Q
+    f, oracle = grad(linalg.det), plain_grad(leibniz)
+    for degree in (2, 1):
+        f, oracle = jacfwd(f), plain_jacobian(oracle)
+        got, svds = with_svd_count(f, Q * scale)
+        assert svds == 0
+        assert_close(got / scale**degree, oracle(Q))
+
+
+def test_only_the_singular_matrix_of_a_batch_needs_an_svd():
+    A = torch.randn(4, 4, 4).double()
+    A[1] = of_rank(3) + 1e-11 * A[1]
+    A[2, 3] = 0
+    got, svds = with_svd_count(gradient, A)
+    assert svds == 1
+    assert_close(got, loop(plain_grad(leibniz))(A))
+
+
+def test_a_matrix_keeps_its_bits_beside_one_that_is_singular_or_out_of_range():
+    A = torch.randn(2, 3, 5, 5)
+    mixed = A * torch.tensor([[1, 1e-9, 1], [0, 1, 1e9]])[..., None, None]
+    kept = (mixed == A).all(-1).all(-1)
+    cofactors = loop(plain_grad(leibniz))(mixed.double().flatten(0, 1)).view(A.shape)
+    size = cofactors.abs().amax((-2, -1), keepdim=True).clamp(min=1e-300)
+    for f in (gradient, tangents):
+        assert torch.equal(f(mixed)[kept], f(A)[kept])
+    assert_close(gradient(mixed) / size, cofactors / size, 1e-4)
+    assert_close(tangents(mixed) / size[..., 0, 0], (cofactors / size)[..., 0, 1], 1e-4)
+
+
+def test_a_mixed_batch_is_linear_in_tangents_and_batched_gradients():
+    A = torch.stack([MATRICES["zero row"](), regular(3, 3)()])
+    want = loop(plain_grad(leibniz))(A)
+    v = torch.randn_like(A, requires_grad=True)
+    with forward_ad.dual_level():
+        slopes = forward_ad.unpack_dual(linalg.det(forward_ad.make_dual(A, v))).tangent
+    assert_close(torch.autograd.grad(slopes.sum(), v)[0], want)
+    with warnings.catch_warnings(action="ignore"):  # The older vmap loops here.
+        jacobian = torch.autograd.functional.jacobian(linalg.det, A, vectorize=True)
+    assert_close(jacobian.sum(0), want)
+
+
+def test_single_precision_columns_of_very_different_scales():
+    A = linalg.qr(torch.randn(3, 3)).Q * torch.tensor([1e25, 1e-25, 1])
+    got, svds = with_svd_count(grad(linalg.det), A)
+    assert svds == 0
+    assert_close(got / plain_grad(leibniz)(A.double()), torch.ones(3, 3).double(), 1e-4)
+
+
 def test_a_large_singular_matrix():
     U, V = (linalg.qr(torch.randn(40, 40).double()).Q for _ in range(2))
     s = torch.cat([torch.linspace(0.5, 2, 39), torch.zeros(1)]).double()
