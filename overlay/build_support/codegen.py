@@ -121,7 +121,7 @@ def adapted(entry: Entry, stock: Entry) -> Entry:
 
 def unconditional(entry: Entry) -> Entry:
     return {
-        key: match[1] if (match := nodes.CONDITIONAL.fullmatch(str(value))) else value
+        key: match[2] if (match := nodes.CONDITIONAL.fullmatch(str(value))) else value
         for key, value in entry.items()
     }
 
@@ -135,7 +135,7 @@ def load(path: Path, definitions: Iterable[Entry], native: Path) -> dict[Any, An
 def load_formulas(
     out: Path, ours: dict[str, Entry], stock: dict[str, Entry], native: Path
 ) -> tuple[dict[Any, Any], list[nodes.Node]]:
-    """Every operator's formulas with our keys in place, and the nodes that need."""
+    """Every operator's formulas with our keys in place, and the nodes of those that we change."""
 
     # Nodes are numbered within such a family, so all of it is loaded, in stock's order.
     def family(name: str) -> str:
@@ -153,13 +153,14 @@ def load_formulas(
     for schema, by_key in infos.items():
         info, entry = by_key["Default"], ours.get(str(by_key["Default"].func.func.name), {})
         # An entry that changes only forward formulas keeps the Node that libtorch already has.
-        if schema == info.func.func and any(
-            ", ".join(d.var_names) in entry for d in info.derivatives
-        ):
+        if any(", ".join(d.var_names) in entry for d in info.derivatives):
             base = before[schema]["Default"] if schema in before else None
             if base:
                 info = by_key["Default"] = nodes.saving_what_stock_does(info, base)
-            changed.append(nodes.Node(info, base, conditional=entry != unconditional(entry)))
+            conditions = [
+                m[1] for v in entry.values() if (m := nodes.CONDITIONAL.fullmatch(str(v)))
+            ]
+            changed.append(nodes.Node(info, base, next(iter(conditions), None)))
     return infos, changed
 
 

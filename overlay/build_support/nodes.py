@@ -10,9 +10,10 @@ from typing import Any
 
 from torchgen.packaged.autograd import gen_autograd_functions as templates
 
-#: Our formula where the result may be differentiated, and otherwise stock's. libtorch does not
-#: export its formulas, so the second case goes to stock's node.
-CONDITIONAL = re.compile(r"may_be_differentiated\(\) \? (.*) : .*")
+#: `condition ? our formula : stock's`, where the overlay's own entries write just `stock` for the
+#: last. libtorch does not export its formulas, so that case goes to stock's node. The condition
+#: reads no tensor.
+CONDITIONAL = re.compile(r"(may_be_differentiated\(\)|.*(?= \? .* : stock$)) \? (.*) : .*")
 
 
 def _declaration(info: Any) -> str:
@@ -46,8 +47,8 @@ class Node:
     info: Any
     #: The entry of stock's node, if it has one.
     stock: Any | None
-    #: Whether the formulas were CONDITIONAL.
-    conditional: bool
+    #: The condition of its formulas, if they were CONDITIONAL.
+    condition: str | None
 
     def declaration(self) -> str:
         text = _declaration(self.info)
@@ -62,13 +63,13 @@ class Node:
 
     def definition(self) -> str:
         text = str(templates.process_function(self.info, templates.FUNCTION_DEFINITION))
-        if not self.conditional:
+        if not self.condition:
             return text
         head = f"{self.info.op}::apply(variable_list&& grads) {{"
         if head not in text:
             raise RuntimeError(f"torchgen no longer writes `{head}`")
         stock = f"return generated::{self.info.op}::apply(std::move(grads));"
-        return text.replace(head, f"{head}\n  if (!may_be_differentiated()) {{ {stock} }}")
+        return text.replace(head, f"{head}\n  if (!({self.condition})) {{ {stock} }}")
 
 
 def source(nodes: list[Node]) -> str:

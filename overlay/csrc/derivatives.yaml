@@ -10,6 +10,9 @@
   self: "may_be_differentiated() ? grad * grad_output * gelu_curvature(self, approximate) : stock"
   result: gelu_backward(grad_output_t, self_p, approximate) + self_t * grad_output_p * gelu_curvature(self_p, approximate)
 
+- name: index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor
+  self, source: "is_extreme(reduce) ? indexed_extreme_vjp(grad, self, dim, index, source, include_self, result) : stock"
+
 - name: logit(Tensor self, float? eps=None) -> Tensor
   self: logit_vjp(grad, self, eps)
 
@@ -23,4 +26,4 @@
 
 - name: ldexp.Tensor(Tensor self, Tensor other) -> Tensor
   self: grad * power_of_two(other, grad).conj()
-  result: self_t * power_of_two(other_p, result) + other_t * (result * M_LN2)
+  result: ldexp_tangent(other_p, self_t, other_t, result)

@@ -1,6 +1,7 @@
 #include "formulas.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/native/Differentiation.h>
 
 #include <cmath>
 
@@ -30,6 +31,31 @@ Tensor gelu_curvature(const Tensor& x, std::string_view approximate) {
   constexpr double k = 0.044715;
   const auto tanh = (x * (c + c * k * square)).tanh(), du = c + 3 * c * k * square;
   return (1 - tanh * tanh) * (du + 3 * c * k * square - x * tanh * du * du);
+}
+
+// The terms that equal their extreme share its gradient. A NaN's terms all get NaN.
+std::tuple<Tensor, Tensor> indexed_extreme_vjp(
+    const Tensor& grad,
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    bool include_self,
+    const Tensor& result) {
+  if (!grad.defined()) {
+    return {};
+  }
+  const auto at_target = [&](const Tensor& t) { return t.index_select(dim, index); };
+  const auto counted = [&](const Tensor& t) {
+    return include_self ? t : t.index_fill(dim, index, 0);
+  };
+  const auto self_wins = counted(self.eq(result)), source_wins = source.eq(at_target(result));
+  const auto type = self.scalar_type();
+  const auto share = grad / self_wins.to(type).index_add(dim, index, source_wins.to(type));
+  const auto to_losers = at::zeros_like(result).masked_fill(result.isnan(), NAN);
+  return {
+      counted(at::where(self_wins, share, to_losers)),
+      at::where(source_wins, at_target(share), at_target(to_losers))};
 }
 
 Tensor logit_vjp(const Tensor& grad, const Tensor& x, std::optional<double> eps) {
@@ -71,6 +97,15 @@ Tensor power_of_number_vjp(
 Tensor power_of_two(const Tensor& exponent, const Tensor& like) {
   const bool whole = at::isIntegralType(exponent.scalar_type(), /*includeBool=*/true);
   return at::pow(2, whole ? exponent.to(c10::toRealValueType(like.scalar_type())) : exponent);
+}
+
+Tensor ldexp_tangent(
+    const Tensor& exponent,
+    const Tensor& self_t,
+    const Tensor& exponent_t,
+    const Tensor& result) {
+  const auto scaled = self_t * power_of_two(exponent, result);
+  return at::native::is_absent_tangent(exponent_t) ? scaled : scaled + exponent_t * result * M_LN2;
 }
 
 } // namespace torch::autograd::generated::details

@@ -39,6 +39,8 @@ OVERRIDES: dict[str, tuple[str, ...]] = {
         "huber_loss_backward",
         "index_fill.int_Tensor",
         "index_fill_.int_Tensor",
+        "index_reduce",
+        "index_reduce_",
         "ldexp.Tensor",
         "ldexp_",
         "linalg_eig",

@@ -74,18 +74,21 @@ def test_a_scattered_product_with_zeros_and_huge_factors():
 
 @WILD
 @pytest.mark.parametrize("reduce,sign", [("amax", 1), ("amin", -1)])
-def test_the_losers_of_an_extreme_have_no_part(reduce, sign, wild):
+@pytest.mark.parametrize("name", ["scatter_reduce", "index_reduce"])
+def test_the_losers_of_an_extreme_have_no_part(name, reduce, sign, wild):
     def f(src):
-        return torch.zeros_like(src[:3]).scatter_reduce(0, GROUPS, src, reduce)
+        into = sign * f64(0, 5, 0)
+        return getattr(into, name)(0, GROUPS, src, reduce, include_self=False)
 
     src = sign * f64(1, 2, 5, 5, -INF, -1, 3)
     assert_close(tangent(f, src, f64(wild, 1, 2, 4, wild, wild, 5)), f64(1, 3, 5))
     assert_close(backward(f, src, f64(wild, 2, 1))[[0, 2, 3, 4, 5, 6]], f64(0, 1, 1, 0, 0, 1))
 
 
-def test_the_extreme_of_a_nan_has_a_nan_gradient():
+@pytest.mark.parametrize("name", ["scatter_reduce", "index_reduce"])
+def test_the_extreme_of_a_nan_has_a_nan_gradient(name):
     got = backward(
-        lambda src: torch.zeros(3).double().scatter_reduce(0, GROUPS, src, "amax"),
+        lambda src: getattr(f64(0, 0, 0), name)(0, GROUPS, src, "amax"),
         f64(NAN, 1, 1, 2, 3, 4, 5),
         f64(1, 1, 1),
     )

@@ -42,6 +42,11 @@ NODES = {
         "index result self src",
         "dim include_self reduce",
     ),
+    "IndexReduceBackward0": (
+        lambda: leaf(3).index_reduce(0, INDEX, leaf(3), "amax"),
+        "index result self source",
+        "dim include_self reduce",
+    ),
     "CdistBackward0": (
         lambda: torch.ops.aten._cdist_forward(leaf(3, 2), leaf(4, 2), 3.0, None),
         "result x1 x2",
