@@ -1,0 +1,85 @@
+"""Calls with one large operand, for operators whose sizes cannot be found by trial.
+
+A private kernel may not check its shapes, so none are tried on it; and some shapes depend on values.
+"""
+
+import torch
+
+from .calls import bind
+from .programs import aten, positive, rand
+
+
+def _attention():
+    q, k = rand(1, 2, 1, 8), rand(1, 2, 256, 8)
+    return [(q, k, k.cos())]
+
+
+def _bags():
+    few = rand(512, 8), torch.tensor([1, 0, 2, 4]), torch.tensor([0, 2])
+    long = rand(5, 64), torch.arange(2048) % 5, torch.tensor([0, 1024])
+    return [(*args, False, mode) for args in (few, long) for mode in range(3)]
+
+
+def _solve():
+    return [(rand(64, 64), rand(64, 1))]
+
+
+def _ldl_solve():
+    a = rand(64, 64)
+    return [(*torch.linalg.ldl_factor(a @ a.T + torch.eye(64)), rand(64, 1))]
+
+
+def _recurrent(gates):
+    return rand(gates * 32, 32), rand(gates * 32, 32)
+
+
+def _layer(gates):
+    state = [rand(1, 1, 32)] * 2 if gates == 4 else rand(1, 1, 32)
+    return [(rand(1, 1, 32), state, list(_recurrent(gates)), False, 1, 0.0, False, False, False)]
+
+
+def _cell(gates):
+    return [(rand(1, 32), [rand(1, 32)] * 2 if gates == 4 else rand(1, 32), *_recurrent(gates))]
+
+
+def _ctc():
+    return [(rand(16, 1, 256).log_softmax(2), torch.tensor([[1, 2]]), [16], [2])]
+
+
+def _cdist_backward():
+    a, b = rand(64, 32), rand(48, 32)
+    return [(rand(64, 48), a, b, 3.0, torch.cdist(a, b, 3.0))]
+
+
+def _pdist_backward():
+    x = rand(96, 8)
+    return [(positive(96 * 95 // 2), x, 2.0, aten._pdist_forward(x))]
+
+
+_ARGUMENTS = {
+    "_cdist_backward": _cdist_backward,
+    "_cdist_forward": lambda: [(rand(1, 128), rand(64, 128), p, None) for p in (1.0, 2.0)],
+    "_ctc_loss": _ctc,
+    "_embedding_bag": _bags,
+    "_embedding_bag_forward_only": _bags,
+    "_euclidean_dist": lambda: [(rand(1, 128), rand(64, 128))],
+    "_linalg_solve_ex": _solve,
+    "_pdist_backward": _pdist_backward,
+    "_pdist_forward": lambda: [(rand(128, 16),)],
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "gru.input": lambda: _layer(3),
+    "gru_cell": lambda: _cell(3),
+    "linalg_ldl_solve": _ldl_solve,
+    "lstm.input": lambda: _layer(4),
+    "lstm_cell": lambda: _cell(4),
+    "rnn_relu.input": lambda: _layer(1),
+    "rnn_tanh.input": lambda: _layer(1),
+}
+
+
+def large_calls(name):
+    torch.manual_seed(0)
+    if name == "segment_reduce":
+        lengths = torch.tensor([200, 312])
+        return [bind(name, rand(512, 8), how, lengths=lengths) for how in ("max", "sum")]
+    return [bind(name, *args) for args in _ARGUMENTS.get(name, list)()]

@@ -1,0 +1,131 @@
+"""Chooses the probes of an operator. The slice is a seeded part of the whole."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import torch
+
+from . import variations
+from .calls import inexact
+from .modes import BY_DIFFERENCES, MAPPED_DERIVATIVES
+from .probes import Probe
+
+SAMPLES = 6
+#: Of each variation. Every one falls on a sample of its own choice.
+DRAWS = 3
+#: The slice's share of the probes of each check.
+SLICE = 1 / 12
+
+
+def _subsets(call):
+    """An operand that is written must be mapped if any is, and a sparse one cannot be."""
+    operands = call.operands
+    ks = [k for k, x in enumerate(operands) if x.layout == torch.strided]
+    sizes = range(1, len(ks) + 1) if len(ks) <= 5 else (1, len(ks) - 1, len(ks))
+    chosen = ({*s, *call.written} for n in sizes for s in itertools.combinations(ks, n))
+    return sorted({tuple(sorted(s)) for s in chosen if s <= set(ks)})
+
+
+def _some(rng, items):
+    return tuple(sorted(rng.sample(items, rng.choice([1, len(items)])))) if items else ()
+
+
+def _of_call(rng, probe, thorough, has_legacy_rule):
+    call, subsets = probe.call, _subsets(probe.call)
+
+    def ask(check, mapped=(), varied=(), **more):
+        seed = rng.getrandbits(30)
+        return replace(probe, check=check, mapped=mapped, varied=varied, seed=seed, **more)
+
+    def varied():
+        return _some(rng, call.differentiable)
+
+    yield ask("eager", varied=call.differentiable)
+    if thorough:
+        for k, x in enumerate(call.operands):
+            if inexact(x) and (k,) != call.differentiable:
+                yield ask("eager", varied=(k,))
+    if call.name.endswith(".out"):
+        return
+    for mapped in subsets if thorough else rng.sample(subsets, min(2, len(subsets))):
+        yield ask("vmap", mapped)
+    if thorough and subsets:
+        yield ask("vmap", rng.choice(subsets), size=rng.choice([0, 1]))
+        if has_legacy_rule:
+            yield ask("legacy vmap", rng.choice(subsets))
+    if not call.differentiable:
+        return
+    unmapped = ["value in grad", "vjp"]
+    if all(x.layout == torch.strided for x in call.operands):
+        unmapped += [] if probe.autocast else list(BY_DIFFERENCES)
+    for check in unmapped if thorough else rng.sample(unmapped, 2):
+        yield ask(check, varied=varied())
+    mapped_checks = list(MAPPED_DERIVATIVES) if subsets else []
+    for check in mapped_checks if thorough else rng.sample(mapped_checks, 2 * bool(subsets)):
+        none = [()] if check.startswith("vmap") and not call.written else []
+        yield ask(check, rng.choice(subsets + none), varied())
+
+
+def _of_memory(call):
+    operands, subsets = range(len(call.operands)), _subsets(call)
+    for k in call.written[:1]:
+        for mapped in dict.fromkeys([tuple(call.written), tuple(operands)]):
+            yield Probe("memory in place", call, mapped=mapped, large=k)
+    for k in operands:
+        apart = [s for s in subsets if k not in s and len(s) in (1, len(operands) - 1)]
+        for mapped in apart if not call.written else []:
+            probe = Probe("shared memory of vmap", call, mapped=mapped, large=k)
+            yield probe
+            if call.differentiable:
+                yield replace(probe, check="shared memory of backward(vmap)", varied=call.differentiable)
+            if own := tuple(j for j in call.differentiable if j in mapped):
+                yield replace(probe, check="shared memory of vmap(vjp)", varied=own)
+    for mapped in subsets[:1] + subsets[1:][-1:]:
+        yield Probe("memory of vmap", call, mapped=mapped)
+    if call.differentiable:
+        yield Probe("memory of vjp", call, varied=call.differentiable)
+
+
+def _whole(name, keys, samples, is_ours):
+    rng, legacy = random.Random(name), "Batched" in keys
+    for call in samples.valid:
+        yield from _of_call(rng, Probe("", call), True, legacy)
+    for call in samples.refused:
+        yield from _of_call(rng, Probe("", call, "OpInfo's bad sample"), False, legacy)
+    for vary, draw in itertools.product(variations.HARMLESS + variations.NEED_CHECKS, range(DRAWS)):
+        sample = samples.valid[0] if draw == 0 else rng.choice(samples.valid)
+        is_safe = is_ours or sample.is_public or vary in variations.HARMLESS
+        if not is_safe or any(x.layout != torch.strided for x in sample.operands):
+            continue
+        if made := vary(rng, sample):
+            label, call = made
+            neighbour = sample if vary in variations.IN_ONE_SAMPLE else None
+            probe = Probe("", call, label, neighbour, autocast=vary is variations.for_autocast)
+            if vary is not variations.extreme:
+                yield from _of_call(rng, probe, False, legacy)
+                continue
+            yield from itertools.islice(_of_call(rng, probe, False, legacy), 2)
+            for check in ("jvp precision", "vjp precision") * bool(call.differentiable):
+                yield replace(probe, check=check, varied=call.differentiable)
+    if not name.endswith(".out"):
+        for call in samples.valid[:3]:
+            is_dense = all(x.layout == torch.strided for x in call.operands)
+            # Recurrent layers take the shapes of their parameters on trust.
+            if is_dense and (is_ours or call.is_public) and "params" not in call.names:
+                yield from (replace(probe, may_grow=True) for probe in _of_memory(call))
+        for call in samples.large:
+            yield from _of_memory(call)
+
+
+def plan(name, keys, samples, *, is_ours, whole):
+    """Only public operators, and our own, promise to check their arguments."""
+    probes = list(_whole(name, keys, samples, is_ours))
+    if whole:
+        return probes
+    rng, seen, kept = random.Random(name), set(), []
+    for probe in probes:
+        if rng.random() < SLICE or (probe.check in ("eager", "vmap") and probe.check not in seen):
+            seen.add(probe.check)
+            kept.append(probe)
+    return kept

@@ -1,0 +1,194 @@
+"""Grades a mode's results, or its error, against its oracle's."""
+
+import torch
+
+from .batches import in_dims, samples_of, stacked
+from .calls import dense, inexact
+from .differences import specified
+from .modes import (
+    BY_DIFFERENCES,
+    MODES,
+    VALUES,
+    Subject,
+    func_jvp,
+    func_vjp,
+    plain_jvp,
+    plain_vjp,
+    random_like,
+    widened,
+)
+from .probes import RIGHT, VOID, Grade, Outcome, summary
+
+TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def _tolerance(tensors):
+    dtypes = {x.dtype.to_real() for x in tensors if inexact(x)}
+    return max((TOLERANCE[dtype] for dtype in dtypes), default=0)
+
+
+def _as_double(x):
+    return dense(x.detach()).to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def _mismatches(got, want, tolerance, is_derivative):
+    got, want = _as_double(got), _as_double(want)
+    finite = want.isfinite()
+    scale = want.abs().where(finite, 0).max().clamp(min=1) if want.numel() else 1
+    near = (got - want).abs() <= tolerance * scale
+    # A derivative is undefined where the oracle's is not finite.
+    return finite & ~near if is_derivative else torch.where(finite, ~near, got.isfinite())
+
+
+def _layout_fault(got, want):
+    found, due = ([f"{y.dtype}{list(y.shape)}" for y in ys] for ys in (got, want))
+    return None if found == due else f"gives {', '.join(found)}, not {', '.join(due)}"
+
+
+def _nudged(operands, seed, tolerance):
+    def one(x):
+        if not inexact(x) or x.layout != torch.strided:
+            return x
+        return x * (1 + tolerance / 16 * random_like([x], seed)[0].sgn())
+
+    return list(map(one, operands))
+
+
+def _value_fault(probe, got, want, oracle, operands, floor):
+    """A difference counts unless the oracle itself moves as far when its operands are rounded."""
+    is_derivative = probe.check not in VALUES
+    for k, (x, y) in enumerate(zip(got, want, strict=True)):
+        tolerance = max(floor, _tolerance([y]))
+        wrong = _mismatches(x, y, tolerance * inexact(y), is_derivative)
+        if not wrong.any():
+            continue
+        x, y = _as_double(x), _as_double(y)
+        nearby = [_nudged(operands, seed, tolerance) for seed in range(3)]
+        for others in nearby + [widened(operands)] * probe.autocast:
+            try:
+                moved = _as_double(oracle(*others)[k])
+            except Exception:
+                continue
+            if moved.shape == y.shape:
+                wrong &= ~((x - y).abs() <= 4 * (moved - y).abs())
+                wrong &= moved.isfinite() == y.isfinite()
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            return f"result {k} has {x[at].item():.6g} at {list(at)}, not {y[at].item():.6g}"
+    return None
+
+
+def _accepted_samples(probe):
+    """Samples that eager accepts, its results for the first, and None; or else eager's error."""
+    for samples in samples_of(probe):
+        try:
+            return samples, [probe.call(*sample) for sample in samples][0], None
+        except Exception as error:
+            refusal = error
+    return samples, (), refusal
+
+
+def _is_a_gap(error):
+    """Doing what eager has no kernel for is no harm."""
+    return isinstance(error, NotImplementedError) or "not implemented for" in str(error)
+
+
+def _refusal(subject, operands, due):
+    """Every transform must refuse a call that eager refuses."""
+    probe = subject.probe
+    if _is_a_gap(due):
+        return VOID
+
+    def f(*primals):
+        given = dict(zip(probe.varied, primals, strict=True))
+        xs = [given.get(k, x) for k, x in enumerate(operands)]
+        return tuple(filter(inexact, (subject.vmap(subject) if probe.mapped else subject)(*xs)))
+
+    primals = [operands[k] for k in probe.varied]
+    try:
+        if "jvp" in probe.check:
+            func_jvp(f, primals, subject.seeds(primals))
+        elif primals:
+            torch.func.vjp(f, *primals)
+        else:
+            f()
+    except Exception as error:
+        if type(error) is type(due):
+            return RIGHT
+        return Outcome(Grade.RAISES, f"raises {summary(error)}, but eager {summary(due)}")
+    return Outcome(Grade.WRONG, f"accepts what eager refuses with {summary(due)}")
+
+
+def _floor(probe, results):
+    """The tolerance, whatever the dtype of what is compared."""
+    if probe.autocast:
+        return _tolerance(results) if probe.check in VALUES else TOLERANCE[torch.bfloat16]
+    least = 1e-4 if probe.check in BY_DIFFERENCES else 0
+    return max(least, _tolerance([*results, *probe.call.operands]))
+
+
+def _depends_on_strides(call):
+    """Some kernels take their operands to be contiguous, and then eager is no oracle."""
+    operands = call.operands
+    packed = [x.contiguous() if x.layout == torch.strided else x for x in operands]
+    pairs = zip(*(specified(call, call(*xs)) for xs in (operands, packed)), strict=True)
+    return any(_mismatches(x, y, _tolerance([y]), False).any() for x, y in pairs)
+
+
+def grade(probe):
+    state = torch.get_rng_state()
+    samples, results, refusal = _accepted_samples(probe)
+    is_random = not torch.equal(state, torch.get_rng_state())
+    dims = in_dims(probe)
+    subject, operands = Subject(probe, dims, samples[0]), stacked(samples, dims)
+    if refusal:
+        return _refusal(subject, operands, refusal)
+    try:
+        tested, oracle = MODES[probe.check](subject, operands)
+        want = oracle(*operands)
+    except Exception as error:
+        return Outcome(Grade.VOID, summary(error))
+    if not want:
+        return VOID
+    if not probe.size:
+        operands = [x if d is None else x.narrow(d, 0, 0) for x, d in zip(operands, dims, strict=True)]
+        want = [y[:0] for y in want]
+    try:
+        got = tested(*operands)
+    except Exception as error:
+        return Outcome(Grade.RAISES, f"raises {summary(error)}")
+    fault = _layout_fault(got, want)
+    if not fault and not is_random:
+        fault = _value_fault(probe, got, want, oracle, operands, _floor(probe, results))
+    if fault and _depends_on_strides(probe.call):
+        return VOID
+    return Outcome(Grade.WRONG, fault) if fault else RIGHT
+
+
+def grade_precision(probe):
+    """float32 derivatives against float64's, element by element, where both are well in range."""
+    operands = probe.call.operands
+    narrow, wide = (Subject(probe, (), xs) for xs in (operands, widened(operands)))
+    is_forward = probe.check == "jvp precision"
+    tested, plain = (func_jvp, plain_jvp) if is_forward else (func_vjp, plain_vjp)
+    try:
+        f, primals = narrow.partial(operands)
+        like = primals if is_forward else narrow.results
+        sizes = [x.abs() if is_forward and "1e-30" in probe.variation else 1 for x in like]
+        seeds = [
+            [size * t for size, t in zip(sizes, narrow.seeds(like, stream=i), strict=True)]
+            for i in range(3)
+        ]
+        wants = [plain(*wide.partial(wide.sample), widened(seed)) for seed in seeds]
+        got = tested(f, primals, seeds[0])
+    except Exception as error:
+        return Outcome(Grade.VOID, summary(error))
+    errors = [torch.zeros(1, dtype=torch.float64)]
+    for x, *ys in zip(got, *wants, strict=True):
+        scale = torch.stack(ys).abs().amax(0)
+        error = ((x - ys[0]).abs() / scale).nan_to_num(torch.inf)
+        errors.append(error.where((scale > 1e-33) & (scale < 1e33), 0).flatten())
+    worst = torch.cat(errors).max().item()
+    if worst > 1e-2:
+        return Outcome(Grade.WRONG, f"has a relative error of {worst:.2g}")
+    return RIGHT if worst < 1e-4 else VOID
