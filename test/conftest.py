@@ -21,6 +21,10 @@ torch._C._functorch._set_vmap_fallback_enabled(False)
 torch._C._debug_only_display_vmap_fallback_warnings(True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-gate", action="store_true", help="all of test/gate, not its slice")
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_without_loops():
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from opinfo_checks import RANDOM, STORAGE, check_mapped, database, functions, modes_of, samples
+from opinfo_checks import RANDOM, STORAGE, Unchecked, check_mapped, database, functions, modes_of, samples
 
 MODES = {"value": "vmap", "vjp": "vmap(vjp)", "jvp": "vmap(jvp)"}
 BY_SEVERITY = ["ok", "loops", "raises", "wrong"]
@@ -29,7 +29,12 @@ def status(call, mode):
     try:
         tested, oracle, tensors = functions(call, mode)
         mapped = tuple(k for k, x in enumerate(tensors) if x.is_floating_point())
-        return "ok" if mapped and check_mapped(tested, oracle, tensors, mapped) else None
+        if not mapped:
+            return None
+        check_mapped(tested, oracle, tensors, mapped)
+        return "ok"
+    except Unchecked:
+        return None
     except AssertionError as error:
         return "loops" if "operators for" in str(error) else "wrong"
     except Exception as error:

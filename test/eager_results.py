@@ -1,6 +1,7 @@
-"""Saves eager results of everything that the series touches. usage: eager_results.py FILE
+"""Saves eager results of everything that the series touches. usage: eager_results.py FILE on|off
 
-Run as a script it does not import the overlay, and so gives what stock torch gives.
+Run as a script it does not import the overlay, and so gives what stock torch gives. The second
+argument switches oneDNN, which a wheel may lack and its stock pin has.
 """
 
 import sys
@@ -58,5 +59,6 @@ def linalg_results():
 
 
 if __name__ == "__main__":
+    torch.backends.mkldnn.enabled = sys.argv[2] == "on"
     recurrent = [(module.state_dict(), results(module)) for module in modules()]
     torch.save({"recurrent": recurrent, "linalg": linalg_results()}, sys.argv[1])

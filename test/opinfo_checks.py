@@ -21,6 +21,10 @@ RANDOM = {
 STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
 
 
+class Unchecked(Exception):
+    """The oracle has no answer for a sample. A caller that goes on must say why it may."""
+
+
 @functools.cache
 def database():
     from torch.testing._internal.common_methods_invocations import op_db
@@ -155,7 +159,7 @@ def subsets(count):
 
 
 def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
-    """Compares with a loop, and counts operators at two batch sizes. False if eager refuses."""
+    """Compares with a loop, and counts operators at two batch sizes."""
     rng = random.Random(str(mapped))
     dims = tuple(rng.randint(0, x.dim()) if k in mapped else None for k, x in enumerate(tensors))
 
@@ -169,10 +173,10 @@ def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
         try:
             want = loop(lambda *xs: oracle(*map(_copy_with_strides, xs)), dims)(*batch(3, differs))
             break
-        except (RuntimeError, IndexError, ValueError, AssertionError):
-            continue
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            refusal = error
     else:
-        return False
+        raise Unchecked(f"eager refuses it: {refusal}") from refusal
     double = {torch.float64, torch.complex128}
     tol = (
         1e-7 if {x.dtype for x in [*tensors, *tree_leaves(want)] if inexact(x)} <= double else 1e-3
@@ -182,7 +186,6 @@ def check_mapped(tested, oracle, tensors, mapped, *, vary_integers=True):
     few, many = (len(operators_of(vmap(tested, dims), *batch(n, lambda _: False))) for n in (3, 17))
     # The sizes decide a copy here and there, but a loop would add an operator per sample.
     assert many - few < 14, f"{few} operators for 3 samples, {many} for 17"
-    return True
 
 
 def _slope(g, step):
@@ -190,22 +193,21 @@ def _slope(g, step):
     return [(8 * (c - b) - (d - a)) / (12 * step) for a, b, c, d in zip(*values, strict=True)]
 
 
-def _trusted_slope(g):
-    """Finite differences at 0, or None where step sizes or sides disagree: at a kink or a pole."""
+def _trusted_slope(g, order):
+    """Finite differences at 0, unless step sizes or sides disagree: at a kink or a pole."""
     coarse, fine = _slope(g, 1e-4), _slope(g, 2e-5)
     one_sided = [(4 * b - 3 * a - c) / 2e-6 for a, b, c in zip(g(0), g(1e-6), g(2e-6), strict=True)]
     agree = all(
         torch.allclose(a, b, rtol=1e-6, atol=1e-6) and torch.allclose(b, c, rtol=1e-4, atol=1e-4)
         for a, b, c in zip(coarse, fine, one_sided, strict=True)
     )
-    return fine if agree else None
+    if not agree:
+        raise Unchecked(f"finite differences do not settle on a {order} derivative")
+    return fine
 
 
 def check_forward_derivatives(f, primals):
-    """Forward mode, then forward and reverse mode over it, against finite differences.
-
-    Returns how many of the two orders had differences that could be trusted.
-    """
+    """Forward mode, then forward and reverse mode over it, against finite differences."""
     generator = torch.Generator().manual_seed(1)
 
     def like(tensors):
@@ -222,11 +224,9 @@ def check_forward_derivatives(f, primals):
     def first(*xs):
         return jvp(f, tuple(x.clone() for x in xs), u)[1]
 
-    if (want := _trusted_slope(moved(f, u))) is None:
-        return 0
+    want = _trusted_slope(moved(f, u), "first")
     same(list(first(*primals)), want, "jvp")
-    if (want := _trusted_slope(moved(first, v))) is None:
-        return 1
+    want = _trusted_slope(moved(first, v), "second")
     same(list(jvp(first, tuple(x.clone() for x in primals), v)[1]), want, "jvp of jvp")
 
     def dot(xs, ys):
@@ -234,4 +234,3 @@ def check_forward_derivatives(f, primals):
 
     w = like(want)
     same(dot(vjp(first, *primals)[1](w), v), dot(w, want), "vjp of jvp")
-    return 2

@@ -5,13 +5,16 @@ import subprocess
 from multiprocessing import Pipe
 from pathlib import Path
 
+import torch
+
 from .probes import Grade, Outcome
 from .wire import receive, send
 
 
 class Build:
     def __init__(self, python, kind):
-        self._command, self._process = [python, "-m", "gate.worker", kind], None
+        onednn = "on" if torch.backends.mkldnn.is_available() else "off"
+        self._command, self._process = [python, "-m", "gate.worker", kind, onednn], None
         self._start()
 
     def _start(self):

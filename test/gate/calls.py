@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 # Batch norm writes these, though some of its schemas do not say so.
 STATISTICS = {"running_mean", "running_var"}
+# Stock's kernels for these read or write out of bounds if given bad arguments.
+UNCHECKED = ("_", "native_", "ctc_loss", "lu_unpack", "mkldnn_")
 
 
 @functools.cache
@@ -85,7 +87,7 @@ class Call:
     def is_public(self):
         """Whether it promises to check its arguments."""
         trusts = self.arguments.get("unsafe") or "batch_sizes" in self.arguments
-        return not (self.name.startswith("_") or self.is_backward or trusts)
+        return not (self.name.startswith(UNCHECKED) or self.is_backward or trusts)
 
     @property
     def free(self):
@@ -114,8 +116,11 @@ class Call:
 
     def in_place(self, *operands):
         """The results, and the operands that were written, as a tuple of tensors."""
-        results = tree_leaves(overload(self.name)(**self._given(operands)))
-        results += [operands[k] for k in self.written if not any(operands[k] is y for y in results)]
+        op = overload(self.name)
+        results = tree_leaves(op(**self._given(operands)))
+        if any(r.alias_info and r.alias_info.is_write for r in op._schema.returns):
+            results = []
+        results += [operands[k] for k in self.written]
         return tuple(
             y if isinstance(y, torch.Tensor) else torch.tensor(y) for y in results if y is not None
         )

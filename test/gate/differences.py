@@ -42,7 +42,38 @@ class Difference(NamedTuple):
     reason: str
 
 
-DELIBERATE = []
+DELIBERATE = [
+    Difference(
+        "_pack_padded_sequence _pack_padded_sequence_backward _pad_packed_sequence",
+        "cannot be mapped over",
+        "Lengths decide shapes. Stock's fallback accepts mapped ones only if all samples agree.",
+    ),
+    Difference(
+        "argwhere bincount",
+        r"over 0 samples.*gives",
+        "With no sample there is nothing to take a data-dependent length from. Stock raises.",
+    ),
+    Difference(
+        "block_diag",
+        r"^eager; empty.*gradients have",
+        "Stock's backward forgets that an empty vector takes up a row.",
+    ),
+    Difference(
+        "cholesky",
+        r"^(forward ad|jvp|jvp\(vjp\));.*result 0 has",
+        "The tangent is taken to be Hermitian, as stock does for linalg.cholesky. Stock raises.",
+    ),
+    Difference(
+        "fill_diagonal_",
+        "refuses with RuntimeError: setStorage",
+        "With wrap, stock's kernel runs off the end of a tall matrix that is not contiguous.",
+    ),
+    Difference(
+        "multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward",
+        r"^vmap; empty.*, not -(5.31401e\+303|1.69474e\+38)",
+        "Stock reduces an empty batch to uninitialised memory.",
+    ),
+]
 
 
 def is_deliberate(fault):

@@ -5,7 +5,7 @@ import torch
 from .calls import dense, inexact
 from .differences import specified
 from .modes import random_like
-from .probes import Grade, Outcome, summary
+from .probes import Grade, Outcome, is_a_gap, summary
 
 
 def _portable(tensors, strides=False):
@@ -87,8 +87,7 @@ def difference(ours, stock, exact):
     for title, theirs in stock.items():
         mine = ours[title]
         if isinstance(theirs, str):
-            is_gap = theirs.startswith("NotImplementedError") or "not implemented for" in theirs
-            if title != "values" or is_gap:
+            if title != "values" or is_a_gap(theirs):
                 return None
             if not isinstance(mine, str):
                 return f"accepts what stock refuses with {theirs}"

@@ -53,7 +53,7 @@ def dominated_by(call, moves, large, others, ratio):
     while best and share(*best) < ratio:
         steps = [step for move in moves if (step := _grown(best[0], move))]
         step = max(steps, key=lambda step: share(*step), default=None)
-        if not step or share(*step) < 1.1 * share(*best) or size_of(step[0].operands) > LIMIT:
+        if not step or share(*step) <= 1.1 * share(*best) or size_of(step[0].operands) > LIMIT:
             return None
         best = step
     return best and best[0]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from . import eager
+from .modes import BY_DIFFERENCES
 from .probes import Grade, Probe
 
 
@@ -17,7 +18,9 @@ class Fault:
 
 def _is_relative(probe):
     """No build is held to these, except by another that does better."""
-    return "precision" in probe.check or probe.check.startswith("memory of")
+    # Beside an infinity a result can be finite, and yet depend on it.
+    at_infinity = probe.check in BY_DIFFERENCES and "inf in" in probe.variation
+    return at_infinity or "precision" in probe.check or probe.check.startswith("memory of")
 
 
 def worse(probe, ours, stock, exact):
@@ -30,7 +33,7 @@ def worse(probe, ours, stock, exact):
     if ours.grade <= Grade.VOID:
         return None
     if stock is None:
-        return None if _is_relative(probe) else ours.detail
+        return None if _is_relative(probe) or ours.refuses else ours.detail
     if ours.evidence and stock.evidence:
         return ours.detail if ours.evidence > 2 * stock.evidence else None
     if stock.grade == Grade.RIGHT:

@@ -60,6 +60,7 @@ _ARGUMENTS = {
     "_cdist_backward": _cdist_backward,
     "_cdist_forward": lambda: [(rand(1, 128), rand(64, 128), p, None) for p in (1.0, 2.0)],
     "_ctc_loss": _ctc,
+    "ctc_loss.IntList": _ctc,
     "_embedding_bag": _bags,
     "_embedding_bag_forward_only": _bags,
     "_euclidean_dist": lambda: [(rand(1, 128), rand(64, 128))],

@@ -74,6 +74,8 @@ def _of_memory(call):
             yield Probe("memory in place", call, mapped=mapped, large=k)
     for k in operands:
         apart = [s for s in subsets if k not in s and len(s) in (1, len(operands) - 1)]
+        # No transform maps what a backward has saved without mapping its gradient.
+        apart = [s for s in apart if not call.is_backward or set(call.free) <= set(s)]
         for mapped in apart if not call.written else []:
             probe = Probe("shared memory of vmap", call, mapped=mapped, large=k)
             yield probe
@@ -110,7 +112,7 @@ def _whole(name, keys, samples, is_ours):
                 yield replace(probe, check=check, varied=call.differentiable)
     if not name.endswith(".out"):
         for call in samples.valid[:3]:
-            is_dense = all(x.layout == torch.strided for x in call.operands)
+            is_dense = all(x.layout == torch.strided and x.numel() for x in call.operands)
             # Recurrent layers take the shapes of their parameters on trust.
             if is_dense and (is_ours or call.is_public) and "params" not in call.names:
                 yield from (replace(probe, may_grow=True) for probe in _of_memory(call))

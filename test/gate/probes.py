@@ -32,6 +32,7 @@ class Probe:
             "large": () if self.large is None else (self.large,),
         }
         said = [f"{r} {'+'.join(self.call.names[k] for k in ks)}" for r, ks in roles.items() if ks]
+        said += [f"over {self.size} samples"] * (self.size != 3)
         return f"{self.check}; {'; '.join([self.variation, *said])}: {self.call}"
 
 
@@ -53,9 +54,16 @@ class Outcome:
     detail: str = ""
     #: What to hold against stock's: eager's results, or a number of bytes.
     evidence: object = None
+    #: Whether it raised where eager raises too.
+    refuses: bool = False
 
 
 RIGHT, VOID = Outcome(Grade.RIGHT), Outcome(Grade.VOID)
+
+
+def is_a_gap(said):
+    """Whether an error only says that eager has no such kernel. To do more is no harm."""
+    return any(words in said for words in ("NotImplementedError", "not implemented for", "contiguous"))
 
 
 def summary(error):

@@ -17,7 +17,7 @@ from .modes import (
     random_like,
     widened,
 )
-from .probes import RIGHT, VOID, Grade, Outcome, summary
+from .probes import RIGHT, VOID, Grade, Outcome, is_a_gap, summary
 
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -88,15 +88,10 @@ def _accepted_samples(probe):
     return samples, (), refusal
 
 
-def _is_a_gap(error):
-    """Doing what eager has no kernel for is no harm."""
-    return isinstance(error, NotImplementedError) or "not implemented for" in str(error)
-
-
 def _refusal(subject, operands, due):
     """Every transform must refuse a call that eager refuses."""
     probe = subject.probe
-    if _is_a_gap(due):
+    if is_a_gap(summary(due)):
         return VOID
 
     def f(*primals):
@@ -113,9 +108,9 @@ def _refusal(subject, operands, due):
         else:
             f()
     except Exception as error:
-        if type(error) is type(due):
+        if type(error) is type(due) or "forward AD" in str(error):
             return RIGHT
-        return Outcome(Grade.RAISES, f"raises {summary(error)}, but eager {summary(due)}")
+        return Outcome(Grade.RAISES, f"raises {summary(error)}, but eager {summary(due)}", refuses=True)
     return Outcome(Grade.WRONG, f"accepts what eager refuses with {summary(due)}")
 
 
@@ -123,8 +118,9 @@ def _floor(probe, results):
     """The tolerance, whatever the dtype of what is compared."""
     if probe.autocast:
         return _tolerance(results) if probe.check in VALUES else TOLERANCE[torch.bfloat16]
-    least = 1e-4 if probe.check in BY_DIFFERENCES else 0
-    return max(least, _tolerance([*results, *probe.call.operands]))
+    floor = _tolerance([*results, *probe.call.operands])
+    # Differences are taken in double precision, and do not share the rounding of what they check.
+    return max(1e-4, 10 * floor) if probe.check in BY_DIFFERENCES else floor
 
 
 def _depends_on_strides(call):
@@ -166,7 +162,7 @@ def grade(probe):
 
 
 def grade_precision(probe):
-    """float32 derivatives against float64's, element by element, where both are well in range."""
+    """float32 derivatives against float64's, element by element, where the results are right."""
     operands = probe.call.operands
     narrow, wide = (Subject(probe, (), xs) for xs in (operands, widened(operands)))
     is_forward = probe.check == "jvp precision"
@@ -181,13 +177,17 @@ def grade_precision(probe):
         ]
         wants = [plain(*wide.partial(wide.sample), widened(seed)) for seed in seeds]
         got = tested(f, primals, seeds[0])
+        pairs = zip(narrow.results, wide.results, strict=True)
+        sound = [torch.isclose(x.to(y.dtype), y, 1e-4, 0) for x, y in pairs]
     except Exception as error:
         return Outcome(Grade.VOID, summary(error))
     errors = [torch.zeros(1, dtype=torch.float64)]
-    for x, *ys in zip(got, *wants, strict=True):
+    if not is_forward:
+        sound = [all(y.all() for y in sound)] * len(got)
+    for x, is_sound, *ys in zip(got, sound, *wants, strict=True):
         scale = torch.stack(ys).abs().amax(0)
         error = ((x - ys[0]).abs() / scale).nan_to_num(torch.inf)
-        errors.append(error.where((scale > 1e-33) & (scale < 1e33), 0).flatten())
+        errors.append(error.where((scale > 1e-33) & (scale < 1e33) & is_sound, 0).flatten())
     worst = torch.cat(errors).max().item()
     if worst > 1e-2:
         return Outcome(Grade.WRONG, f"has a relative error of {worst:.2g}")

@@ -20,6 +20,8 @@ def _with_element(rng, x, value):
 
 
 def _cast(call, dtype):
+    if "workspace" in call.names:  # bytes, laid out for one dtype
+        return call
     return call.with_operands([x.to(dtype) if x.is_floating_point() else x for x in call.operands])
 
 
@@ -100,7 +102,7 @@ def for_autocast(rng, call):
     if any(x.is_floating_point() for x in call.operands):
         dtype = rng.choice([torch.float32, torch.bfloat16])
         cast = _cast(call, dtype)
-        if rng.random() < 0.2:
+        if rng.random() < 0.2 and call.is_public:
             k = _pick(rng, cast, torch.is_floating_point)
             cast = cast.with_operand(k, cast.operands[k].bfloat16())
         return "autocast", cast

@@ -1,15 +1,18 @@
-"""Answers requests in a process of its own. usage: python -m gate.worker ours|stock DESCRIPTOR
+"""Answers requests in a process of its own. usage: python -m gate.worker ours|stock on|off SOCKET
 
+The second argument switches oneDNN, which a wheel may lack and its stock pin has.
 The work is done in a fork, so that after a crash a new one is ready at once.
 """
 
 import contextlib
 import os
+import resource
 import signal
 import sys
 import traceback
 import warnings
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 
@@ -20,6 +23,8 @@ from .wire import receive, send
 
 # A call that never returns is a crash too.
 PATIENCE = 60
+# A bad size can ask for any amount of memory.
+HEADROOM = 2 << 30
 
 
 def answer(probe):
@@ -44,10 +49,8 @@ def _replies(kind, *arguments):
         yield harvest(*arguments)
     elif kind == "has":
         yield overload(*arguments) is not None
-    elif kind == "rules":
-        yield registry.rules_of_this_torch()
     else:
-        yield torch.__config__.show()
+        yield registry.rules_of_this_torch()
 
 
 def _serve(connection):
@@ -69,13 +72,16 @@ def _warm_up(build):
         database()
 
 
-def main(build, descriptor):
+def main(build, onednn, descriptor):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = onednn == "on"
     if build == "ours":
         import torch_batchrules  # noqa: F401
     connection = Connection(int(descriptor))
     _warm_up(build)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + HEADROOM, resource.getrlimit(resource.RLIMIT_AS)[1]))
     while True:
         if not (child := os.fork()):
             try:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opinfo_checks import RANDOM, STORAGE, check_forward_derivatives, database, samples
+from opinfo_checks import RANDOM, STORAGE, Unchecked, check_forward_derivatives, database, samples
 
 # Vectors that are free up to a phase or a rotation, which finite differences do not hold still.
 GAUGE = {"linalg.eig", "linalg.svd", "svd"}
@@ -20,11 +20,14 @@ NAMES = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
 def test_second_derivatives_over_forward_mode(name):
-    compared = 0
+    compared, reasons = 0, []
     for call in samples(database()[name], torch.float64, 3, lambda call: call.varied):
         f, primals = call.differentiable(call.tensors)
         results = f(*primals)
         if results and all(y.dtype in (torch.float64, torch.complex128) for y in results):
-            compared += check_forward_derivatives(f, primals)
-    if not compared:
-        pytest.skip("no sample is smooth and in double precision")
+            try:
+                check_forward_derivatives(f, primals)
+                compared += 1
+            except Unchecked as reason:
+                reasons.append(str(reason))
+    assert compared, f"no sample is smooth and in double precision: {reasons}"

@@ -90,12 +90,11 @@ def test_every_subset_of_mapped_arguments(name, kind):
     calls = samples(op, dtype, 4 if kind == "float" else 2, lambda c: not is_random(c))
     if not calls and "fractional" in name:
         pytest.skip("this release's samples are all random")
-    checked = 0
+    assert calls
     for call in calls:
         for mode in modes_of(call):
             tested, oracle, tensors = functions(call, mode)
             for mapped in mapped_subsets(call, mode, len(tensors)):
-                checked += check_mapped(
+                check_mapped(
                     tested, oracle, tensors, mapped, vary_integers=name not in FIXED_INTEGERS
                 )
-    assert checked

@@ -13,7 +13,7 @@ from .config import UpstreamTests
 from .patchset import Patchset
 from .source import sha256_of
 
-STAGES = ("wheel", "suite", "upstream", "schemas", "drift", "benchmarks")
+STAGES = ("wheel", "suite", "gate", "upstream", "schemas", "drift", "benchmarks")
 RELEASED_SCHEMAS = ROOT / ".ci/released_schemas.txt"
 
 
@@ -61,10 +61,10 @@ class Nightly:
             )
         return f"`{self.wheel_file().name}`, SHA-256 {sha256_of(self.wheel_file())[:16]}"
 
-    def suite(self) -> str:
-        report = self.out / "junit/suite-tests.xml"
+    def run_tests(self, stage: str, *options: str) -> str:
+        report = self.out / f"junit/{stage}-tests.xml"
         report.unlink(missing_ok=True)
-        command = [ROOT / "tools/test.sh", "--wheel", self.wheel_file()]
+        command = [ROOT / "tools/test.sh", "--wheel", self.wheel_file(), *options]
         status = subprocess.run([*map(str, command), f"--junitxml={report}"]).returncode
         if not report.exists():
             raise Refusal("the tests did not start")
@@ -73,6 +73,12 @@ class Nightly:
         if status:
             raise Refusal(junit.counts(outcomes) + "\n" + _bullets(failed))
         return junit.counts(outcomes)
+
+    def suite(self) -> str:
+        return self.run_tests("suite", "--ignore=test/gate")
+
+    def gate(self) -> str:
+        return self.run_tests("gate", "test/gate", "--whole-gate")
 
     def upstream(self) -> str:
         wheel = self.wheel_file()

@@ -4,10 +4,24 @@ By default they test the overlay on stock torch. Other arguments go to pytest.
 """
 
 import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import environments
-from .common import main
+from .common import ROOT, Refusal, main
+from .config import Pin
+
+
+@contextmanager
+def _with_stock_pin(wheel: Path) -> Iterator[Path]:
+    """The wheel's environment, and beside it the stock torch that the tests compare it with."""
+    if not wheel.is_file():
+        raise Refusal(f"--wheel {wheel} is not a file")
+    with environments.stock(Pin.load(ROOT).version) as stock, environments.patched(wheel) as venv:
+        os.environ["BATCHRULES_STOCK_PYTHON"] = str(stock / "bin/python")
+        yield venv
 
 
 def command() -> None:
@@ -20,9 +34,7 @@ def command() -> None:
         "--torch", metavar="VERSION", default=environments.STOCK_TORCH, help="the overlay's torch"
     )
     args, rest = parser.parse_known_args()
-    with (
-        environments.patched(args.wheel) if args.wheel else environments.overlay(args.torch) as venv
-    ):
+    with _with_stock_pin(args.wheel) if args.wheel else environments.overlay(args.torch) as venv:
         environments.run_python(venv, "-m", "pytest", "-q", *rest)
 
 
