@@ -61,4 +61,5 @@ void stft(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 bool may_assign_data(const Tensor& self, const Tensor& from);
 
+// Further kernels go above this line.
 } // namespace at::functorch::front_mode

@@ -1,0 +1,83 @@
+"""What the gate does not compare, and where we differ from stock on purpose."""
+
+import re
+from typing import NamedTuple
+
+from .calls import Call
+
+#: No CPU kernel, so no sample. test/rnn runs the rules of the recurrent ones on stand-ins.
+NEED_A_GPU = {
+    "_cudnn_rnn_backward",
+    "_thnn_fused_gru_cell",
+    "_thnn_fused_gru_cell_backward",
+    "_thnn_fused_lstm_cell",
+    "_thnn_fused_lstm_cell_backward",
+    "_thnn_fused_lstm_cell_backward_impl",
+    "_use_cudnn_ctc_loss",
+    "_use_cudnn_ctc_loss.Tensor",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+}
+
+#: The results that are a workspace for the backward, of no fixed content.
+WORKSPACES = {
+    "_ctc_loss": (1,),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "embedding_bag": (1, 2, 3),
+}
+
+
+def specified(call: Call, results):
+    packet = call.name.partition(".")[0]
+    if packet == "empty_like":
+        return tuple(y.zero_() for y in results)
+    return tuple(y for k, y in enumerate(results) if k not in WORKSPACES.get(packet, ()))
+
+
+class Difference(NamedTuple):
+    operators: str
+    #: A regular expression, searched for in the fault as the gate prints it.
+    fault: str
+    reason: str
+
+
+DELIBERATE = [
+    Difference(
+        "_pack_padded_sequence _pack_padded_sequence_backward _pad_packed_sequence",
+        "cannot be mapped over",
+        "Lengths decide shapes. Stock's fallback accepts mapped ones only if all samples agree.",
+    ),
+    Difference(
+        "argwhere bincount",
+        r"over 0 samples.*gives",
+        "With no sample there is nothing to take a data-dependent length from. Stock raises.",
+    ),
+    Difference(
+        "block_diag",
+        r"^eager; empty.*gradients have",
+        "Stock's backward forgets that an empty vector takes up a row.",
+    ),
+    Difference(
+        "cholesky",
+        r"^(forward ad|jvp|jvp\(vjp\));.*result 0 has",
+        "The tangent is taken to be Hermitian, as stock does for linalg.cholesky. Stock raises.",
+    ),
+    Difference(
+        "fill_diagonal_",
+        "refuses with RuntimeError: setStorage",
+        "With wrap, stock's kernel runs off the end of a tall matrix that is not contiguous.",
+    ),
+    Difference(
+        "multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward",
+        r"^vmap; empty.*, not -(5.31401e\+303|1.69474e\+38)",
+        "Stock reduces an empty batch to uninitialised memory.",
+    ),
+]
+
+
+def is_deliberate(fault):
+    return any(
+        fault.probe.call.name in operators.split() and re.search(pattern, str(fault), re.S)
+        for operators, pattern, _ in DELIBERATE
+    )
