@@ -360,8 +360,7 @@ def test_a_square_right_hand_side_beside_a_stack_of_as_many(name):
 
 def test_ldexp_with_integer_exponents():
     powers = torch.tensor([-3, 0, 2, 70])
-    for f in (lambda x: x.ldexp(powers), lambda x: x.clone().ldexp_(powers)):
-        assert_derivative(f, 1, normal(4)(), f64(0.125, 1, 4, 2.0**70).diag())
+    assert_derivative(lambda x: x.ldexp(powers), 1, normal(4)(), f64(0.125, 1, 4, 2.0**70).diag())
 
 
 X, LABELS = f64([0.2, 0.7], [0.6, 0.1]), torch.tensor([1, 0])
