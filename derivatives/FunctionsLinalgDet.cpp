@@ -24,7 +24,11 @@ struct Cofactors {
 Cofactors cofactors_of(const SavedLU& saved, const Tensor& det, bool differentiated) {
   const Tensor& A = saved.A;
   const auto without_inverse = [&] { return Cofactors{saved, {}, cofactor_matrix(A)}; };
-  if (saved.is_transformed() || at::isTensorSubclassLike(A) || A.numel() == 0) {
+  if (!at::isTensorSubclassLike(A) && (A.numel() == 0 || (A.size(-1) == 1 && !differentiated))) {
+    // The determinant is one, or the only element, whatever that is.
+    return {saved, {}, at::ones_like(A)};
+  }
+  if (saved.is_transformed() || at::isTensorSubclassLike(A)) {
     return without_inverse();
   }
   const Tensor size = det.detach().abs();

@@ -40,7 +40,7 @@
   result: cofactor_jvp(A_p, directions_p, A_t, directions_t)
 
 - name: cholesky(Tensor self, bool upper=False) -> Tensor
-  result: cholesky_jvp(self_t, result, upper)
+  result: cholesky_jvp(self_t, result, upper).to(result.scalar_type())
 
 - name: cholesky_inverse(Tensor self, bool upper=False) -> Tensor
   result: inverse_of_cholesky_jvp(self_p, self_t, result, upper)
@@ -169,7 +169,7 @@
   result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + at::where((self_p - target_p).abs().lt(delta), (self_t - target_t) * grad_output_p, 0) / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
 
 - name: soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
-  result: "soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t"
+  result: "(soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t).to(result.scalar_type())"
 
 - name: index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor
   value: "at::isTensorSubclassLike(index) ? grad.where(at::zeros_like(grad, at::kBool).index_fill(dim, index, true), 0).sum() : grad.index_select(dim, std::get<0>(at::_unique(index, /*sorted=*/false))).sum()"

@@ -1,3 +1,4 @@
+#include <ATen/native/Differentiation.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 #include <ATen/native/DistancePairs.h>
 
@@ -63,6 +64,9 @@ Tensor cdist_backward(
     const Tensor& x2,
     double p,
     const Tensor& cdist) {
+  TORCH_CHECK(
+      grad.dim() == std::max(x1.dim(), x2.dim()) && cdist.sym_sizes() == grad.sym_sizes(),
+      "cdist: points of shapes ", x1.sym_sizes(), " and ", x2.sym_sizes(), " do not have distances of shape ", cdist.sym_sizes(), " with a gradient of shape ", grad.sym_sizes());
   const auto run = [&](const Tensor& g, const Tensor& a, const Tensor& b, const Tensor& d) {
     return backward(g.contiguous(), a, b, p, d.contiguous());
   };
@@ -76,6 +80,10 @@ Tensor cdist_backward(
 // pdist has no batch dimension, and cdist has.
 Tensor pdist_forward(const Tensor& self, double p) {
   TORCH_CHECK(self.dim() == 2, "pdist only supports 2D tensors, got: ", self.dim(), "D");
+  // Such a point is at a distance of NaN from itself, which would reach its gradient.
+  if (self.is_cpu() && is_tracked(self) && native::read_any(~self.isfinite()).value_or(false)) {
+    throw LeaveToKernel();
+  }
   return native::condensed_pairs(at::_cdist_forward(self, self, p, kWithoutMatmul));
 }
 

@@ -128,6 +128,9 @@ template <bool even>
 Tensor from_edges(const Tensor& self, TensorList edges, Weight weight, bool density) {
   check_input(self, {});
   const auto values = coordinates(self, edges.size());
+  if (edges.empty()) {
+    return self.new_zeros({});
+  }
   auto weights = at::ones_symint(self.sym_sizes().slice(0, self.dim() - 1), self.options());
   if (weight && weight->defined()) {
     TORCH_CHECK(

@@ -21,12 +21,26 @@ Tensor lined_up(const Tensor& operand, const Tensor& self, ScalarType type) {
   return is_mapped(operand) ? pad_rank(operand.to(self.device(), type), self.dim()) : operand;
 }
 
+// Some operators refuse mixed types, which lined_up would hide. So they first meet stand-ins.
+void check_types(const c10::OperatorHandle& op, torch::jit::Stack arguments) {
+  for (auto& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().defined()) {
+      const auto t = argument.toTensor();
+      argument = at::ones(DimVector(t.dim() > 0, 0), t.options());
+    }
+  }
+  op.callBoxed(&arguments);
+}
+
 void pointwise_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   const auto tensors = tensors_among(arguments);
   const Tensor& self = tensors[0];
   check_updatable(op.schema().name().c_str(), self, tensors);
   const auto type = native::result_type(tensors);
+  if (std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& t) { return t.dim() == 0 && t.scalar_type() != type && is_mapped(t); })) {
+    check_types(op, arguments);
+  }
   for (auto& argument : arguments) {
     if (argument.isTensor() && argument.toTensor().defined() &&
         !argument.toTensor().is_same(self)) {

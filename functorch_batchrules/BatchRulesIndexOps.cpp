@@ -56,6 +56,10 @@ Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool a
   return in_place ? self : result;
 }
 
+int64_t indices_put(TensorList tensors) {
+  return tensors[1].numel();
+}
+
 void check_index_vector(const char* name, const Tensor& index) {
   TORCH_CHECK_INDEX(
       index.dim() <= 1, name, "(): Index is supposed to be a vector, but got dim: ", index.dim());
@@ -101,8 +105,17 @@ struct Slices {
   }
 };
 
-Tensor scaled(const Tensor& source, const Scalar& alpha) {
-  return alpha.equal(1) ? source : (source * alpha).to(source.scalar_type());
+void check_same_rank(const char* name, const Tensor& self, const Tensor& source) {
+  TORCH_CHECK(
+      self.dim() == source.dim(), name, "(): source tensor shape must match self tensor shape. Got self.shape = ",
+      self.sym_sizes(), " source.shape = ", source.sym_sizes());
+}
+
+// scatter_add has no alpha, so for it the source is scaled here.
+Slices added_slices(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, const Scalar& alpha) {
+  check_same_rank("index_add_", self, source);
+  const bool scale = is_mapped(index) && !alpha.equal(1);
+  return {"index_add_", self, dim, index, scale ? (source * alpha).to(source.scalar_type()) : source};
 }
 
 Tensor index_add(
@@ -111,9 +124,9 @@ Tensor index_add(
     const Tensor& index,
     const Tensor& source,
     const Scalar& alpha) {
-  const Slices s("index_add_", self, dim, index, source);
+  const auto s = added_slices(self, dim, index, source, alpha);
   const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
-    return at.defined() ? all.scatter_add(s.dim + 1, at, scaled(from, alpha))
+    return at.defined() ? all.scatter_add(s.dim + 1, at, from)
                         : all.index_add(s.dim + 1, s.index, from, alpha);
   };
   return with_batch_dim(run, s.self, s.index_if_mapped(), s.source).view_as(self);
@@ -126,9 +139,9 @@ Tensor& index_add_(
     const Tensor& source,
     const Scalar& alpha) {
   check_updatable("index_add_", self, {index, source});
-  const Slices s("index_add_", self, dim, index, source);
+  const auto s = added_slices(self, dim, index, source, alpha);
   const auto run = [&](const Tensor& all, const Tensor& at, const Tensor& from) {
-    return at.defined() ? all.scatter_add_(s.dim + 1, at, scaled(from, alpha))
+    return at.defined() ? all.scatter_add_(s.dim + 1, at, from)
                         : all.index_add_(s.dim + 1, s.index, from, alpha);
   };
   with_batch_dim(run, s.self, s.index_if_mapped(), s.source);
@@ -174,7 +187,13 @@ Slices reduced_slices(
       reduce == "prod" || reduce == "mean" || reduce == "amax" || reduce == "amin",
       "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got ", reduce,
       ".");
-  return {"index_reduce", self, dim, index, source};
+  check_same_rank("index_reduce", self, source);
+  Slices s("index_reduce", self, dim, index, source);
+  if (index.is_cpu()) {
+    // For an index that is out of range this raises IndexError, as index_reduce does.
+    at::embedding(at::zeros({}, kBool).expand_symint({s.self.sym_size(s.dim), 1}), index);
+  }
+  return s;
 }
 
 Tensor masked_fill(const Tensor& self, const Tensor& mask, const Tensor& value) {
@@ -386,8 +405,8 @@ std::vector<Tensor> front_mode::tensor_split(const Tensor& self, const Tensor& w
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("take", like_eager(take));
-  m.impl("put", like_eager(put<false>));
-  m.impl("put_", like_eager(put<true>));
+  m.impl("put", in_groups(put<false>, indices_put));
+  m.impl("put_", in_groups(put<true>, indices_put));
   m.impl("index_add", like_eager(index_add));
   m.impl("index_add_", like_eager(index_add_));
   m.impl("index_copy_", like_eager(index_copy_));

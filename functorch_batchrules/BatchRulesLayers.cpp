@@ -37,6 +37,11 @@ Tensor trilinear(
   return samples.logical(result.movedim(-1, 0).contiguous());
 }
 
+// A step of the kernel holds an element for each of the outer operands', in every sample.
+int64_t shared_outer_elements(TensorList tensors) {
+  return shared_elements({tensors[0], tensors[2]});
+}
+
 Tensor conv_tbc(const Tensor& self, const Tensor& weight, const Tensor& bias, int64_t pad) {
   TORCH_CHECK(self.dim() == 3, "Input must have 3 dims: time, batch, in_channel");
   TORCH_CHECK(
@@ -60,6 +65,10 @@ std::tuple<Tensor, Tensor, Tensor> conv_tbc_backward(
       at::einsum("tbik,tbo->kio", {windows, grad}), grad.flatten(0, 1).sum(0)};
 }
 
+Tensor native_channel_shuffle(const Tensor& self, c10::SymInt groups) {
+  return with_folded([&](const Tensor& x) { return at::native_channel_shuffle_symint(x, groups); }, self);
+}
+
 Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim) {
   const auto gate = x.chunk(2, dim)[1].sigmoid();
   const auto halves = dx.chunk(2, dim);
@@ -67,8 +76,15 @@ Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim
 }
 
 std::tuple<Tensor, Tensor> weight_norm_interface(const Tensor& v, const Tensor& g, int64_t dim) {
+  TORCH_CHECK(g.scalar_type() == v.scalar_type(), "expected scalar type ", v.scalar_type(), " but found ", g.scalar_type());
   const auto norms = at::norm_except_dim(v.to(toOpMathType(v.scalar_type())), 2, dim);
   return {(v * (g / norms)).to(v.scalar_type()), norms};
+}
+
+std::tuple<Tensor, Tensor> weight_norm_interface_backward(const Tensor& grad, const Tensor& v, const Tensor& g, const Tensor& norms, int64_t dim) {
+  const auto type = toOpMathType(v.scalar_type());
+  TORCH_CHECK(norms.scalar_type() == type, "expected scalar type ", type, " but found ", norms.scalar_type());
+  return native::_weight_norm_differentiable_backward(grad, v, g, norms, dim);
 }
 
 using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
@@ -112,6 +128,8 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_backward(
     double eps,
     std::array<bool, 3> mask,
     const Tensor& /*reserve*/) {
+  // The rule for that divides by the number of samples.
+  TORCH_CHECK(Samples({grad, input, weight}).size() > 0, "vmap: batch_norm_backward needs at least one sample");
   return at::native_batch_norm_backward(
       grad, input, weight, running_mean, running_var, mean, invstd, update, eps, mask);
 }
@@ -126,9 +144,16 @@ Tensor rrelu_with_noise(
     std::optional<Generator> generator) {
   const auto low = lower.toDouble(), high = upper.toDouble();
   TORCH_CHECK(low <= high, "Lower bound should be less than or equal to the upper bound");
+  TORCH_CHECK(
+      !noise.defined() || noise.sym_sizes() == self.sym_sizes(),
+      "noise tensor shape must match self tensor shape. Got self.shape = ", self.sym_sizes(),
+      " noise.shape = ", noise.sym_sizes());
   if (!training) {
     return at::leaky_relu(self, (low + high) / 2);
   }
+  TORCH_CHECK(
+      !noise.defined() || noise.scalar_type() == self.scalar_type(), "expected scalar type ",
+      self.scalar_type(), " but found ", noise.scalar_type());
   const auto drawn = at::rand_symint(self.sym_sizes(), std::move(generator), self.options());
   const auto slopes = at::where(self.le(0), low + (high - low) * drawn, 1);
   if (noise.defined()) {
@@ -163,16 +188,16 @@ Tensor front_mode::weight_norm(const Tensor& v, const Tensor& g, int64_t dim) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_trilinear", like_eager(trilinear, Autocast::Parts));
+  m.impl("_trilinear", in_groups(trilinear, shared_outer_elements, Autocast::Parts));
   m.impl("conv_tbc", like_eager(conv_tbc));
   m.impl("glu_jvp", like_eager(glu_jvp));
   m.impl("_weight_norm_interface", like_eager(weight_norm_interface));
   m.impl(
-      "_weight_norm_interface_backward", like_eager(native::_weight_norm_differentiable_backward));
+      "_weight_norm_interface_backward", like_eager(weight_norm_interface_backward));
   m.impl("_batch_norm_with_update", batch_norm<true, Tensor&>);
   m.impl("_batch_norm_no_update", batch_norm<false, Optional>);
   m.impl("_native_batch_norm_legit_no_training", batch_norm_no_training);
-  m.impl("batch_norm_backward", batch_norm_backward);
+  m.impl("batch_norm_backward", like_eager(batch_norm_backward));
   OP_DECOMPOSE(glu_backward_jvp);
   OP_DECOMPOSE(rrelu_with_noise_backward);
 }
@@ -182,7 +207,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("native_channel_shuffle", ATEN_FN(channel_shuffle));
+  m.impl("native_channel_shuffle", like_eager(functorch::native_channel_shuffle));
   m.impl("conv_tbc_backward", like_eager(conv_tbc_backward));
   for (const char* name :
        {"_weight_norm_differentiable_backward", "bilinear",

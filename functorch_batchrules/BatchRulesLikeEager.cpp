@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchedFallback.h>
 #include <ATen/functorch/BatchRulesLikeEager.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
@@ -51,12 +52,12 @@ class Call {
   std::vector<Tensor> stacked_;
 };
 
-// Raises what a loop would, if anything, and writes to none of the arguments. Only on the CPU: on
-// other devices a bad value may end the process's context.
-void try_each_sample(const c10::OperatorHandle& op, const Stack& arguments) {
+// Raises what a loop would, if anything, and writes to none of the arguments. False if it has not
+// tried: on other devices than the CPU, a bad value may end the process's context.
+bool try_each_sample(const c10::OperatorHandle& op, const Stack& arguments) {
   const auto tensors = tensors_among(arguments);
   if (!std::all_of(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.is_cpu(); })) {
-    return;
+    return false;
   }
   const Samples samples(tensors);
   const Call call(arguments, samples);
@@ -70,6 +71,7 @@ void try_each_sample(const c10::OperatorHandle& op, const Stack& arguments) {
     }
     op.callBoxed(&stack);
   }
+  return samples.size().maybe_as_int() > 0;
 }
 
 class LikeEager {
@@ -102,10 +104,16 @@ class LikeEager {
       const bool ran = eager_is_safe_ && ran_in_groups(1);
       TORCH_INTERNAL_ASSERT(ran);
     } catch (const c10::Error&) {
-      if (eager_is_safe_) {
-        try_each_sample(op, arguments);
+      const bool accepted = eager_is_safe_ && try_each_sample(op, arguments);
+      const bool can_write = !op.schema().is_mutable() || is_mapped(tensors[0]);
+      if (!accepted || !can_write || !isVmapFallbackEnabled() || !ran_in_groups(1)) {
+        throw;
       }
-      throw;
+      if (isVmapFallbackWarningEnabled()) {
+        TORCH_WARN(
+            "There is a performance drop because the batching rule for ", op.schema().operator_name(),
+            " cannot take these arguments, so vmap runs it once for each sample.");
+      }
     }
   }
 
@@ -139,8 +147,11 @@ class LikeEager {
     const auto level = maybeCurrentDynamicLayer()->layerId();
     std::optional<Samples> unwrapped(std::in_place, tensors);
     const Call call(arguments, *unwrapped);
-    const auto parts = c10::fmap(call.stacked(), [&](const Tensor& t) { return t.split(group); });
     const bool in_place = op.schema().is_mutable();
+    // The backward of split joins all parts at once, but autograd lets none of them be written.
+    const auto parts = c10::fmap(call.stacked(), [&](const Tensor& t) {
+      return in_place ? t.tensor_split((t.size(0) + group - 1) / group) : t.split(group);
+    });
     std::vector<std::vector<Tensor>> results;
     Stack stack;
     for (const auto g : c10::irange(parts[0].size())) {

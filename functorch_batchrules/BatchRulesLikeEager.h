@@ -33,7 +33,8 @@ torch::CppFunction like_eager(BoxedRule rule, Autocast policy, Cost cost, bool e
 } // namespace detail
 
 // Follows autocast, and leaves a call with nothing mapped to the operator. If the rule raises, the
-// samples are tried one by one, so that what eager refuses is refused with eager's error.
+// samples are tried one by one, so that what eager refuses is refused with eager's error. What eager
+// accepts after all, such as a sparse operand, loops as it would with no rule, and with that warning.
 template <typename Rule>
 torch::CppFunction like_eager(Rule rule, Autocast policy = Autocast::Whole) {
   return detail::like_eager(boxed(rule), policy, nullptr, /*eager_is_safe=*/true);
@@ -41,8 +42,8 @@ torch::CppFunction like_eager(Rule rule, Autocast policy = Autocast::Whole) {
 
 // The same, with NOTE [ Samples in groups ].
 template <typename Rule>
-torch::CppFunction in_groups(Rule rule, Cost cost) {
-  return detail::like_eager(boxed(rule), Autocast::Whole, cost, /*eager_is_safe=*/true);
+torch::CppFunction in_groups(Rule rule, Cost cost, Autocast policy = Autocast::Whole) {
+  return detail::like_eager(boxed(rule), policy, cost, /*eager_is_safe=*/true);
 }
 
 // For an operator whose kernel trusts its arguments: no sample reaches it except through the rule.

@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesAutocast.h>
+#include <ATen/functorch/BatchRulesSamples.h>
 #include <ATen/functorch/BatchRulesLinalgHelper.h>
 
 // Factorisations, and the operators that take their results.
@@ -98,6 +98,28 @@ std::tuple<Tensor, BatchDim> ormqr_batch_rule(
   return {at::ormqr(whole(v), whole(t), whole(c), left, transpose), 0};
 }
 
+// The rule for linalg_lu_solve repeats shared factors for each sample.
+Tensor lu_solve(const Tensor& B, const Tensor& LU, const Tensor& pivots) {
+  TORCH_CHECK(
+      B.dim() >= 2 && LU.dim() >= 2 && LU.sym_sizes().slice(0, LU.dim() - 1) == pivots.sym_sizes(),
+      "lu_solve: Expected matrices, and pivots of shape LU.shape[:-1]");
+  if (is_mapped(LU) || is_mapped(pivots)) {
+    return native::lu_solve(B, LU, pivots);
+  }
+  const auto run = [&](const Tensor& all) {
+    const auto solve = [&](const Tensor& wide) { return at::lu_solve(wide, LU, pivots); };
+    const auto [X, bdim] = solve_as_one_system(all, 0, /*left=*/true, solve);
+    return X.movedim(bdim, 0);
+  };
+  return with_batch_dim(run, B);
+}
+
+// A shared matrix of factors is repeated only if the vector that goes with it is mapped.
+template <size_t matrix>
+int64_t repeated_factors(TensorList tensors) {
+  return !is_mapped(tensors[matrix]) && is_mapped(tensors[matrix + 1]) ? tensors[matrix].numel() : 0;
+}
+
 // tril_ and triu_, which backward formulas use to keep one triangle of a factor.
 void keep_triangle_batch_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard guard(DispatchKey::FuncTorchBatched);
@@ -118,14 +140,14 @@ void keep_triangle_batch_rule(const c10::OperatorHandle& op, torch::jit::Stack* 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(linalg_lu, lu_batch_rule);
   VMAP_SUPPORT(lu_unpack, lu_unpack_batch_rule);
-  VMAP_SUPPORT(linalg_ldl_solve, ldl_solve_batch_rule);
-  VMAP_SUPPORT(ormqr, ormqr_batch_rule);
+  m.impl("linalg_ldl_solve", in_groups(linalg_ldl_solve_generated_plumbing<decltype(&ldl_solve_batch_rule), &ldl_solve_batch_rule>, repeated_factors<0>));
+  m.impl("ormqr", in_groups(ormqr_generated_plumbing<decltype(&ormqr_batch_rule), &ormqr_batch_rule>, repeated_factors<0>));
   m.impl("tril_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
   m.impl("triu_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("lu_solve", as_kernel(with_autocast(run_composite, Autocast::Parts)));
+  m.impl("lu_solve", in_groups(lu_solve, repeated_factors<1>));
   OP_DECOMPOSE(matrix_exp);
 }
 

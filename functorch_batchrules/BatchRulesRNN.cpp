@@ -57,6 +57,28 @@ class Call {
     return {std::move(sequence), states[0], states[1]};
   }
 
+  // Eager's composites also take a few arguments that the scans do not: sparse or integer tensors,
+  // biases that broadcast, and no hidden units. Its fused backends are not trusted with those.
+  bool is_left_to_the_composite(Mode mode) const {
+    const auto tensors = tensors_among(arguments_);
+    const auto any = [&](auto test) { return std::any_of(tensors.begin(), tensors.end(), test); };
+    if (has("batch_sizes") || tensors.size() < 2 || any([](const Tensor& t) { return !t.is_cpu(); }) ||
+        (mode == Mode::Lstm && has("params") && tensors[0].scalar_type() != kDouble)) {
+      return false;
+    }
+    const auto width = [&](const Tensor& t) { return t.dim() > 0 ? t.sym_size(-1) : 1; };
+    const auto hidden = width(tensors[1]);
+    return hidden == 0 || any([&](const Tensor& t) {
+      return t.layout() != kStrided || isIntegralType(t.scalar_type(), /*includeBool=*/true) ||
+          (t.dim() <= 1 && width(t) == 1 && hidden != 1);
+    });
+  }
+
+  void run_composite() const {
+    stack_->insert(stack_->end(), arguments_.begin(), arguments_.end());
+    functorch::run_composite(op_, stack_);
+  }
+
   void check(const Layers& layers, const LayerData& x) const {
     // Eager trusts batch_sizes, and oneDNN and cuDNN trust shapes: neither is tried with bad ones.
     const auto explain = [&](const auto& check, TensorOptions options) {
@@ -99,6 +121,10 @@ Mode mode_of(const c10::OperatorHandle& op) {
 
 void front_mode::recurrent_layers(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, stack);
+  if (call.is_left_to_the_composite(mode_of(op))) {
+    call.run_composite();
+    return;
+  }
   const bool packed = call.has("batch_sizes");
   const auto by_time = [&](const Tensor& t) {
     return !packed && call["batch_first"].toBool() ? t.transpose(0, 1) : t;
@@ -120,6 +146,10 @@ void front_mode::recurrent_layers(const c10::OperatorHandle& op, torch::jit::Sta
 // A cell is one layer over one step.
 void front_mode::recurrent_cell(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, stack);
+  if (call.is_left_to_the_composite(mode_of(op))) {
+    call.run_composite();
+    return;
+  }
   const LayerData x = one_step(call.with_states(call.tensor("input")));
   const Layers layers{
       mode_of(op),

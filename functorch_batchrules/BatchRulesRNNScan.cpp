@@ -37,7 +37,7 @@ class Fold {
         rankWithoutBatchDim(*sequence, bdim), "-D");
     const Tensor front = moveBatchDimToFront(*sequence, bdim);
     if (!bdim && front.is_cpu() && front.sym_size(0).maybe_as_int() == 1 &&
-        front.sym_size(1).maybe_as_int() >= kEnoughRows) {
+        front.sym_size(1).maybe_as_int() >= kEnoughRows && !outweighed(front, weights)) {
       dim_ = 0;
     }
     inner_size_ = front.sym_size(dim_ - 4);
@@ -68,6 +68,13 @@ class Fold {
   }
 
  private:
+  // Each group gets a gradient of the weights, which may cost more than a copy of the sequence.
+  static bool outweighed(const Tensor& sequence, std::initializer_list<Operand> weights) {
+    return GradMode::is_enabled() && std::any_of(weights.begin(), weights.end(), [&](const Operand& w) {
+      return w.tensor && w.tensor->defined() && w.tensor->requires_grad() && w.tensor->sym_numel() > sequence.sym_numel();
+    });
+  }
+
   bool note_size(const Operand& operand) {
     if (operand.bdim) {
       batch_size_ = operand.tensor->sym_size(*operand.bdim);

@@ -33,6 +33,9 @@ Tensor max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef outp
       self.sym_sizes() == indices.sym_sizes(),
       "Expected shape of indices to be same as that of the input tensor (", self.sym_sizes(),
       ") but got indices tensor with shape: ", indices.sym_sizes());
+  TORCH_CHECK(
+      c10::multiply_integers(self.sym_sizes().slice(1)) > 0,
+      "max_unpool: Expected input to have non-zero size for non-batch dimensions, but got ", self.sym_sizes());
   SymDimVector planes(self.sym_sizes().slice(0, self.dim() - dims));
   planes.push_back(c10::multiply_integers(output_size));
   check_all(indices.ge(0) & indices.lt(planes.back()), "Found an invalid max index");
@@ -84,6 +87,11 @@ Tensor fractional_max_pool_backward(
     return backward(g, x, kernel_size, output_size, i.contiguous());
   };
   return on_images(dims, run, grad, self, indices);
+}
+
+template <auto upsample, typename... Scales>
+Tensor upsample_images(const Tensor& self, SymIntArrayRef output_size, Scales... scales) {
+  return with_folded([&](const Tensor& x) { return upsample(x, output_size, scales...); }, self);
 }
 
 template <auto backward, typename... Scales>
@@ -157,9 +165,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl(
       "fractional_max_pool3d_backward",
       fractional_max_pool_backward<3, &ATEN_FN(fractional_max_pool3d_backward)>);
-  EXISTING_BDIM(_upsample_nearest_exact1d);
-  EXISTING_BDIM(_upsample_nearest_exact2d);
-  EXISTING_BDIM(_upsample_nearest_exact3d);
+  m.impl("_upsample_nearest_exact1d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact1d), Scale>));
+  m.impl("_upsample_nearest_exact2d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact2d), Scale, Scale>));
+  m.impl("_upsample_nearest_exact3d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact3d), Scale, Scale, Scale>));
   m.impl(
       "_upsample_nearest_exact1d_backward",
       upsample_backward<&ATEN_FN(_upsample_nearest_exact1d_backward), Scale>);

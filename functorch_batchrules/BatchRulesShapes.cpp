@@ -40,6 +40,11 @@ Tensor argwhere(const Tensor& self) {
   return with_batch_dim(run, self);
 }
 
+// An empty result does not depend on the tolerance, which the rule for its parts assumes.
+Tensor pinv(const Tensor& self, const Tensor& rcond, bool hermitian) {
+  return self.sym_numel() == 0 ? at::linalg_pinv(self, 0.0, hermitian) : native::linalg_pinv(self, rcond, hermitian);
+}
+
 Tensor roll(const Tensor& self, SymIntArrayRef shifts, IntArrayRef dims) {
   if (dims.empty()) {
     return at::roll_symint(self.flatten(), shifts, 0).reshape_as(self);
@@ -72,6 +77,7 @@ Tensor front_mode::pad_sequence(
       "Expected padding_side to be one of left or right, but got ", side, ".");
   c10::SymInt longest = 0;
   for (const auto& sequence : sequences) {
+    TORCH_CHECK(sequence.dim() > 0, "pad_sequence: expected sequences of at least one dimension");
     longest = longest.max(sequence.sym_size(0));
   }
   const auto padded = c10::fmap(sequences, [&](const Tensor& sequence) {
@@ -108,11 +114,12 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
+  m.impl("linalg_pinv.rcond_tensor", like_eager(pinv, Autocast::Parts));
   m.impl("argwhere", like_eager(argwhere));
   for (const char* name :
        {"chain_matmul", "chalf", "column_stack", "conj", "diagflat", "flatten_dense_tensors",
         "linalg_cond.p_str", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",
-        "linalg_pinv.rcond_tensor", "matrix_exp_backward", "moveaxis.int", "narrow.Tensor",
+         "matrix_exp_backward", "moveaxis.int", "narrow.Tensor",
         "nonzero_numpy", "to_dense", "to_dense_backward", "unflatten_dense_tensors"}) {
     m.impl(name, composite_kernel());
   }

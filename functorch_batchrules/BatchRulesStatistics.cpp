@@ -90,7 +90,11 @@ Tensor norm_over(
     IntArrayRef dim,
     bool keepdim,
     ScalarType dtype) {
-  return at::norm(self.to(self.is_complex() ? toComplexType(dtype) : dtype), p, dim, keepdim);
+  const auto type = self.scalar_type();
+  TORCH_CHECK(
+      (isFloatingType(type) || isComplexType(type)) && isComplexType(type) == isComplexType(dtype) && promoteTypes(type, dtype) == dtype,
+      "norm(): cannot take the norm of a ", type, " tensor in ", dtype);
+  return at::norm(self.to(dtype), p, dim, keepdim);
 }
 
 Tensor norm_of_all(const Tensor& self, const std::optional<Scalar>& p, ScalarType dtype) {
@@ -120,7 +124,7 @@ Tensor segment_reduce(
   axis = maybe_wrap_dim(axis, data.dim());
   const auto& bounds = offsets ? *offsets : *lengths;
   TORCH_CHECK(
-      axis == bounds.dim() - 1 &&
+      data.dim() >= bounds.dim() && axis == bounds.dim() - 1 &&
           bounds.sym_sizes().slice(0, axis) == data.sym_sizes().slice(0, axis),
       "segment_reduce(): Expected axis to be the last dimension of lengths or offsets, and the "
       "earlier ones to match those of data");
@@ -163,8 +167,8 @@ Tensor segment_reduce_backward(
 
 Tensor
 front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optional aweights) {
-  if (!fweights && !aweights) {
-    return native::cov(self, correction);
+  if ((!fweights && !aweights) || self.layout() != kStrided) {
+    return native::cov(self, correction, fweights, aweights);
   }
   // It still checks their shapes and types, on stand-ins.
   const auto ones = [](const Tensor& t) { return at::ones_symint(t.sym_sizes(), t.options()); };

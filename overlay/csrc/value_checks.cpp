@@ -35,7 +35,7 @@ void checked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // Newer releases skip the check of a mapped q.
 void quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto q = torch::jit::peek(*stack, 1, op.schema().arguments().size()).toTensor();
-  if (q.is_cpu() && q.is_floating_point()) {
+  if (q.is_cpu() && q.layout() == kStrided && q.is_floating_point()) {
     check_all(q.ge(0) & q.le(1), kQuantile.message);
   }
   checked<&kQuantile>(op, stack);

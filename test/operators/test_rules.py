@@ -205,6 +205,34 @@ def test_a_shared_table_is_renormalised_for_all_samples():
     assert_close(weight, want)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_running_statistics_are_updated_along_any_axis(dim):
+    x, got = normal(3, 5, 4)(), [torch.ones(3, 4).double().movedim(0, dim).contiguous() for _ in "mv"]
+    want = [t.clone() for t in got]
+
+    def f(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    assert_close(vmap(f, (0, dim, dim))(x, *got), loop(f, (0, dim, dim))(x, *want))
+    assert_close(got, want)
+
+
+def test_what_a_rule_cannot_take_loops_with_a_warning():
+    x, weight, bias = normal(3, 1, 2, 3)(), normal(3, 3, 4)(), normal(4)()
+
+    def f(x):
+        return torch.conv_tbc(x, weight[:2], bias, 0)
+
+    with pytest.raises(RuntimeError):
+        vmap(f)(x)
+    torch._C._functorch._set_vmap_fallback_enabled(True)
+    try:
+        with pytest.warns(UserWarning, match="performance drop"):
+            assert_close(vmap(f)(x), loop(f)(x))
+    finally:
+        torch._C._functorch._set_vmap_fallback_enabled(False)
+
+
 def test_in_place_updates_can_be_differentiated_afterwards():
     x = normal(3, 4)()
     assert_close(
