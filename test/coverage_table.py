@@ -9,7 +9,16 @@ from pathlib import Path
 
 import torch
 
-from opinfo_checks import RANDOM, STORAGE, Unchecked, check_mapped, database, functions, modes_of, samples
+from opinfo_checks import (
+    RANDOM,
+    STORAGE,
+    Unchecked,
+    check_mapped,
+    database,
+    functions,
+    modes_of,
+    samples,
+)
 
 MODES = {"value": "vmap", "vjp": "vmap(vjp)", "jvp": "vmap(jvp)"}
 BY_SEVERITY = ["ok", "loops", "raises", "wrong"]

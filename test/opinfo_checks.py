@@ -103,9 +103,10 @@ def _plain_jvp(f, primals, tangents):
 
 def modes_of(call):
     op = call.op
+    fits = inexact(call.tensors[0]) or not op.promotes_int_to_float
     applies = {
         "value": True,
-        "in-place": op.inplace_variant and not call.sample.broadcasts_input,
+        "in-place": op.inplace_variant and fits and not call.sample.broadcasts_input,
         "vjp": call.varied,
         "jvp": call.varied and op.supports_forward_ad,
     }

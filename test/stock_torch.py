@@ -13,5 +13,7 @@ def stock_python():
     if not IS_WHEEL:
         return sys.executable
     python = os.environ.get("BATCHRULES_STOCK_PYTHON")
-    assert python, "use tools/test.sh --wheel, or set BATCHRULES_STOCK_PYTHON to the stock pin's Python"
+    assert python, (
+        "use tools/test.sh --wheel, or set BATCHRULES_STOCK_PYTHON to the stock pin's Python"
+    )
     return python

@@ -60,7 +60,9 @@ def _relatives(name):
 
 
 def _tensors(sample):
-    return [x for x in tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x)]
+    return [
+        x for x in tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x)
+    ]
 
 
 @functools.cache
@@ -99,12 +101,17 @@ def _from_opinfo(families, wanted, backward, limit=None):
 
 
 def _recorded(name):
-    """Calls of the operator and its relatives. The whole database is searched as a last resort."""
+    """Calls of the operator and its relatives: from our programs, and from OpInfos.
+
+    The whole database is searched as a last resort.
+    """
     wanted = _relatives(name)
     families = programs.SOURCES.get(stem(name), "").split() or _likely_sources(name)
-    found = programs.calls_of(stem(name), wanted)
-    found += _from_opinfo(families, wanted, backward=families != [stem(name)])
-    return found or list(_from_opinfo(_families(), wanted, backward=True, limit=3))
+    listed = programs.calls_of(stem(name), wanted)
+    found = list(_from_opinfo(families, wanted, backward=families != [stem(name)]))
+    if not listed and not found:
+        found = list(_from_opinfo(_families(), wanted, backward=True, limit=3))
+    return listed, found
 
 
 def _rebound(call, name):
@@ -179,7 +186,7 @@ def _traits(call):
     return {(key, trait(value)) for key, value in call.arguments.items()}
 
 
-def _diverse(calls, count):
+def _diverse(calls, count, first=()):
     def richness(call):
         sizes = [x.numel() for x in call.operands]
         return all(sizes), sum(n > 1 for n in sizes), len(sizes), min(sum(sizes), 24)
@@ -187,13 +194,15 @@ def _diverse(calls, count):
     pool = {call: _traits(call) for call in sorted(calls, key=richness, reverse=True)}
     chosen, seen = [], set()
     while pool and len(chosen) < count:
-        chosen.append(max(pool, key=lambda c: len(pool[c] - seen)) if chosen else next(iter(pool)))
+        among = [call for call in pool if call in first and len(chosen) < count // 2] or list(pool)
+        chosen.append(max(among, key=lambda c: len(pool[c] - seen)) if chosen else among[0])
         seen |= pool.pop(chosen[-1])
     return chosen
 
 
 def harvest(name, count):
-    found = [c for c in _recorded(name) if all(x.device.type == "cpu" for x in c.operands)]
+    listed, found = _recorded(name)
+    found = [c for c in found + listed if all(x.device.type == "cpu" for x in c.operands)]
     torch.manual_seed(zlib.crc32(name.encode()))
     found = list({repr(call): call for call in found}.values())
     own = [call for call in found if call.name == name and call.operands]
@@ -209,4 +218,6 @@ def harvest(name, count):
         return [replace(call, differentiable=_differentiable(call)) for call in calls]
 
     large = large_calls(name)
-    return Samples(tracked(_diverse(valid, count)), _diverse(refused, count), tracked(large))
+    return Samples(
+        tracked(_diverse(valid, count, listed)), _diverse(refused, count), tracked(large)
+    )

@@ -63,10 +63,14 @@ def _in_place(probe):
     operands = [x.clone() for x in operands]
     copies = (peak(subject.vmap(call.in_place), *operands) / 4 - eager) / written
     # A rule may have to rearrange the other operands, as indices, for every sample.
-    others = [x for k, x in enumerate(call.operands) if k != probe.large and not x.is_floating_point()]
+    others = [
+        x for k, x in enumerate(call.operands) if k != probe.large and not x.is_floating_point()
+    ]
     if copies < 0.5 + size_of(others) / written:
         return RIGHT
-    return Outcome(Grade.WRONG, f"allocates {copies:.1f} copies of what it writes, at {call}", copies)
+    return Outcome(
+        Grade.WRONG, f"allocates {copies:.1f} copies of what it writes, at {call}", copies
+    )
 
 
 def _overall(probe):
@@ -75,7 +79,7 @@ def _overall(probe):
         return VOID
     size = 4 if probe.mapped else 1
     used, eager = _peak_of_mode(probe, call, size), _peak_of_mode(probe, call, 1, side=1)
-    times = used / (size * (eager + size_of(call.operands) / 2))
+    times = used / (size * max(eager, size_of(call.operands)))
     if times < 4:
         return RIGHT
     return Outcome(Grade.WRONG, f"takes {times:.0f} times eager's memory, at {call}", times)

@@ -20,7 +20,9 @@ from .probes import Probe
 def loop(f, dims, size):
     def run(*xs):
         def sample(i):
-            return [x if d is None else x.select(d, i).clone() for x, d in zip(xs, dims, strict=True)]
+            return [
+                x if d is None else x.select(d, i).clone() for x, d in zip(xs, dims, strict=True)
+            ]
 
         results = [f(*sample(i)) for i in range(max(size, 1))]
         return tuple(torch.stack(list(map(dense, ys))) for ys in zip(*results, strict=True))

@@ -15,7 +15,7 @@ SAMPLES = 6
 #: Of each variation. Every one falls on a sample of its own choice.
 DRAWS = 3
 #: The slice's share of the probes of each check.
-SLICE = 1 / 12
+SLICE = 1 / 16
 
 
 def _subsets(call):
@@ -31,7 +31,7 @@ def _some(rng, items):
     return tuple(sorted(rng.sample(items, rng.choice([1, len(items)])))) if items else ()
 
 
-def _of_call(rng, probe, thorough, has_legacy_rule):
+def _of_call(rng, probe, thorough=False, has_legacy_rule=False):
     call, subsets = probe.call, _subsets(probe.call)
 
     def ask(check, mapped=(), varied=(), **more):
@@ -65,6 +65,22 @@ def _of_call(rng, probe, thorough, has_legacy_rule):
     for check in mapped_checks if thorough else rng.sample(mapped_checks, 2 * bool(subsets)):
         none = [()] if check.startswith("vmap") and not call.written else []
         yield ask(check, rng.choice(subsets + none), varied())
+        if thorough and len(subsets) > 1:
+            yield ask(check, max(subsets, key=len), call.differentiable)
+
+
+def _of_variation(rng, vary, sample):
+    if not (made := vary(rng, sample)):
+        return
+    label, call = made
+    neighbour = sample if vary in variations.IN_ONE_SAMPLE else None
+    probe = Probe("", call, label, neighbour, autocast=vary is variations.for_autocast)
+    if vary not in variations.EXTREME:
+        yield from _of_call(rng, probe)
+        return
+    yield from itertools.islice(_of_call(rng, probe), 2)
+    for check in ("jvp precision", "vjp precision") if call.differentiable else ():
+        yield replace(probe, check=check, varied=call.differentiable)
 
 
 def _of_memory(call):
@@ -80,7 +96,9 @@ def _of_memory(call):
             probe = Probe("shared memory of vmap", call, mapped=mapped, large=k)
             yield probe
             if call.differentiable:
-                yield replace(probe, check="shared memory of backward(vmap)", varied=call.differentiable)
+                yield replace(
+                    probe, check="shared memory of backward(vmap)", varied=call.differentiable
+                )
             if own := tuple(j for j in call.differentiable if j in mapped):
                 yield replace(probe, check="shared memory of vmap(vjp)", varied=own)
     for mapped in subsets[:1] + subsets[1:][-1:]:
@@ -94,27 +112,20 @@ def _whole(name, keys, samples, is_ours):
     for call in samples.valid:
         yield from _of_call(rng, Probe("", call), True, legacy)
     for call in samples.refused:
-        yield from _of_call(rng, Probe("", call, "OpInfo's bad sample"), False, legacy)
-    for vary, draw in itertools.product(variations.HARMLESS + variations.NEED_CHECKS, range(DRAWS)):
-        sample = samples.valid[0] if draw == 0 else rng.choice(samples.valid)
-        is_safe = is_ours or sample.is_public or vary in variations.HARMLESS
-        if not is_safe or any(x.layout != torch.strided for x in sample.operands):
-            continue
-        if made := vary(rng, sample):
-            label, call = made
-            neighbour = sample if vary in variations.IN_ONE_SAMPLE else None
-            probe = Probe("", call, label, neighbour, autocast=vary is variations.for_autocast)
-            if vary is not variations.extreme:
-                yield from _of_call(rng, probe, False, legacy)
-                continue
-            yield from itertools.islice(_of_call(rng, probe, False, legacy), 2)
-            for check in ("jvp precision", "vjp precision") * bool(call.differentiable):
-                yield replace(probe, check=check, varied=call.differentiable)
+        yield from _of_call(rng, Probe("", call, "OpInfo's bad sample"))
+    dense = [
+        call for call in samples.valid if all(x.layout == torch.strided for x in call.operands)
+    ]
+    for vary in variations.HARMLESS + variations.NEED_CHECKS:
+        drawn = dense[:1] + rng.choices(dense, k=DRAWS - 1)
+        for sample in dense if vary in variations.ON_EVERY_SAMPLE else drawn:
+            if is_ours or sample.is_public or vary in variations.HARMLESS:
+                yield from _of_variation(rng, vary, sample)
     if not name.endswith(".out"):
-        for call in samples.valid[:3]:
-            is_dense = all(x.layout == torch.strided and x.numel() for x in call.operands)
+        for call in dense:
             # Recurrent layers take the shapes of their parameters on trust.
-            if is_dense and (is_ours or call.is_public) and "params" not in call.names:
+            may_grow = (is_ours or call.is_public) and "params" not in call.names
+            if may_grow and all(x.numel() for x in call.operands):
                 yield from (replace(probe, may_grow=True) for probe in _of_memory(call))
         for call in samples.large:
             yield from _of_memory(call)

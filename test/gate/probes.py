@@ -63,7 +63,9 @@ RIGHT, VOID = Outcome(Grade.RIGHT), Outcome(Grade.VOID)
 
 def is_a_gap(said):
     """Whether an error only says that eager has no such kernel. To do more is no harm."""
-    return any(words in said for words in ("NotImplementedError", "not implemented for", "contiguous"))
+    return any(
+        words in said for words in ("NotImplementedError", "not implemented for", "contiguous")
+    )
 
 
 def summary(error):

@@ -193,7 +193,11 @@ def _scans():
         return jvp(grad(loss), (weights,), (weights,))
 
     for layer in _recurrent_layers():
-        yield transformed(lambda *args: vmap(hessian_product, (None, 0))(*args)), layer, rand(2, 3, 2, 2)
+        yield (
+            transformed(lambda *args: vmap(hessian_product, (None, 0))(*args)),
+            layer,
+            rand(2, 3, 2, 2),
+        )
 
 
 @reaches("mkldnn_rnn_layer_backward")
@@ -318,9 +322,21 @@ def _rare_overloads():
         yield aten.matrix_exp_backward, x, rand(n, n)
         yield aten.moveaxis.int, rand(2, n, 4), 0, -1
         yield functools.partial(aten.norm.ScalarOpt_dtype, dtype=torch.float64), x, n
-        yield functools.partial(aten.norm.ScalarOpt_dim_dtype, dtype=torch.float64), x, n, [1], n == 2
+        yield (
+            functools.partial(aten.norm.ScalarOpt_dim_dtype, dtype=torch.float64),
+            x,
+            n,
+            [1],
+            n == 2,
+        )
         for source in (rand(2, 2), 1.5):
-            yield functools.partial(aten.scatter, reduce="add" if n == 3 else "multiply"), x, 0, index, source
+            yield (
+                functools.partial(aten.scatter, reduce="add" if n == 3 else "multiply"),
+                x,
+                0,
+                index,
+                source,
+            )
         yield aten.slogdet, x
         yield aten.slice_copy, rand(n, 5), 1, 1, 5, n
         yield aten.slice_scatter, rand(n, 5), rand(n, 2), 1, 1, 5, n
@@ -328,3 +344,16 @@ def _rare_overloads():
         yield aten.to_dense_backward, x, rand(n, n)
         yield aten.view.dtype, x, torch.int64 if n == 3 else torch.int32
         yield aten.view_as_complex_copy, rand(n, 2)
+
+
+@reaches("embedding embedding_bag _embedding_bag histc scatter_reduce index_reduce")
+def _options_that_opinfo_barely_exercises():
+    ids, groups = torch.tensor([1, 0, 2, 0, 4, 3]), torch.tensor([0, 0, 1, 1, 2, 2])
+    for by_frequency in (False, True):
+        yield aten.embedding, rand(5, 3), ids.view(2, 3), 0, by_frequency
+    for mode, weights in ((0, rand(6)), (1, None), (2, None)):
+        bags = ids, torch.tensor([0, 3]), False, mode, False, weights, False, 0
+        yield aten.embedding_bag.padding_idx, rand(5, 3), *bags
+    yield aten.histc, rand(8), 4
+    for f in (aten.scatter_reduce, aten.index_reduce):
+        yield f, rand(3), 0, groups, rand(6), "prod"

@@ -74,4 +74,6 @@ def test_the_wheels_way_to_find_the_operators_misses_none(stock):
     from torch_batchrules import registrations
 
     changed = {r.operator for r in registrations if r.outcome in ("added", "replaced")}
-    assert changed - set(registry.by_operator(registry.from_the_tables(stock.ask("rules")))) == set()
+    assert (
+        changed - set(registry.by_operator(registry.from_the_tables(stock.ask("rules")))) == set()
+    )

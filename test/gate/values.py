@@ -63,7 +63,10 @@ def _value_fault(probe, got, want, oracle, operands, floor):
         if not wrong.any():
             continue
         x, y = _as_double(x), _as_double(y)
-        nearby = [_nudged(operands, seed, tolerance) for seed in range(3)]
+        is_count = (
+            not is_derivative and not y.is_complex() and torch.equal(y, y.round().clamp(0, 999))
+        )
+        nearby = [] if is_count else [_nudged(operands, seed, tolerance) for seed in range(3)]
         for others in nearby + [widened(operands)] * probe.autocast:
             try:
                 moved = _as_double(oracle(*others)[k])
@@ -110,7 +113,9 @@ def _refusal(subject, operands, due):
     except Exception as error:
         if type(error) is type(due) or "forward AD" in str(error):
             return RIGHT
-        return Outcome(Grade.RAISES, f"raises {summary(error)}, but eager {summary(due)}", refuses=True)
+        return Outcome(
+            Grade.RAISES, f"raises {summary(error)}, but eager {summary(due)}", refuses=True
+        )
     return Outcome(Grade.WRONG, f"accepts what eager refuses with {summary(due)}")
 
 
@@ -147,7 +152,9 @@ def grade(probe):
     if not want:
         return VOID
     if not probe.size:
-        operands = [x if d is None else x.narrow(d, 0, 0) for x, d in zip(operands, dims, strict=True)]
+        operands = [
+            x if d is None else x.narrow(d, 0, 0) for x, d in zip(operands, dims, strict=True)
+        ]
         want = [y[:0] for y in want]
     try:
         got = tested(*operands)

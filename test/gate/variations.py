@@ -37,6 +37,18 @@ def non_finite(rng, call):
     return _poisoned(rng, call, [math.nan, math.inf, -math.inf])
 
 
+def non_finite_rows(rng, call):
+    """Many at once, to meet the few elements that an index selects or an option singles out."""
+    k = _pick(rng, call, lambda x: inexact(x) and x.dim() and x.numel() > 1, call.free)
+    if k is not None:
+        x, value = call.operands[k].clone(), rng.choice([math.nan, math.inf])
+        rows = x if len(x) > 1 else x.flatten()
+        padding = call.arguments.get("padding_idx")
+        is_row = padding is not None and 0 <= padding < len(rows)
+        rows[[padding] if is_row else rng.sample(range(len(rows)), 1 + len(rows) // 4)] = value
+        return f"rows of {value} in {call.names[k]}", call.with_operand(k, rows.view(x.shape))
+
+
 def zero(rng, call):
     return _poisoned(rng, call, [0.0])
 
@@ -108,19 +120,24 @@ def for_autocast(rng, call):
         return "autocast", cast
 
 
-def extreme(rng, call):
-    """Near the ends of float32's range, or of its precision."""
+def _in_float32(rng, call, label, change):
     k = _pick(rng, call, lambda x: x.is_floating_point() and x.numel())
     if k is not None and not call.is_backward:
-        x = call.operands[k].double()
-        if rng.random() < 0.4:
-            offset = rng.choice([1e6, -1e10])
-            label, x = f"{call.names[k]} + {offset:g}", x + offset
-        else:
-            powers = [rng.choice([-30, -20, 0, 20, 25]) for _ in range(x.numel())]
-            label = f"{call.names[k]} from 1e-30 to 1e25"
-            x = x * 10 ** torch.tensor(powers, dtype=x.dtype).view(x.shape)
-        return label, _cast(call.with_operand(k, x), torch.float32)
+        changed = call.with_operand(k, change(call.operands[k].double()))
+        return f"{call.names[k]} {label}", _cast(changed, torch.float32)
+
+
+def far_from_zero(rng, call):
+    offset = rng.choice([1e6, -1e10])
+    return _in_float32(rng, call, f"+ {offset:g}", lambda x: x + offset)
+
+
+def wide_range(rng, call):
+    def scaled(x):
+        powers = [rng.choice([-30, -20, 0, 20, 25]) for _ in range(x.numel())]
+        return x * 10 ** torch.tensor(powers, dtype=x.dtype).view(x.shape)
+
+    return _in_float32(rng, call, "from 1e-30 to 1e25", scaled)
 
 
 def bad_index(rng, call):
@@ -150,8 +167,11 @@ def bad_number(rng, call):
         return f"{key}={value}", call.with_argument(key, value)
 
 
+EXTREME = (far_from_zero, wide_range)
+#: What these find depends most on a sample's options, so every sample gets them.
+ON_EVERY_SAMPLE = (non_finite, non_finite_rows, *EXTREME)
 #: These change no shape, so they suit kernels that check nothing.
-HARMLESS = (non_finite, zero, non_contiguous, real_dtype, other_dtype, for_autocast, extreme)
+HARMLESS = (*ON_EVERY_SAMPLE, zero, non_contiguous, real_dtype, other_dtype, for_autocast)
 NEED_CHECKS = (empty, sparse, mixed_dtypes, scalar_operand, bad_index, bad_shape, bad_number)
 #: Under vmap, one sample gets the change and its neighbours do not.
-IN_ONE_SAMPLE = (non_finite, zero, bad_index)
+IN_ONE_SAMPLE = (non_finite, non_finite_rows, zero, bad_index)

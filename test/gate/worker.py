@@ -81,7 +81,9 @@ def main(build, onednn, descriptor):
     connection = Connection(int(descriptor))
     _warm_up(build)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + HEADROOM, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    resource.setrlimit(
+        resource.RLIMIT_AS, (mapped + HEADROOM, resource.getrlimit(resource.RLIMIT_AS)[1])
+    )
     while True:
         if not (child := os.fork()):
             try:

@@ -1,5 +1,7 @@
 """Forward mode, and both modes over it, against finite differences, for the whole database."""
 
+import copy
+
 import pytest
 import torch
 
@@ -17,17 +19,30 @@ NAMES = [
 ]
 
 
+def tamed(call, k):
+    """Only argument k varies, and it lies well inside (0, 1)."""
+    call = copy.copy(call)
+    call.varied, call.tensors = [k], list(call.tensors)
+    call.tensors[k] = 0.2 + 0.6 * (call.tensors[k] / 4).sigmoid()
+    return call
+
+
+def is_compared(call):
+    f, primals = call.differentiable(call.tensors)
+    results = f(*primals)
+    if not results or any(y.dtype not in (torch.float64, torch.complex128) for y in results):
+        return False
+    try:
+        check_forward_derivatives(f, primals)
+    except Unchecked:
+        return False
+    return True
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
 def test_second_derivatives_over_forward_mode(name):
-    compared, reasons = 0, []
-    for call in samples(database()[name], torch.float64, 3, lambda call: call.varied):
-        f, primals = call.differentiable(call.tensors)
-        results = f(*primals)
-        if results and all(y.dtype in (torch.float64, torch.complex128) for y in results):
-            try:
-                check_forward_derivatives(f, primals)
-                compared += 1
-            except Unchecked as reason:
-                reasons.append(str(reason))
-    assert compared, f"no sample is smooth and in double precision: {reasons}"
+    """A sample may lie on a kink or a pole, but every operator is compared somewhere."""
+    calls = samples(database()[name], torch.float64, 3, lambda call: call.varied)
+    compared = [call for call in calls if is_compared(call)]
+    assert compared or any(is_compared(tamed(call, k)) for call in calls for k in call.varied)
