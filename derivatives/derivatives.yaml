@@ -1,5 +1,7 @@
 # Derivatives. patches/manifest.toml names the patch that carries each entry. An entry for a stock
-# operator holds only the keys that it adds or replaces.
+# operator holds only the keys that it adds or replaces. A backward formula saves at least what
+# stock's does. In one of the form `may_be_differentiated() ? ours : stock's`, the overlay leaves the
+# second case to stock's node.
 
 - name: _rnn_scan(Tensor input, Tensor h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, Tensor? w_hr, int mode, bool reverse) -> (Tensor h, Tensor c, Tensor gates, Tensor cell_out)
   input, h0, c0, w_ih, w_hh, b_ih, b_hh, w_hr: "rnn_scan_backward({grad_h, grad_c, grad_gates, grad_cell_out}, input, h0, c0, w_ih, w_hh, w_hr, {h, c, gates, cell_out}, mode, reverse, grad_input_mask)"
@@ -113,7 +115,8 @@
   result: cumprod_tangent(self_p, self_t, result, dim)
 
 - name: logcumsumexp(Tensor self, int dim) -> Tensor
-  result: logcumsumexp_tangent(self_p, self_t, result, dim)
+  self: "may_be_differentiated() ? logcumsumexp_vjp(grad, self, dim) : logcumsumexp_backward(grad, self, result, dim)"
+  result: logcumsumexp_tangent(self_p, self_t, dim)
 
 - name: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor
   self, src: "scatter_reduce_vjp({self, dim, index, src, reduce, include_self, result}, grad)"
@@ -132,6 +135,15 @@
 - name: _euclidean_dist(Tensor x1, Tensor x2) -> Tensor
   x1, x2: euclidean_dist_vjp(grad, x1, x2, result)
   result: euclidean_dist_jvp(x1_p, x2_p, x1_t, x2_t, result)
+
+- name: _pdist_forward(Tensor self, float p=2) -> Tensor
+  self: pdist_vjp(grad, self, p, result)
+  result: pdist_jvp(self_p, p, self_t)
+
+- name: _embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)
+  weight: "embedding_bag_table_vjp({indices, offsets, result2, result3, mode, padding_idx, scale_grad_by_freq}, result1, grad, per_sample_weights, weight.sym_size(0), sparse)"
+  per_sample_weights: "embedding_bag_weights_vjp({indices, offsets, at::Tensor(), at::Tensor(), mode, padding_idx, false}, result1, grad, weight)"
+  result0: "embedding_bag_jvp({indices, offsets, result2, result3, mode, padding_idx, scale_grad_by_freq}, include_last_offset, weight_p, weight_t, per_sample_weights_p, per_sample_weights_t)"
 
 - name: max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor
   self: grad.reshape_symint({-1, grad.sym_size(-2) * grad.sym_size(-1)}).gather(1, indices.flatten(-2).flatten(0, -2)).reshape_as(indices)
@@ -154,7 +166,7 @@
   result: hardsigmoid_backward(grad_output_t, self_p)
 
 - name: huber_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, float delta) -> Tensor
-  result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + (self_p - target_p).abs().lt(delta) * (self_t - target_t) * grad_output_p / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+  result: "huber_loss_backward(grad_output_t, self_p, target_p, reduction, delta) + at::where((self_p - target_p).abs().lt(delta), (self_t - target_t) * grad_output_p, 0) / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
 
 - name: soft_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
   result: "soft_margin_loss_backward(grad_output_t, self_p, target, reduction) - soft_margin_loss_backward(grad_output_p, self_p, target, reduction) * target * (self_p * target).sigmoid() * self_t"
@@ -172,10 +184,59 @@
   eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
 
 - name: logaddexp(Tensor self, Tensor other) -> Tensor
-  result: self_t * (self_p - other_p).sigmoid() + other_t * (other_p - self_p).sigmoid()
+  self: share_of(grad, (other - self).conj(), LogBase::E)
+  other: share_of(grad, (self - other).conj(), LogBase::E)
+  result: share_of(self_t, other_p - self_p, LogBase::E) + share_of(other_t, self_p - other_p, LogBase::E)
 
 - name: logaddexp2(Tensor self, Tensor other) -> Tensor
-  result: self_t * ((self_p - other_p) * M_LN2).sigmoid() + other_t * ((other_p - self_p) * M_LN2).sigmoid()
+  self: share_of(grad, (other - self).conj(), LogBase::Two)
+  other: share_of(grad, (self - other).conj(), LogBase::Two)
+  result: share_of(self_t, other_p - self_p, LogBase::Two) + share_of(other_t, self_p - other_p, LogBase::Two)
 
 - name: mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor
-  result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1)"
+  result: "mse_loss_backward(grad_output_t, self_p, target_p, reduction) + (self_t - target_t) * (grad_output_p * 2 / (reduction == at::Reduction::Mean ? self_p.sym_numel() : 1))"
+
+- name: native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? layer_norm_backward_vjp({grad_out, input, weight, mean, rstd}, {grads[0], grads[1], grads[2]}, normalized_shape) : layer_norm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, mean, rstd, normalized_shape, grad_input_mask)"
+
+- name: native_batch_norm_backward(Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_invstd, bool train, float eps, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? batch_norm_backward_vjp({grad_out, input, weight, save_mean, save_invstd}, {grads[0], grads[1], grads[2]}, running_mean, running_var, train, eps) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, running_mean, running_var, train, eps, save_mean, save_invstd, grad_input_mask)"
+
+- name: batch_norm_backward(Tensor grad_out, Tensor input, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, bool update, float eps, bool[3] output_mask, Tensor reserve) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_out: "may_be_differentiated() ? batch_norm_backward_vjp({grad_out, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, update, eps) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_out, running_mean, running_var, update, eps, save_mean, save_var, grad_input_mask)"
+
+- name: cudnn_batch_norm_backward(Tensor input, Tensor grad_output, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, float epsilon, Tensor reserveSpace) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_output: "may_be_differentiated() ? batch_norm_backward_vjp({grad_output, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, /*training=*/true, epsilon) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_output, running_mean, running_var, true, epsilon, save_mean, save_var, grad_input_mask)"
+
+- name: miopen_batch_norm_backward(Tensor input, Tensor grad_output, Tensor weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_var, float epsilon) -> (Tensor, Tensor, Tensor)
+  input, weight, grad_output: "may_be_differentiated() ? batch_norm_backward_vjp({grad_output, input, weight, save_mean, save_var}, {grads[0], grads[1], grads[2]}, running_mean, running_var, /*training=*/true, epsilon) : batchnorm_double_backward(input, weight, grads[0], grads[1], grads[2], grad_output, running_mean, running_var, true, epsilon, save_mean, save_var, grad_input_mask)"
+
+- name: _weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)
+  v, g: "weight_norm_vjp({v, g, result1, dim}, grad)"
+  result0: "weight_norm_tangent({v_p, g_p, result1, dim}, v_t, g_t)"
+
+- name: pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor
+  self: pow_base_vjp(grad, self, exponent)
+  exponent: pow_exponent_vjp(grad, self, exponent, result)
+  result: pow_tangent(self_p, exponent_p, self_t, exponent_t, result)
+
+- name: sinc(Tensor self) -> Tensor
+  self: sinc_vjp(grad, self)
+
+- name: special_i1(Tensor self) -> Tensor
+  self: bessel_i1_vjp(grad, self, result)
+
+- name: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+  result: in_type_of(result, self_t + scaled_by(alpha, other_t))
+
+- name: sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+  result: in_type_of(result, self_t - scaled_by(alpha, other_t))
+
+- name: mul.Tensor(Tensor self, Tensor other) -> Tensor
+  result: in_type_of(result, other_t * self_p + self_t * other_p)
+
+- name: div.Tensor(Tensor self, Tensor other) -> Tensor
+  result: in_type_of(result, (self_t - other_t * result) / other_p)
+
+- name: div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor
+  result: "in_type_of(result, rounding_mode.has_value() ? result.new_zeros_symint(result.sym_sizes()) : self_t / other_p - other_t * (self_p / other_p) / other_p)"
