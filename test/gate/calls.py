@@ -16,7 +16,8 @@ UNCHECKED = ("_", "native_", "ctc_loss", "lu_unpack", "mkldnn_")
 def overload(name):
     """None if this torch has no such operator."""
     packet, _, rest = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), rest or "default", None)
+    found = getattr(getattr(torch.ops.aten, packet, None), rest or "default", None)
+    return found if isinstance(found, torch._ops.OpOverload) else None
 
 
 def name_of(op):

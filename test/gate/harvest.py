@@ -82,7 +82,7 @@ def _inputs(key):
 
 
 def _likely_sources(name):
-    """The families whose names are the longest run of words in this one: max_pool for _max_pool_x."""
+    """The families named by the longest run of words in this name: cdist for _cdist_forward."""
     words = stem(name).strip("_").split("_")
     for length in range(len(words), 0, -1):
         runs = ("_".join(words[i : i + length]) for i in range(len(words) - length + 1))

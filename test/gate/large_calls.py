@@ -1,6 +1,6 @@
 """Calls with one large operand, for operators whose sizes cannot be found by trial.
 
-A private kernel may not check its shapes, so none are tried on it; and some shapes depend on values.
+A private kernel may not check its shapes, so none are tried on it. Other shapes follow values.
 """
 
 import torch

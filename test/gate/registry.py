@@ -8,7 +8,7 @@ import torch
 
 from .calls import overload
 
-FORMULAS = Path(__file__).parents[2] / "derivatives/derivatives.yaml"
+ROOT = Path(__file__).parents[2]
 RULE_KEYS = (
     "Batched",
     "FuncTorchBatched",
@@ -16,8 +16,6 @@ RULE_KEYS = (
     "FuncTorchDynamicLayerFrontMode",
     "FuncTorchVmapMode",
 )
-# The series edits these kernels where they stand, which no dispatch table shows.
-EDITED_KERNELS = ("_embedding_bag_dense_backward", "linalg_ldl_solve", "linalg_lu_solve")
 
 
 def rules_of_this_torch():
@@ -36,15 +34,24 @@ def from_the_overlay():
     return {(r.dispatch_key, r.operator) for r in registrations if r.outcome != "absent"}
 
 
+def _named_in_sources():
+    """Our formulas, and the overlay's stand-ins for what the series edits in upstream's files."""
+    for file in [*ROOT.glob("derivatives/*.yaml"), *ROOT.glob("overlay/csrc/*.yaml")]:
+        for packet, rest in re.findall(r"^- name: +(\w+)(\.\w+)?\(", file.read_text(), re.M):
+            yield from (packet + rest, f"{packet}_{rest}")
+    for file in ROOT.glob("overlay/csrc/*.cpp"):
+        for block in re.findall(r"^TORCH_LIBRARY_IMPL.*?^}", file.read_text(), re.M | re.S):
+            names = re.findall(r'"([\w.]+)"', block)
+            yield from (name for name in names if overload(name) is not None)
+
+
 def from_the_tables(stock_rules):
-    """For a patched wheel, which keeps no record: the rules that stock lacks, and what we replace."""
+    """A patched wheel keeps no record: these are the rules that stock lacks, and what we edit."""
     from torch_batchrules._overrides import OVERRIDES
 
     found = rules_of_this_torch() - stock_rules
     found |= {(key, name) for key, names in OVERRIDES.items() for name in names}
-    for packet, rest in re.findall(r"^- name: +(\w+)(\.\w+)?\(", FORMULAS.read_text(), re.M):
-        found |= {("Autograd", packet + rest), ("Autograd", f"{packet}_{rest}")}
-    return found | {("CPU", name + rest) for name in EDITED_KERNELS for rest in ("", ".out")}
+    return found | {("edited", name) for name in _named_in_sources()}
 
 
 def by_operator(registrations):

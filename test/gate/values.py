@@ -85,9 +85,11 @@ def _accepted_samples(probe):
     """Samples that eager accepts, its results for the first, and None; or else eager's error."""
     for samples in samples_of(probe):
         try:
-            return samples, [probe.call(*sample) for sample in samples][0], None
+            results = [probe.call(*sample) for sample in samples]
         except Exception as error:
             refusal = error
+        else:
+            return samples, results[0], None
     return samples, (), refusal
 
 

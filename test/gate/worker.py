@@ -35,14 +35,15 @@ def answer(probe):
     else:
         grade = values.grade_precision if "precision" in probe.check else values.grade
     torch.manual_seed(probe.seed)
-    signal.alarm(PATIENCE)
     with torch.autocast("cpu", torch.bfloat16, enabled=probe.autocast, cache_enabled=False):
         return grade(probe)
 
 
 def _replies(kind, *arguments):
     if kind == "probes":
-        yield from map(answer, *arguments)
+        for probe in arguments[0]:
+            signal.alarm(PATIENCE)
+            yield answer(probe)
     elif kind == "harvest":
         from .harvest import harvest
 
