@@ -35,14 +35,15 @@ def answer(probe):
     else:
         grade = values.grade_precision if "precision" in probe.check else values.grade
     torch.manual_seed(probe.seed)
-    signal.alarm(PATIENCE)
     with torch.autocast("cpu", torch.bfloat16, enabled=probe.autocast, cache_enabled=False):
         return grade(probe)
 
 
 def _replies(kind, *arguments):
     if kind == "probes":
-        yield from map(answer, *arguments)
+        for probe in arguments[0]:
+            signal.alarm(PATIENCE)
+            yield answer(probe)
     elif kind == "harvest":
         from .harvest import harvest
 
@@ -81,7 +82,9 @@ def main(build, onednn, descriptor):
     connection = Connection(int(descriptor))
     _warm_up(build)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + HEADROOM, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    resource.setrlimit(
+        resource.RLIMIT_AS, (mapped + HEADROOM, resource.getrlimit(resource.RLIMIT_AS)[1])
+    )
     while True:
         if not (child := os.fork()):
             try:
