@@ -1,5 +1,5 @@
-#include <ATen/native/Differentiation.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/native/Differentiation.h>
 #include <ATen/native/DistancePairs.h>
 
 namespace at::functorch {
@@ -66,7 +66,9 @@ Tensor cdist_backward(
     const Tensor& cdist) {
   TORCH_CHECK(
       grad.dim() == std::max(x1.dim(), x2.dim()) && cdist.sym_sizes() == grad.sym_sizes(),
-      "cdist: points of shapes ", x1.sym_sizes(), " and ", x2.sym_sizes(), " do not have distances of shape ", cdist.sym_sizes(), " with a gradient of shape ", grad.sym_sizes());
+      "cdist: points of shapes ", x1.sym_sizes(), " and ", x2.sym_sizes(),
+      " do not have distances of shape ", cdist.sym_sizes(), " with a gradient of shape ",
+      grad.sym_sizes());
   const auto run = [&](const Tensor& g, const Tensor& a, const Tensor& b, const Tensor& d) {
     return backward(g.contiguous(), a, b, p, d.contiguous());
   };

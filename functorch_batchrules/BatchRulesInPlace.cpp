@@ -38,7 +38,9 @@ void pointwise_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   const Tensor& self = tensors[0];
   check_updatable(op.schema().name().c_str(), self, tensors);
   const auto type = native::result_type(tensors);
-  if (std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& t) { return t.dim() == 0 && t.scalar_type() != type && is_mapped(t); })) {
+  if (std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& t) {
+        return t.dim() == 0 && t.scalar_type() != type && is_mapped(t);
+      })) {
     check_types(op, arguments);
   }
   for (auto& argument : arguments) {

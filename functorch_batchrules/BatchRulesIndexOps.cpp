@@ -107,15 +107,22 @@ struct Slices {
 
 void check_same_rank(const char* name, const Tensor& self, const Tensor& source) {
   TORCH_CHECK(
-      self.dim() == source.dim(), name, "(): source tensor shape must match self tensor shape. Got self.shape = ",
-      self.sym_sizes(), " source.shape = ", source.sym_sizes());
+      self.dim() == source.dim(), name,
+      "(): source tensor shape must match self tensor shape. Got self.shape = ", self.sym_sizes(),
+      " source.shape = ", source.sym_sizes());
 }
 
 // scatter_add has no alpha, so for it the source is scaled here.
-Slices added_slices(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, const Scalar& alpha) {
+Slices added_slices(
+    const Tensor& self,
+    int64_t dim,
+    const Tensor& index,
+    const Tensor& source,
+    const Scalar& alpha) {
   check_same_rank("index_add_", self, source);
   const bool scale = is_mapped(index) && !alpha.equal(1);
-  return {"index_add_", self, dim, index, scale ? (source * alpha).to(source.scalar_type()) : source};
+  return {
+      "index_add_", self, dim, index, scale ? (source * alpha).to(source.scalar_type()) : source};
 }
 
 Tensor index_add(

@@ -66,7 +66,8 @@ std::tuple<Tensor, Tensor, Tensor> conv_tbc_backward(
 }
 
 Tensor native_channel_shuffle(const Tensor& self, c10::SymInt groups) {
-  return with_folded([&](const Tensor& x) { return at::native_channel_shuffle_symint(x, groups); }, self);
+  return with_folded(
+      [&](const Tensor& x) { return at::native_channel_shuffle_symint(x, groups); }, self);
 }
 
 Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim) {
@@ -76,14 +77,23 @@ Tensor glu_jvp(const Tensor& glu, const Tensor& x, const Tensor& dx, int64_t dim
 }
 
 std::tuple<Tensor, Tensor> weight_norm_interface(const Tensor& v, const Tensor& g, int64_t dim) {
-  TORCH_CHECK(g.scalar_type() == v.scalar_type(), "expected scalar type ", v.scalar_type(), " but found ", g.scalar_type());
+  TORCH_CHECK(
+      g.scalar_type() == v.scalar_type(), "expected scalar type ", v.scalar_type(), " but found ",
+      g.scalar_type());
   const auto norms = at::norm_except_dim(v.to(toOpMathType(v.scalar_type())), 2, dim);
   return {(v * (g / norms)).to(v.scalar_type()), norms};
 }
 
-std::tuple<Tensor, Tensor> weight_norm_interface_backward(const Tensor& grad, const Tensor& v, const Tensor& g, const Tensor& norms, int64_t dim) {
+std::tuple<Tensor, Tensor> weight_norm_interface_backward(
+    const Tensor& grad,
+    const Tensor& v,
+    const Tensor& g,
+    const Tensor& norms,
+    int64_t dim) {
   const auto type = toOpMathType(v.scalar_type());
-  TORCH_CHECK(norms.scalar_type() == type, "expected scalar type ", type, " but found ", norms.scalar_type());
+  TORCH_CHECK(
+      norms.scalar_type() == type, "expected scalar type ", type, " but found ",
+      norms.scalar_type());
   return native::_weight_norm_differentiable_backward(grad, v, g, norms, dim);
 }
 
@@ -129,7 +139,9 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_backward(
     std::array<bool, 3> mask,
     const Tensor& /*reserve*/) {
   // The rule for that divides by the number of samples.
-  TORCH_CHECK(Samples({grad, input, weight}).size() > 0, "vmap: batch_norm_backward needs at least one sample");
+  TORCH_CHECK(
+      Samples({grad, input, weight}).size() > 0,
+      "vmap: batch_norm_backward needs at least one sample");
   return at::native_batch_norm_backward(
       grad, input, weight, running_mean, running_var, mean, invstd, update, eps, mask);
 }
@@ -192,8 +204,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("conv_tbc", like_eager(conv_tbc));
   m.impl("glu_jvp", like_eager(glu_jvp));
   m.impl("_weight_norm_interface", like_eager(weight_norm_interface));
-  m.impl(
-      "_weight_norm_interface_backward", like_eager(weight_norm_interface_backward));
+  m.impl("_weight_norm_interface_backward", like_eager(weight_norm_interface_backward));
   m.impl("_batch_norm_with_update", batch_norm<true, Tensor&>);
   m.impl("_batch_norm_no_update", batch_norm<false, Optional>);
   m.impl("_native_batch_norm_legit_no_training", batch_norm_no_training);

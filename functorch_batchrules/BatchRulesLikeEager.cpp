@@ -1,6 +1,6 @@
-#include <ATen/functorch/BatchedFallback.h>
 #include <ATen/functorch/BatchRulesLikeEager.h>
 #include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchedFallback.h>
 
 namespace at::functorch {
 namespace {
@@ -111,7 +111,8 @@ class LikeEager {
       }
       if (isVmapFallbackWarningEnabled()) {
         TORCH_WARN(
-            "There is a performance drop because the batching rule for ", op.schema().operator_name(),
+            "There is a performance drop because the batching rule for ",
+            op.schema().operator_name(),
             " cannot take these arguments, so vmap runs it once for each sample.");
       }
     }

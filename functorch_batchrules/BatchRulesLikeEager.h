@@ -33,8 +33,9 @@ torch::CppFunction like_eager(BoxedRule rule, Autocast policy, Cost cost, bool e
 } // namespace detail
 
 // Follows autocast, and leaves a call with nothing mapped to the operator. If the rule raises, the
-// samples are tried one by one, so that what eager refuses is refused with eager's error. What eager
-// accepts after all, such as a sparse operand, loops as it would with no rule, and with that warning.
+// samples are tried one by one, so that what eager refuses is refused with eager's error. What
+// eager accepts after all, such as a sparse operand, loops as it would with no rule, and with that
+// warning.
 template <typename Rule>
 torch::CppFunction like_eager(Rule rule, Autocast policy = Autocast::Whole) {
   return detail::like_eager(boxed(rule), policy, nullptr, /*eager_is_safe=*/true);

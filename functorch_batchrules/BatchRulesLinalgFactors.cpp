@@ -1,5 +1,5 @@
-#include <ATen/functorch/BatchRulesSamples.h>
 #include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/functorch/BatchRulesSamples.h>
 
 // Factorisations, and the operators that take their results.
 
@@ -117,7 +117,8 @@ Tensor lu_solve(const Tensor& B, const Tensor& LU, const Tensor& pivots) {
 // A shared matrix of factors is repeated only if the vector that goes with it is mapped.
 template <size_t matrix>
 int64_t repeated_factors(TensorList tensors) {
-  return !is_mapped(tensors[matrix]) && is_mapped(tensors[matrix + 1]) ? tensors[matrix].numel() : 0;
+  return !is_mapped(tensors[matrix]) && is_mapped(tensors[matrix + 1]) ? tensors[matrix].numel()
+                                                                       : 0;
 }
 
 // tril_ and triu_, which backward formulas use to keep one triangle of a factor.
@@ -140,8 +141,17 @@ void keep_triangle_batch_rule(const c10::OperatorHandle& op, torch::jit::Stack* 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(linalg_lu, lu_batch_rule);
   VMAP_SUPPORT(lu_unpack, lu_unpack_batch_rule);
-  m.impl("linalg_ldl_solve", in_groups(linalg_ldl_solve_generated_plumbing<decltype(&ldl_solve_batch_rule), &ldl_solve_batch_rule>, repeated_factors<0>));
-  m.impl("ormqr", in_groups(ormqr_generated_plumbing<decltype(&ormqr_batch_rule), &ormqr_batch_rule>, repeated_factors<0>));
+  m.impl(
+      "linalg_ldl_solve",
+      in_groups(
+          linalg_ldl_solve_generated_plumbing<
+              decltype(&ldl_solve_batch_rule), &ldl_solve_batch_rule>,
+          repeated_factors<0>));
+  m.impl(
+      "ormqr",
+      in_groups(
+          ormqr_generated_plumbing<decltype(&ormqr_batch_rule), &ormqr_batch_rule>,
+          repeated_factors<0>));
   m.impl("tril_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
   m.impl("triu_", torch::CppFunction::makeFromBoxedFunction<keep_triangle_batch_rule>());
 }

@@ -68,7 +68,8 @@ std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDi
 
   // What a driver does not compute is an empty vector, the same for all samples.
   const auto bdim = [](bool computed) { return computed ? BatchDim(0) : std::nullopt; };
-  const bool has_rank = matrix_rank.dim() > 1 || (matrix_rank.sym_size(0) == samples && driver != "gels");
+  const bool has_rank =
+      matrix_rank.dim() > 1 || (matrix_rank.sym_size(0) == samples && driver != "gels");
   return {
       vector ? X.squeeze(-1) : X,
       0,

@@ -21,7 +21,9 @@ Tensor unreduce(const Tensor& grad, SymIntArrayRef shape, int64_t reduction) {
 }
 
 Tensor soft_margin_loss(const Tensor& self, const Tensor& target, int64_t reduction) {
-  TORCH_CHECK(is_expandable_to(target.sym_sizes(), self.sym_sizes()), "output with shape ", self.sym_sizes(), " doesn't match the broadcast shape of ", target.sym_sizes());
+  TORCH_CHECK(
+      is_expandable_to(target.sym_sizes(), self.sym_sizes()), "output with shape ",
+      self.sym_sizes(), " doesn't match the broadcast shape of ", target.sym_sizes());
   return reduce(self.neg().mul(target).exp().log1p().to(self.scalar_type()), reduction);
 }
 
@@ -63,7 +65,9 @@ Tensor weighted(
   TORCH_CHECK(
       weight->dim() <= 1 && weight->sym_numel() == rows.sym_size(1),
       "inconsistent weight size, expected ", rows.sym_size(1), " but got ", weight->sym_sizes());
-  TORCH_CHECK(weight->scalar_type() == rows.scalar_type(), "expected scalar type ", rows.scalar_type(), " but found ", weight->scalar_type());
+  TORCH_CHECK(
+      weight->scalar_type() == rows.scalar_type(), "expected scalar type ", rows.scalar_type(),
+      " but found ", weight->scalar_type());
   return per_row * pad_rank(*weight, 1).gather(0, classes);
 }
 

@@ -62,16 +62,18 @@ class Call {
   bool is_left_to_the_composite(Mode mode) const {
     const auto tensors = tensors_among(arguments_);
     const auto any = [&](auto test) { return std::any_of(tensors.begin(), tensors.end(), test); };
-    if (has("batch_sizes") || tensors.size() < 2 || any([](const Tensor& t) { return !t.is_cpu(); }) ||
+    if (has("batch_sizes") || tensors.size() < 2 ||
+        any([](const Tensor& t) { return !t.is_cpu(); }) ||
         (mode == Mode::Lstm && has("params") && tensors[0].scalar_type() != kDouble)) {
       return false;
     }
     const auto width = [&](const Tensor& t) { return t.dim() > 0 ? t.sym_size(-1) : 1; };
     const auto hidden = width(tensors[1]);
     return hidden == 0 || any([&](const Tensor& t) {
-      return t.layout() != kStrided || isIntegralType(t.scalar_type(), /*includeBool=*/true) ||
-          (t.dim() <= 1 && width(t) == 1 && hidden != 1);
-    });
+             return t.layout() != kStrided ||
+                 isIntegralType(t.scalar_type(), /*includeBool=*/true) ||
+                 (t.dim() <= 1 && width(t) == 1 && hidden != 1);
+           });
   }
 
   void run_composite() const {

@@ -1,6 +1,6 @@
-#include <ATen/functorch/BatchRulesAutocast.h>
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+#include <ATen/functorch/BatchRulesAutocast.h>
 #include <ATen/native/RNNLayers.h>
 #include <c10/util/irange.h>
 #include <torch/library.h>
@@ -170,8 +170,12 @@ std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> cudnn_rnn_backward_decom
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("mkldnn_rnn_layer_backward", as_kernel(with_autocast(boxed(mkldnn_rnn_layer_backward_decomp), Autocast::Whole)));
-  m.impl("_cudnn_rnn_backward", as_kernel(with_autocast(boxed(cudnn_rnn_backward_decomp), Autocast::Whole)));
+  m.impl(
+      "mkldnn_rnn_layer_backward",
+      as_kernel(with_autocast(boxed(mkldnn_rnn_layer_backward_decomp), Autocast::Whole)));
+  m.impl(
+      "_cudnn_rnn_backward",
+      as_kernel(with_autocast(boxed(cudnn_rnn_backward_decomp), Autocast::Whole)));
 }
 
 } // namespace at::functorch

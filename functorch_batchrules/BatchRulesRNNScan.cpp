@@ -70,9 +70,11 @@ class Fold {
  private:
   // Each group gets a gradient of the weights, which may cost more than a copy of the sequence.
   static bool outweighed(const Tensor& sequence, std::initializer_list<Operand> weights) {
-    return GradMode::is_enabled() && std::any_of(weights.begin(), weights.end(), [&](const Operand& w) {
-      return w.tensor && w.tensor->defined() && w.tensor->requires_grad() && w.tensor->sym_numel() > sequence.sym_numel();
-    });
+    return GradMode::is_enabled() &&
+        std::any_of(weights.begin(), weights.end(), [&](const Operand& w) {
+             return w.tensor && w.tensor->defined() && w.tensor->requires_grad() &&
+                 w.tensor->sym_numel() > sequence.sym_numel();
+           });
   }
 
   bool note_size(const Operand& operand) {

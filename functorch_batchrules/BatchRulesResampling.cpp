@@ -35,7 +35,8 @@ Tensor max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef outp
       ") but got indices tensor with shape: ", indices.sym_sizes());
   TORCH_CHECK(
       c10::multiply_integers(self.sym_sizes().slice(1)) > 0,
-      "max_unpool: Expected input to have non-zero size for non-batch dimensions, but got ", self.sym_sizes());
+      "max_unpool: Expected input to have non-zero size for non-batch dimensions, but got ",
+      self.sym_sizes());
   SymDimVector planes(self.sym_sizes().slice(0, self.dim() - dims));
   planes.push_back(c10::multiply_integers(output_size));
   check_all(indices.ge(0) & indices.lt(planes.back()), "Found an invalid max index");
@@ -165,9 +166,15 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl(
       "fractional_max_pool3d_backward",
       fractional_max_pool_backward<3, &ATEN_FN(fractional_max_pool3d_backward)>);
-  m.impl("_upsample_nearest_exact1d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact1d), Scale>));
-  m.impl("_upsample_nearest_exact2d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact2d), Scale, Scale>));
-  m.impl("_upsample_nearest_exact3d", like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact3d), Scale, Scale, Scale>));
+  m.impl(
+      "_upsample_nearest_exact1d",
+      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact1d), Scale>));
+  m.impl(
+      "_upsample_nearest_exact2d",
+      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact2d), Scale, Scale>));
+  m.impl(
+      "_upsample_nearest_exact3d",
+      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact3d), Scale, Scale, Scale>));
   m.impl(
       "_upsample_nearest_exact1d_backward",
       upsample_backward<&ATEN_FN(_upsample_nearest_exact1d_backward), Scale>);

@@ -42,7 +42,8 @@ Tensor argwhere(const Tensor& self) {
 
 // An empty result does not depend on the tolerance, which the rule for its parts assumes.
 Tensor pinv(const Tensor& self, const Tensor& rcond, bool hermitian) {
-  return self.sym_numel() == 0 ? at::linalg_pinv(self, 0.0, hermitian) : native::linalg_pinv(self, rcond, hermitian);
+  return self.sym_numel() == 0 ? at::linalg_pinv(self, 0.0, hermitian)
+                               : native::linalg_pinv(self, rcond, hermitian);
 }
 
 Tensor roll(const Tensor& self, SymIntArrayRef shifts, IntArrayRef dims) {
@@ -119,8 +120,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   for (const char* name :
        {"chain_matmul", "chalf", "column_stack", "conj", "diagflat", "flatten_dense_tensors",
         "linalg_cond.p_str", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",
-         "matrix_exp_backward", "moveaxis.int", "narrow.Tensor",
-        "nonzero_numpy", "to_dense", "to_dense_backward", "unflatten_dense_tensors"}) {
+        "matrix_exp_backward", "moveaxis.int", "narrow.Tensor", "nonzero_numpy", "to_dense",
+        "to_dense_backward", "unflatten_dense_tensors"}) {
     m.impl(name, composite_kernel());
   }
 }

@@ -92,7 +92,8 @@ Tensor norm_over(
     ScalarType dtype) {
   const auto type = self.scalar_type();
   TORCH_CHECK(
-      (isFloatingType(type) || isComplexType(type)) && isComplexType(type) == isComplexType(dtype) && promoteTypes(type, dtype) == dtype,
+      (isFloatingType(type) || isComplexType(type)) &&
+          isComplexType(type) == isComplexType(dtype) && promoteTypes(type, dtype) == dtype,
       "norm(): cannot take the norm of a ", type, " tensor in ", dtype);
   return at::norm(self.to(dtype), p, dim, keepdim);
 }

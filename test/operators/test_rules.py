@@ -207,7 +207,10 @@ def test_a_shared_table_is_renormalised_for_all_samples():
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_running_statistics_are_updated_along_any_axis(dim):
-    x, got = normal(3, 5, 4)(), [torch.ones(3, 4).double().movedim(0, dim).contiguous() for _ in "mv"]
+    x, got = (
+        normal(3, 5, 4)(),
+        [torch.ones(3, 4).double().movedim(0, dim).contiguous() for _ in "mv"],
+    )
     want = [t.clone() for t in got]
 
     def f(x, mean, variance):
