@@ -48,9 +48,6 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   row({"embedding_bag", "embedding_bag.padding_idx"}, run_composite, Autocast::Parts);
   row({"_embedding_bag_forward_only"}, differentiable_embedding_bag, Autocast::Parts);
 
-  // Its fused kernel has no forward derivative.
-  row({"_weight_norm"}, weight_norm, Autocast::Whole);
-
   // It writes through as_strided, which sees the mapped dimension's stride.
   row({"fill_diagonal_"}, fill_diagonal_, Autocast::Whole);
 

@@ -44,8 +44,6 @@ std::vector<Tensor> tensor_split(const Tensor& self, const Tensor& where, int64_
 
 void differentiable_embedding_bag(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-Tensor weight_norm(const Tensor& v, const Tensor& g, int64_t dim);
-
 Tensor& fill_diagonal_(Tensor& self, const Scalar& value, bool wrap);
 
 Tensor cov(

@@ -1,5 +1,4 @@
 #include <ATen/OpMathType.h>
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesSamples.h>
 
 // Layers that come apart into operators with rules.
@@ -195,10 +194,6 @@ void register_rrelu(Library& m) {
 
 } // namespace
 
-Tensor front_mode::weight_norm(const Tensor& v, const Tensor& g, int64_t dim) {
-  return v * (g / at::norm_except_dim(v, 2, dim));
-}
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("_trilinear", in_groups(trilinear, shared_outer_elements, Autocast::Parts));
   m.impl("conv_tbc", like_eager(conv_tbc));
@@ -221,7 +216,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   m.impl("native_channel_shuffle", like_eager(functorch::native_channel_shuffle));
   m.impl("conv_tbc_backward", like_eager(conv_tbc_backward));
   for (const char* name :
-       {"_weight_norm_differentiable_backward", "bilinear",
+       {"_weight_norm", "_weight_norm_differentiable_backward", "bilinear",
         "infinitely_differentiable_gelu_backward", "mish_backward", "norm_except_dim"}) {
     m.impl(name, composite_kernel());
   }
