@@ -1,6 +1,7 @@
 """What the gate does not compare, and where we differ from stock on purpose."""
 
 import re
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 from .calls import Call
@@ -16,6 +17,7 @@ NEED_A_GPU = {
     "_use_cudnn_ctc_loss",
     "_use_cudnn_ctc_loss.Tensor",
     "cudnn_batch_norm",
+    "cudnn_batch_norm_backward",
     "miopen_batch_norm",
 }
 
@@ -36,6 +38,7 @@ def specified(call: Call, results):
 
 
 class Difference(NamedTuple):
+    #: Names or shell patterns, with spaces between them.
     operators: str
     #: A regular expression, searched for in the fault as the gate prints it.
     fault: str
@@ -43,6 +46,13 @@ class Difference(NamedTuple):
 
 
 DELIBERATE = [
+    Difference(
+        "_embedding_bag embedding_bag* *_norm_backward gelu_backward logaddexp logcumsumexp "
+        "scatter_reduce* special_i1 _linalg_det det linalg_det",
+        r"gradients with create_graph differ from stock's in the last bits"
+        r"|^eager; \w+ (\+|from) .*gradients with create_graph have",
+        "Stock's graph has wrong derivatives, or none. Ours is another, and rounds otherwise.",
+    ),
     Difference(
         "_pack_padded_sequence _pack_padded_sequence_backward _pad_packed_sequence",
         "cannot be mapped over",
@@ -64,6 +74,11 @@ DELIBERATE = [
         "The tangent is taken to be Hermitian, as stock does for linalg.cholesky. Stock raises.",
     ),
     Difference(
+        "special_*_polynomial_*",
+        r"nan in x",
+        "Stock's kernels return an uninitialised variable for NaN.",
+    ),
+    Difference(
         "fill_diagonal_",
         "refuses with RuntimeError: setStorage",
         "With wrap, stock's kernel runs off the end of a tall matrix that is not contiguous.",
@@ -78,6 +93,7 @@ DELIBERATE = [
 
 def is_deliberate(fault):
     return any(
-        fault.probe.call.name in operators.split() and re.search(pattern, str(fault), re.S)
+        any(fnmatch(fault.probe.call.name, glob) for glob in operators.split())
+        and re.search(pattern, str(fault), re.S)
         for operators, pattern, _ in DELIBERATE
     )

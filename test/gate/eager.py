@@ -82,22 +82,25 @@ def _tensor_difference(title, ours, stock, exact):
     return None
 
 
-def difference(ours, stock, exact):
-    """The first way in which our observations are worse than stock's."""
-    for title, theirs in stock.items():
-        mine = ours[title]
-        if isinstance(theirs, str):
-            if title != "values" or is_a_gap(theirs):
-                return None
-            if not isinstance(mine, str):
-                return f"accepts what stock refuses with {theirs}"
-            same_type = mine.partition(":")[0] == theirs.partition(":")[0]
-            return None if same_type else f"raises {mine}, but stock {theirs}"
-        if isinstance(mine, str):
-            return f"{title}: raises {mine}"
-        if isinstance(theirs, set):
-            if lost := sorted(theirs - mine):
-                return f"grad_fn lacks {', '.join(lost)}"
-        elif said := _tensor_difference(title, mine, theirs, exact):
-            return f"{title} {said}"
-    return None
+def _difference(title, ours, stock, exact):
+    if isinstance(stock, str):
+        if title != "values" or is_a_gap(stock):
+            return None
+        if not isinstance(ours, str):
+            return f"accepts what stock refuses with {stock}"
+        same_type = ours.partition(":")[0] == stock.partition(":")[0]
+        return None if same_type else f"raises {ours}, but stock {stock}"
+    if isinstance(ours, str):
+        return f"{title}: raises {ours}"
+    if isinstance(stock, set):
+        return f"grad_fn lacks {', '.join(sorted(stock - ours))}" if stock - ours else None
+    said = _tensor_difference(title, ours, stock, exact)
+    return said and f"{title} {said}"
+
+
+def differences(ours, stock, exact):
+    """The ways in which our observations are worse than stock's."""
+    found = (
+        _difference(title, ours[title], stock[title], exact) for title in ours if title in stock
+    )
+    return list(filter(None, found))

@@ -7,7 +7,10 @@ import torch
 
 from .calls import dense
 
-LIMIT = 1 << 20
+#: In bytes, for the operands and for the results.
+LIMIT = 32 << 20
+#: One operand dwarfs the others if it is this many times their size.
+RATIO = 24
 
 
 def size_of(tensors):
@@ -15,14 +18,17 @@ def size_of(tensors):
 
 
 def _grown(call, axes):
-    """None if eager refuses it. Values repeat, so that indices and domains stay valid."""
+    """The call and the size of its results, or None. Values repeat, so that indices and domains stay valid."""
     operands = call.operands
     for k, d in axes:
         operands[k] = torch.cat([operands[k]] * 3, d)
+    if size_of(operands) > LIMIT:
+        return None
     try:
-        return call.with_operands(operands), size_of(map(dense, call(*operands)))
+        results = size_of(map(dense, call(*operands)))
     except Exception:
         return None
+    return (call.with_operands(operands), results) if results <= LIMIT else None
 
 
 @functools.lru_cache(8)
@@ -39,38 +45,33 @@ def moves_of(call):
     return moves
 
 
-def dominated_by(call, moves, large, others, ratio):
-    """A call whose operand `large` is `ratio` times `others` and the results, or None."""
+def dominated_by(call, moves, large, others, least):
+    """Operand `large` gets `least` elements, and dwarfs `others` and the results; or None."""
 
     def share(grown, results):
-        operands = grown.operands
-        return size_of([operands[large]]) / (64 + results + size_of(operands[k] for k in others))
+        sizes = [size_of([x]) for x in grown.operands]
+        # Another shared operand may be as large, but not much larger.
+        rival = max(size * (k != large) for k, size in enumerate(sizes)) / (2 * RATIO)
+        return sizes[large] / (64 + results + rival + sum(sizes[k] for k in others))
 
     best = _grown(call, ())
-    if best and share(*best) >= ratio:
-        return call
     moves = [move for move in moves if any(k == large for k, _ in move)]
-    while best and share(*best) < ratio:
+    while best and (share(*best) < RATIO or best[0].operands[large].numel() < least):
         steps = [step for move in moves if (step := _grown(best[0], move))]
         step = max(steps, key=lambda step: share(*step), default=None)
-        if not step or share(*step) <= 1.1 * share(*best) or size_of(step[0].operands) > LIMIT:
+        if not step or share(*step) <= min(RATIO, 1.1 * share(*best)):
             return None
         best = step
     return best and best[0]
 
 
-def enlarged(call, moves, operand=None):
-    """Grown along every axis in turn, or every axis of one operand. None if it stays small."""
+def enlarged(call, moves, operand, least):
+    """Grown along each axis in turn, until `operand`, or else any, has `least` elements; or None."""
 
-    def size():
-        return size_of(call.operands if operand is None else [call.operands[operand]])
+    def is_large(call):
+        return any(x.numel() >= least for k, x in enumerate(call.operands) if operand in (None, k))
 
-    if size() >= LIMIT // 64:
-        return call
-    moves = [move for move in moves if operand in (None, *(k for k, _ in move))]
-    for move in moves * 8:
-        if (step := _grown(call, move)) and step[1] <= LIMIT:
+    for move in [move for move in moves if operand in (None, *(k for k, _ in move))] * 12:
+        if not is_large(call) and (step := _grown(call, move)):
             call = step[0]
-        if size() >= LIMIT // 64:
-            return call
-    return None
+    return call if is_large(call) else None

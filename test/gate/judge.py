@@ -6,6 +6,8 @@ from . import eager
 from .modes import BY_DIFFERENCES
 from .probes import Grade, Probe
 
+_SILENT = {Grade.RIGHT: "is right", Grade.VOID: "cannot tell"}
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -17,30 +19,32 @@ class Fault:
 
 
 def _is_relative(probe):
-    """No build is held to these, except by another that does better."""
+    """Whether a wrong answer counts only against a right one of stock's."""
     # Beside an infinity a result can be finite, and yet depend on it.
     at_infinity = probe.check in BY_DIFFERENCES and "inf in" in probe.variation
-    return at_infinity or "precision" in probe.check or probe.check.startswith("memory of")
+    return at_infinity or probe.is_extreme or probe.check.startswith("memory of")
 
 
-def worse(probe, ours, stock, exact):
-    """How we are worse, or None. `stock` is None for an operator of our own."""
-    if ours.grade == Grade.CRASHES:
-        return None if stock and stock.grade == Grade.CRASHES else ours.detail
-    if probe.check == "eager":
-        comparable = stock and stock.grade != Grade.CRASHES
-        return eager.difference(ours.evidence, stock.evidence, exact) if comparable else None
-    if ours.grade <= Grade.VOID:
-        return None
+def _worse(probe, ours, stock):
     if stock is None:
-        return None if _is_relative(probe) or ours.refuses else ours.detail
+        is_excused = _is_relative(probe) or ours.refuses
+        return ours.grade == Grade.CRASHES or (ours.grade > Grade.VOID and not is_excused)
+    if ours.grade == Grade.CRASHES:
+        return stock.grade != Grade.CRASHES
     if ours.evidence and stock.evidence:
-        return ours.detail if ours.evidence > 2 * stock.evidence else None
+        return ours.evidence > 2 * stock.evidence
     if stock.grade == Grade.RIGHT:
-        return f"{ours.detail} (stock is right)"
-    if ours.grade == Grade.WRONG and stock.grade < Grade.WRONG and not _is_relative(probe):
-        return f"{ours.detail} (stock {stock.detail or 'cannot tell'})"
-    return None
+        return ours.grade > Grade.VOID
+    return ours.grade == Grade.WRONG > stock.grade and not _is_relative(probe)
+
+
+def _complaints(probe, ours, stock, exact):
+    if probe.check == "eager" and ours.grade != Grade.CRASHES:
+        comparable = stock and stock.grade != Grade.CRASHES
+        return eager.differences(ours.evidence, stock.evidence, exact) if comparable else []
+    if not _worse(probe, ours, stock):
+        return []
+    return [ours.detail + (f" (stock {stock.detail or _SILENT[stock.grade]})" if stock else "")]
 
 
 def faults(probes, outcomes, stock, exact):
@@ -50,6 +54,9 @@ def faults(probes, outcomes, stock, exact):
         for probe, outcome in zip(probes, outcomes, strict=True)
         if probe.check == "eager" or outcome.grade > Grade.VOID
     ]
-    theirs = stock.run([probe for probe, _ in asked]) if stock else [None] * len(asked)
-    found = (Fault(p, worse(p, o, s, exact)) for (p, o), s in zip(asked, theirs, strict=True))
-    return [fault for fault in found if fault.detail]
+    answers = stock.run([probe for probe, _ in asked]) if stock else [None] * len(asked)
+    return [
+        Fault(probe, complaint)
+        for (probe, ours), theirs in zip(asked, answers, strict=True)
+        for complaint in _complaints(probe, ours, theirs, exact)
+    ]

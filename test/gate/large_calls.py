@@ -10,63 +10,63 @@ from .programs import aten, positive, rand
 
 
 def _attention():
-    q, k = rand(1, 2, 1, 8), rand(1, 2, 256, 8)
+    q, k = rand(1, 2, 1, 8), rand(1, 2, 8192, 8)
     return [(q, k, k.cos())]
 
 
 def _bags():
-    few = rand(512, 8), torch.tensor([1, 0, 2, 4]), torch.tensor([0, 2])
-    long = rand(5, 64), torch.arange(2048) % 5, torch.tensor([0, 1024])
+    few = rand(16384, 8), torch.tensor([1, 0, 2, 4]), torch.tensor([0, 2])
+    long = rand(5, 16), torch.arange(1 << 17) % 5, torch.tensor([0, 1 << 16])
     return [(*args, False, mode) for args in (few, long) for mode in range(3)]
 
 
 def _solve():
-    return [(rand(64, 64), rand(64, 1))]
+    return [(rand(364, 364), rand(364, 1))]
 
 
 def _ldl_solve():
-    a = rand(64, 64)
-    return [(*torch.linalg.ldl_factor(a @ a.T + torch.eye(64)), rand(64, 1))]
+    a = rand(364, 364)
+    return [(*torch.linalg.ldl_factor(a @ a.T + torch.eye(364)), rand(364, 1))]
 
 
 def _recurrent(gates):
-    return rand(gates * 32, 32), rand(gates * 32, 32)
+    return rand(gates * 32, 4096), rand(gates * 32, 32)
 
 
 def _layer(gates):
     state = [rand(1, 1, 32)] * 2 if gates == 4 else rand(1, 1, 32)
-    return [(rand(1, 1, 32), state, list(_recurrent(gates)), False, 1, 0.0, False, False, False)]
+    return [(rand(1, 1, 4096), state, list(_recurrent(gates)), False, 1, 0.0, False, False, False)]
 
 
 def _cell(gates):
-    return [(rand(1, 32), [rand(1, 32)] * 2 if gates == 4 else rand(1, 32), *_recurrent(gates))]
+    return [(rand(1, 4096), [rand(1, 32)] * 2 if gates == 4 else rand(1, 32), *_recurrent(gates))]
 
 
 def _ctc():
-    return [(rand(16, 1, 256).log_softmax(2), torch.tensor([[1, 2]]), [16], [2])]
+    return [(rand(16, 1, 8192).log_softmax(2), torch.tensor([[1, 2]]), [16], [2])]
 
 
 def _cdist_backward():
-    a, b = rand(64, 32), rand(48, 32)
-    return [(rand(64, 48), a, b, 3.0, torch.cdist(a, b, 3.0))]
+    a, b = rand(64, 2048), rand(8, 2048)
+    return [(rand(64, 8), a, b, 3.0, torch.cdist(a, b, 3.0))]
 
 
 def _pdist_backward():
-    x = rand(96, 8)
-    return [(positive(96 * 95 // 2), x, 2.0, aten._pdist_forward(x))]
+    x = rand(520, 2)
+    return [(positive(520 * 519 // 2), x, 2.0, aten._pdist_forward(x))]
 
 
 _ARGUMENTS = {
     "_cdist_backward": _cdist_backward,
-    "_cdist_forward": lambda: [(rand(1, 128), rand(64, 128), p, None) for p in (1.0, 2.0)],
+    "_cdist_forward": lambda: [(rand(1, 512), rand(256, 512), p, None) for p in (1.0, 2.0)],
     "_ctc_loss": _ctc,
     "ctc_loss.IntList": _ctc,
     "_embedding_bag": _bags,
     "_embedding_bag_forward_only": _bags,
-    "_euclidean_dist": lambda: [(rand(1, 128), rand(64, 128))],
+    "_euclidean_dist": lambda: [(rand(1, 512), rand(256, 512))],
     "_linalg_solve_ex": _solve,
     "_pdist_backward": _pdist_backward,
-    "_pdist_forward": lambda: [(rand(128, 16),)],
+    "_pdist_forward": lambda: [(rand(512, 4),)],
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "gru.input": lambda: _layer(3),
     "gru_cell": lambda: _cell(3),
@@ -81,6 +81,6 @@ _ARGUMENTS = {
 def large_calls(name):
     torch.manual_seed(0)
     if name == "segment_reduce":
-        lengths = torch.tensor([200, 312])
-        return [bind(name, rand(512, 8), how, lengths=lengths) for how in ("max", "sum")]
+        lengths = torch.tensor([4096, 12288])
+        return [bind(name, rand(16384, 8), how, lengths=lengths) for how in ("max", "sum")]
     return [bind(name, *args) for args in _ARGUMENTS.get(name, list)()]

@@ -78,6 +78,7 @@ def _of_variation(rng, vary, sample):
     if vary not in variations.EXTREME:
         yield from _of_call(rng, probe)
         return
+    probe = replace(probe, is_extreme=True)
     yield from itertools.islice(_of_call(rng, probe), 2)
     for check in ("jvp precision", "vjp precision") if call.differentiable else ():
         yield replace(probe, check=check, varied=call.differentiable)

@@ -23,6 +23,8 @@ class Probe:
     #: The number of samples.
     size: int = 3
     autocast: bool = False
+    #: Whether its values strain float32.
+    is_extreme: bool = False
     seed: int = 0
 
     def __repr__(self):

@@ -65,7 +65,9 @@ def changes_the_error(tables, indices, is_shared):
 
 def faults_of(rule):
     def batched(info, dims, *operands):
-        if operands[0].is_sparse or 0 in (x.dim() - (d is not None) for x, d in zip(operands, dims, strict=True)):
+        if operands[0].is_sparse or 0 in (
+            x.dim() - (d is not None) for x, d in zip(operands, dims, strict=True)
+        ):
             raise ValueError("expected a table and indices")
         fronted = [
             x.expand(info.batch_size, *x.shape) if d is None else x.movedim(d, 0)
@@ -112,7 +114,9 @@ class Fatal(Call):
 
 def test_a_crash_is_blamed_on_its_probe_and_the_rest_still_run():
     fine = bind("neg", torch.ones(2))
-    probes = [Probe("vmap", call, mapped=(0,)) for call in (fine, Fatal("neg", fine.arguments), fine)]
+    probes = [
+        Probe("vmap", call, mapped=(0,)) for call in (fine, Fatal("neg", fine.arguments), fine)
+    ]
     with contextlib.closing(Build(sys.executable, "stock")) as build:
         grades = [outcome.grade for outcome in build.run(probes)]
     assert grades == [Grade.RIGHT, Grade.CRASHES, Grade.RIGHT]

@@ -1,5 +1,7 @@
 """Grades a mode's results, or its error, against its oracle's."""
 
+import contextlib
+
 import torch
 
 from .batches import in_dims, samples_of, stacked
@@ -54,8 +56,16 @@ def _nudged(operands, seed, tolerance):
     return list(map(one, operands))
 
 
+def _is_finite(call):
+    return all(x.isfinite().all() for x in call.operands)
+
+
+def _is_count(y):
+    return not y.is_complex() and torch.equal(y, y.round().clamp(0, 999))
+
+
 def _value_fault(probe, got, want, oracle, operands, floor):
-    """A difference counts unless the oracle itself moves as far when its operands are rounded."""
+    """A difference counts unless the oracle itself moves as far with other rounding."""
     is_derivative = probe.check not in VALUES
     for k, (x, y) in enumerate(zip(got, want, strict=True)):
         tolerance = max(floor, _tolerance([y]))
@@ -63,18 +73,18 @@ def _value_fault(probe, got, want, oracle, operands, floor):
         if not wrong.any():
             continue
         x, y = _as_double(x), _as_double(y)
-        is_count = (
-            not is_derivative and not y.is_complex() and torch.equal(y, y.round().clamp(0, 999))
-        )
-        nearby = [] if is_count else [_nudged(operands, seed, tolerance) for seed in range(3)]
-        for others in nearby + [widened(operands)] * probe.autocast:
-            try:
-                moved = _as_double(oracle(*others)[k])
-            except Exception:
-                continue
-            if moved.shape == y.shape:
-                wrong &= ~((x - y).abs() <= 4 * (moved - y).abs())
-                wrong &= moved.isfinite() == y.isfinite()
+        nearby = [_nudged(operands, seed, tolerance) for seed in range(3)]
+        nearby.append(widened(operands))
+        for others in nearby if is_derivative or not _is_count(y) else []:
+            with contextlib.suppress(Exception):
+                moved = _as_double(oracle(*others)[k]).view(y.shape)
+                drift = (moved - y).abs()
+                if probe.is_extreme:
+                    drift = 4 * drift.nan_to_num(0).max()
+                wrong &= ~((x - y).abs() <= 4 * drift) & (moved.isfinite() == y.isfinite())
+        if probe.neighbour and probe.check in BY_DIFFERENCES and not _is_finite(probe.call):
+            # Only what a non-finite element has no part in has a derivative to check.
+            wrong &= torch.isclose(_as_double(oracle(*probe.neighbour.operands)[k]), y, 1e-5, 1e-7)
         if wrong.any():
             at = tuple(wrong.nonzero()[0].tolist())
             return f"result {k} has {x[at].item():.6g} at {list(at)}, not {y[at].item():.6g}"
