@@ -19,6 +19,7 @@ NEED_A_GPU = {
     "cudnn_batch_norm",
     "cudnn_batch_norm_backward",
     "miopen_batch_norm",
+    "miopen_batch_norm_backward",
 }
 
 #: The results that are a workspace for the backward, of no fixed content.

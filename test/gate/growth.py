@@ -18,7 +18,7 @@ def size_of(tensors):
 
 
 def _grown(call, axes):
-    """The call and the size of its results, or None. Values repeat, so that indices and domains stay valid."""
+    """The call and its results' size, or None. Values repeat, so that indices stay valid."""
     operands = call.operands
     for k, d in axes:
         operands[k] = torch.cat([operands[k]] * 3, d)
@@ -66,7 +66,7 @@ def dominated_by(call, moves, large, others, least):
 
 
 def enlarged(call, moves, operand, least):
-    """Grown along each axis in turn, until `operand`, or else any, has `least` elements; or None."""
+    """Grown along each axis in turn, until `operand`, or any, has `least` elements; or None."""
 
     def is_large(call):
         return any(x.numel() >= least for k, x in enumerate(call.operands) if operand in (None, k))

@@ -1,6 +1,7 @@
 """Calls with one large operand, for operators whose sizes cannot be found by trial.
 
-A private kernel may not check its shapes, so none are tried on it. Other shapes follow values.
+A private kernel may not check its shapes, so none are tried on it. Other shapes follow values,
+or would make a call slow.
 """
 
 import torch
@@ -20,6 +21,11 @@ def _bags():
     return [(*args, False, mode) for args in (few, long) for mode in range(3)]
 
 
+def _bilinear():
+    by_weight = rand(2, 64), rand(2, 64), rand(32, 64, 64), None
+    return [by_weight, (rand(512, 2), rand(512, 256), rand(2, 2, 256), None)]
+
+
 def _solve():
     return [(rand(364, 364), rand(364, 1))]
 
@@ -29,17 +35,18 @@ def _ldl_solve():
     return [(*torch.linalg.ldl_factor(a @ a.T + torch.eye(364)), rand(364, 1))]
 
 
-def _recurrent(gates):
-    return rand(gates * 32, 4096), rand(gates * 32, 32)
+def _cell(gates):
+    """With large weights, and with a large input."""
+    for rows, hidden in ((1, 32), (256, 1)):
+        x, h = rand(rows, 4096 if rows == 1 else 512), rand(rows, hidden)
+        weights = rand(gates * hidden, x.shape[1]), rand(gates * hidden, hidden)
+        yield x, [h, h.cos()] if gates == 4 else h, *weights
 
 
 def _layer(gates):
-    state = [rand(1, 1, 32)] * 2 if gates == 4 else rand(1, 1, 32)
-    return [(rand(1, 1, 4096), state, list(_recurrent(gates)), False, 1, 0.0, False, False, False)]
-
-
-def _cell(gates):
-    return [(rand(1, 4096), [rand(1, 32)] * 2 if gates == 4 else rand(1, 32), *_recurrent(gates))]
+    for x, state, *weights in _cell(gates):
+        state = [h[None] for h in state] if gates == 4 else state[None]
+        yield x[None], state, weights, False, 1, 0.0, False, False, False
 
 
 def _ctc():
@@ -60,7 +67,6 @@ _ARGUMENTS = {
     "_cdist_backward": _cdist_backward,
     "_cdist_forward": lambda: [(rand(1, 512), rand(256, 512), p, None) for p in (1.0, 2.0)],
     "_ctc_loss": _ctc,
-    "ctc_loss.IntList": _ctc,
     "_embedding_bag": _bags,
     "_embedding_bag_forward_only": _bags,
     "_euclidean_dist": lambda: [(rand(1, 512), rand(256, 512))],
@@ -68,13 +74,17 @@ _ARGUMENTS = {
     "_pdist_backward": _pdist_backward,
     "_pdist_forward": lambda: [(rand(512, 4),)],
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "bilinear": _bilinear,
+    "ctc_loss.IntList": _ctc,
     "gru.input": lambda: _layer(3),
     "gru_cell": lambda: _cell(3),
     "linalg_ldl_solve": _ldl_solve,
     "lstm.input": lambda: _layer(4),
     "lstm_cell": lambda: _cell(4),
     "rnn_relu.input": lambda: _layer(1),
+    "rnn_relu_cell": lambda: _cell(1),
     "rnn_tanh.input": lambda: _layer(1),
+    "rnn_tanh_cell": lambda: _cell(1),
 }
 
 

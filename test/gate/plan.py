@@ -123,7 +123,7 @@ def _whole(name, keys, samples, is_ours):
             if is_ours or sample.is_public or vary in variations.HARMLESS:
                 yield from _of_variation(rng, vary, sample)
     if not name.endswith(".out"):
-        for call in dense:
+        for call in [] if samples.large else dense:
             # Recurrent layers take the shapes of their parameters on trust.
             may_grow = (is_ours or call.is_public) and "params" not in call.names
             if may_grow and all(x.numel() for x in call.operands):

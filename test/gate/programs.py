@@ -357,3 +357,17 @@ def _options_that_opinfo_barely_exercises():
     yield aten.histc, rand(8), 4
     for f in (aten.scatter_reduce, aten.index_reduce):
         yield f, rand(3), 0, groups, rand(6), "prod"
+
+
+@reaches("index_put _index_put_impl _has_compatible_shallow_copy_type")
+def _assignments():
+    columns, rows = torch.tensor([3, 0]), torch.tensor([[0], [2]])
+    for indices, values, accumulate in (
+        ([None, columns], rand(3, 2, 2), False),
+        ([None, columns], rand(), True),
+        ([rows, None, columns // 2], rand(4), False),
+        ([rows, columns], rand(2, 2, 2), True),
+    ):
+        for f in (aten.index_put, aten.index_put_, aten._index_put_impl_):
+            yield f, rand(3, 4, 2), indices, values, accumulate
+    yield aten._has_compatible_shallow_copy_type, rand(3), rand(2)

@@ -10,6 +10,8 @@ from .calls import inexact
 def _pick(rng, call, wanted, among=None):
     ks = range(len(call.operands)) if among is None else among
     ks = [k for k in ks if call.operands[k].layout == torch.strided and wanted(call.operands[k])]
+    # A polynomial takes as many steps as its degree.
+    ks = [k for k in ks if call.names[k] != "n" or "polynomial" not in call.name]
     return rng.choice(ks) if ks else None
 
 
