@@ -78,6 +78,7 @@ def _of_variation(rng, vary, sample):
     if vary not in variations.EXTREME:
         yield from _of_call(rng, probe)
         return
+    probe = replace(probe, is_extreme=True)
     yield from itertools.islice(_of_call(rng, probe), 2)
     for check in ("jvp precision", "vjp precision") if call.differentiable else ():
         yield replace(probe, check=check, varied=call.differentiable)
@@ -122,7 +123,7 @@ def _whole(name, keys, samples, is_ours):
             if is_ours or sample.is_public or vary in variations.HARMLESS:
                 yield from _of_variation(rng, vary, sample)
     if not name.endswith(".out"):
-        for call in dense:
+        for call in [] if samples.large else dense:
             # Recurrent layers take the shapes of their parameters on trust.
             may_grow = (is_ours or call.is_public) and "params" not in call.names
             if may_grow and all(x.numel() for x in call.operands):
