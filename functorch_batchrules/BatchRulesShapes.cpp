@@ -104,7 +104,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "split_copy.Tensor", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims", "t_copy",
         "transpose_copy.int", "unbind_copy.int", "unsqueeze_copy", "view_as_complex_copy",
         "view_as_real_copy", "view_copy.dtype"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&view_then_clone>());
+    m.impl(name, like_eager(view_then_clone));
   }
   m.impl("view.dtype", like_eager(view_dtype));
   m.impl("roll", like_eager(roll));

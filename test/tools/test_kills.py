@@ -249,5 +249,4 @@ nightly_cli.run_stages({"wheel": publish, "suite": lambda: "fine"}, [], ROOT / "
     assert "dist/pin.toml" in wanted and "| suite | passed |" in trial.said
     for _ in trial.kills(8):
         assert trial.run().stdout == trial.said
-        results = {name: text for name, text in trial.files().items() if "summary" not in name}
-        assert results == {name: text for name, text in wanted.items() if "summary" not in name}
+        assert trial.files() == wanted

@@ -42,8 +42,9 @@ def run_stages(stages: dict[str, Callable[[], str]], named: list[str], out: Path
         minutes = (time.monotonic() - start) / 60
         records[name] = {"key": key, "result": result, "text": text.strip(), "minutes": minutes}
         junit.write(out / f"junit/{name}.xml", "nightly", [junit.Outcome(name, result, text)])
-        write_if_changed(file, json.dumps(records, indent=1))
         write_if_changed(out / "summary.md", summary(list(stages), records))
+        # Last, since a resumed run skips a stage that is recorded here.
+        write_if_changed(file, json.dumps(records, indent=1))
     print(summary(list(stages), records))
     if failed := [name for name in named or stages if records[name]["result"] == "failed"]:
         raise Refusal(f"these stages failed: {', '.join(failed)}. See {out / 'summary.md'}")
