@@ -66,13 +66,18 @@ DELIBERATE = [
     ),
     Difference(
         "block_diag",
-        r"^eager; empty.*gradients have",
+        r"^eager; empty.*gradients.* have",
         "Stock's backward forgets that an empty vector takes up a row.",
     ),
     Difference(
         "cholesky",
         r"^(forward ad|jvp|jvp\(vjp\));.*result 0 has",
         "The tangent is taken to be Hermitian, as stock does for linalg.cholesky. Stock raises.",
+    ),
+    Difference(
+        "linalg_lstsq",
+        r"(nan|inf) in b;.*(, not nan|INTERNAL ASSERT)",
+        "For a right-hand side that is not finite LAPACK gives up, or spoils the other columns.",
     ),
     Difference(
         "special_*_polynomial_*",
@@ -92,9 +97,25 @@ DELIBERATE = [
 ]
 
 
-def is_deliberate(fault):
+#: These are not run: stock's kernels write out of bounds, which would hit some later call.
+UNSAFE = [
+    Difference("embedding_bag*", r"; empty.*offsets=int64\[0\]", "It assumes one bag or more."),
+    Difference("grid_sampler_*", r"(nan|inf) in grid", "Its backward makes indices of them."),
+    Difference("add_.* sub*_.*", r"; sparse other; mapped", "It assumes equal shapes."),
+]
+
+
+def _is_listed(table, name, subject):
     return any(
-        any(fnmatch(fault.probe.call.name, glob) for glob in operators.split())
-        and re.search(pattern, str(fault), re.S)
-        for operators, pattern, _ in DELIBERATE
+        any(fnmatch(name, glob) for glob in operators.split())
+        and re.search(pattern, str(subject), re.S)
+        for operators, pattern, _ in table
     )
+
+
+def is_deliberate(fault):
+    return _is_listed(DELIBERATE, fault.probe.call.name, fault)
+
+
+def is_unsafe(probe):
+    return _is_listed(UNSAFE, probe.call.name, probe)

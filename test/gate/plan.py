@@ -8,6 +8,7 @@ import torch
 
 from . import variations
 from .calls import inexact
+from .differences import is_unsafe
 from .modes import BY_DIFFERENCES, MAPPED_DERIVATIVES
 from .probes import Probe
 
@@ -58,7 +59,9 @@ def _of_call(rng, probe, thorough=False, has_legacy_rule=False):
         return
     unmapped = ["value in grad", "vjp"]
     if all(x.layout == torch.strided for x in call.operands):
-        unmapped += [] if probe.autocast else list(BY_DIFFERENCES)
+        # Differences are taken in double precision, which knows neither autocast nor overflow.
+        is_half = any(x.dtype == torch.float16 for x in call.operands)
+        unmapped += [] if probe.autocast or is_half else list(BY_DIFFERENCES)
     for check in unmapped if thorough else rng.sample(unmapped, 2):
         yield ask(check, varied=varied())
     mapped_checks = list(MAPPED_DERIVATIVES) if subsets else []
@@ -134,7 +137,7 @@ def _whole(name, keys, samples, is_ours):
 
 def plan(name, keys, samples, *, is_ours, whole):
     """Only public operators, and our own, promise to check their arguments."""
-    probes = list(_whole(name, keys, samples, is_ours))
+    probes = [probe for probe in _whole(name, keys, samples, is_ours) if not is_unsafe(probe)]
     if whole:
         return probes
     rng, seen, kept = random.Random(name), set(), []

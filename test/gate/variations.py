@@ -116,8 +116,8 @@ def for_autocast(rng, call):
     if any(x.is_floating_point() for x in call.operands):
         dtype = rng.choice([torch.float32, torch.bfloat16])
         cast = _cast(call, dtype)
-        if rng.random() < 0.2 and call.is_public:
-            k = _pick(rng, cast, torch.is_floating_point)
+        k = _pick(rng, cast, torch.is_floating_point)
+        if rng.random() < 0.2 and call.is_public and k is not None:
             cast = cast.with_operand(k, cast.operands[k].bfloat16())
         return "autocast", cast
 
