@@ -224,6 +224,9 @@ Tensor _linalg_cofactor(const Tensor& matrices, const Tensor& stacked_directions
   if (result.numel() == 0 || order >= matrices.size(-1)) {
     return result.zero_();
   }
+  if (matrices.size(-1) == 1) {
+    return result.fill_(1);
+  }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const NoTF32Guard disable_tf32;
   // On a CPU double precision is much cheaper than the SVDs that it spares. Cofactors seldom need

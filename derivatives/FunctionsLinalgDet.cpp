@@ -69,7 +69,8 @@ Tensor with_direction(const Tensor& directions, const Tensor& extra, int64_t r) 
     all.push_back(extra);
   }
   // The older vmap, on which is_grads_batched runs, has no broadcast_tensors.
-  c10::SymDimVector sizes;
+  c10::SymDimVector sizes(directions.sym_sizes());
+  sizes.erase(sizes.end() - 3);
   for (const Tensor& t : all) {
     sizes = at::infer_size_symdimvector(sizes, t.sym_sizes());
   }

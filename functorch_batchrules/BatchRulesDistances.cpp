@@ -84,7 +84,8 @@ Tensor pdist_forward(const Tensor& self, double p) {
   TORCH_CHECK(self.dim() == 2, "pdist only supports 2D tensors, got: ", self.dim(), "D");
   // Such a point is at a distance of NaN from itself, which would reach its gradient. And the two
   // kernels differ on whether a maximum sees a NaN.
-  if (self.is_cpu() && (is_tracked(self) || std::isinf(p)) && native::read_any(~self.isfinite()).value_or(false)) {
+  if (self.is_cpu() && (is_tracked(self) || std::isinf(p)) &&
+      native::read_any(~self.isfinite()).value_or(false)) {
     throw LeaveToKernel();
   }
   return native::condensed_pairs(at::_cdist_forward(self, self, p, kWithoutMatmul));

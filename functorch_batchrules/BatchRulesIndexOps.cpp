@@ -139,6 +139,12 @@ Tensor index_add(
   return with_batch_dim(run, s.self, s.index_if_mapped(), s.source).view_as(self);
 }
 
+// The backward of scatter_add gathers a gradient of the source for each sample.
+int64_t gathered_elements(TensorList tensors) {
+  const auto &index = tensors[1], &source = tensors[2];
+  return is_mapped(index) && !is_mapped(source) && is_tracked(source) ? source.numel() : 0;
+}
+
 Tensor& index_add_(
     Tensor& self,
     int64_t dim,
@@ -194,8 +200,10 @@ Slices reduced_slices(
       reduce == "prod" || reduce == "mean" || reduce == "amax" || reduce == "amin",
       "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got ", reduce,
       ".");
-  check_same_rank("index_reduce", self, source);
   Slices s("index_reduce", self, dim, index, source);
+  check_same_rank("index_reduce", self, source);
+  TORCH_CHECK_INDEX(
+      s.self.sym_size(s.dim) > 0 || index.sym_numel() == 0, "index out of range in self");
   if (index.is_cpu()) {
     // For an index that is out of range this raises IndexError, as index_reduce does.
     at::embedding(at::zeros({}, kBool).expand_symint({s.self.sym_size(s.dim), 1}), index);
@@ -414,7 +422,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("take", like_eager(take));
   m.impl("put", in_groups(put<false>, indices_put));
   m.impl("put_", in_groups(put<true>, indices_put));
-  m.impl("index_add", like_eager(index_add));
+  m.impl("index_add", in_groups(index_add, gathered_elements));
   m.impl("index_add_", like_eager(index_add_));
   m.impl("index_copy_", like_eager(index_copy_));
   m.impl("index_fill.int_Scalar", like_eager(index_fill<Scalar>));

@@ -24,7 +24,9 @@ Tensor soft_margin_loss(const Tensor& self, const Tensor& target, int64_t reduct
   TORCH_CHECK(
       is_expandable_to(target.sym_sizes(), self.sym_sizes()), "output with shape ",
       self.sym_sizes(), " doesn't match the broadcast shape of ", target.sym_sizes());
-  TORCH_CHECK(self.is_floating_point() || self.is_complex(), "soft_margin_loss: expected a floating point input, but got ", self.scalar_type());
+  TORCH_CHECK(
+      self.is_floating_point() || self.is_complex(),
+      "soft_margin_loss: expected a floating point input, but got ", self.scalar_type());
   return reduce(self.neg().mul(target).exp().log1p().to(self.scalar_type()), reduction);
 }
 

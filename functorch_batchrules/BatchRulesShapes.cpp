@@ -76,9 +76,9 @@ Tensor front_mode::pad_sequence(
   TORCH_CHECK(
       side == "left" || side == "right",
       "Expected padding_side to be one of left or right, but got ", side, ".");
+  TORCH_CHECK(sequences[0].dim() > 0, "pad_sequence: expected sequences of at least one dimension");
   c10::SymInt longest = 0;
   for (const auto& sequence : sequences) {
-    TORCH_CHECK(sequence.dim() > 0, "pad_sequence: expected sequences of at least one dimension");
     longest = longest.max(sequence.sym_size(0));
   }
   const auto padded = c10::fmap(sequences, [&](const Tensor& sequence) {
@@ -104,7 +104,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "split_copy.Tensor", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims", "t_copy",
         "transpose_copy.int", "unbind_copy.int", "unsqueeze_copy", "view_as_complex_copy",
         "view_as_real_copy", "view_copy.dtype"}) {
-    m.impl(name, like_eager(view_then_clone));
+    m.impl(name, like_eager(view_then_clone, Autocast::Parts));
   }
   m.impl("view.dtype", like_eager(view_dtype));
   m.impl("roll", like_eager(roll));

@@ -94,6 +94,77 @@ DELIBERATE = [
         r"^vmap; empty.*, not -(5.31401e\+303|1.69474e\+38)",
         "Stock reduces an empty batch to uninitialised memory.",
     ),
+    Difference(
+        "logcumsumexp",
+        r"^vjp precision; self from",
+        "The reference is stock's backward, which loses the gradient beside a large offset.",
+    ),
+    Difference(
+        "sinc sinc_",
+        r"^eager; self from 1e-30.*last bits",
+        "Near zero stock's gradient cancels, and ours is a series.",
+    ),
+    Difference(
+        "pow_.Tensor",
+        r"^eager; narrower self.*of result 1",
+        "A wider exponent's gradient is rounded at another step.",
+    ),
+    Difference(
+        "cholesky_inverse",
+        r"^jvp precision; self \+",
+        "Stock's formula is wrong in general, and less sensitive for this nearly singular factor.",
+    ),
+    Difference(
+        "_linalg_small_lu *slogdet linalg_solve* _rnn_scan lstm_cell cumprod cumprod_ "
+        "conv_tbc_backward *pdist* _scaled_dot_product_flash_attention_for_cpu",
+        r"(nan|inf) in .* nan at",
+        "A result that is itself not finite spreads NaN further through its own sample.",
+    ),
+    Difference(
+        "soft_margin_loss*",
+        r"^jvp.*torch.float16.* nan at",
+        "Stock's backward kernel overflows in half precision, and stock has no such derivative.",
+    ),
+    Difference(
+        "linalg_lstsq",
+        r"^\S+; -?inf in b; mapped b",
+        "Eager lets an infinite column spoil the others, and samples that share A must not.",
+    ),
+    Difference(
+        "embedding_bag*",
+        r"in offsets.*but eager IndexError",
+        "The kernel trusts its offsets, so the rule checks them and does not ask it.",
+    ),
+    Difference(
+        "addmm_ lstm_cell segment_reduce",
+        r"(sparse (mat2|w_ih)|; empty;).*accepts what eager refuses",
+        "Eager lacks a kernel for a call that has a meaning.",
+    ),
+    Difference(
+        "index_reduce*",
+        r"; empty;.*self=float64\[\],.*raises",
+        "Eager takes a 0-D source for no index at all, by accident.",
+    ),
+    Difference(
+        "gru* lstm* rnn_*",
+        r"; (sparse \w+|torch.int64|narrower \w+|reshaped input)[;:].*raises",
+        "Eager's composites take some sparse, integer or mixed operands, which the scans do not.",
+    ),
+    Difference(
+        "gru* lstm* rnn_* _rnn_*",
+        r"^shared memory",
+        "A scan has weights for each sample if any is mapped, and else rows; see docs/limits.md.",
+    ),
+    Difference(
+        "_cdist_gradient cov index_reduce*",
+        r"^shared memory",
+        "Each sample has its own differences, deviations or partial products of that size.",
+    ),
+    Difference(
+        "rrelu*",
+        r"^memory in place",
+        "The slopes are drawn as a tensor, so that vmap's randomness applies. Stock raises.",
+    ),
 ]
 
 
