@@ -14,8 +14,14 @@ def _tensor(data, dtype, shape, strides, offset):
     return torch.empty(0, dtype=dtype).set_(raw.untyped_storage(), offset, shape, strides)
 
 
+def _constant(name):
+    return getattr(torch, name)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, x):
+        if isinstance(x, torch.memory_format):
+            return _constant, (str(x).removeprefix("torch."),)
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
             return NotImplemented
         x = x.resolve_conj().resolve_neg()
