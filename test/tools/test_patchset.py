@@ -174,3 +174,48 @@ def test_a_users_own_patch_with_new_and_binary_files(project):
     tree = project.edit()
     assert (tree / "blob").read_bytes() == bytes(range(256))
     assert (tree / "aten/native/Mine.cpp").exists()
+
+
+@pytest.fixture
+def with_modules(project):
+    """Its last patch has two Python modules, for two of PyTorch's packages."""
+    folders = 'transforms = "torch/_functorch"\n"transforms/inductor" = "torch/_inductor"\n'
+    project.replace("patches/manifest.toml", "[source_lists]", folders + "[source_lists]")
+    assert "2 patches" in project.tool("patchset", "check")
+    for name in ("fresh.py", "inductor/fuse.py", "__pycache__/fresh.cpython-311.pyc"):
+        (project.root / "transforms" / name).parent.mkdir(exist_ok=True)
+        (project.root / "transforms" / name).write_text("x = 1\n")
+    assert "no patch has transforms/inductor/fuse.py" in check_fails(project)
+    files = 'files = ["transforms/fresh.py", "transforms/inductor/fuse.py", '
+    project.replace("patches/manifest.toml", "files = [", files)
+    project.tool("patchset", "export")
+    return project
+
+
+def test_python_modules_are_carried_and_checked(with_modules):
+    project, tree = with_modules, with_modules.edit()
+    copies = {str(path.relative_to(tree)) for path in tree.glob("torch/*/*")}
+    assert copies == {"torch/_functorch/fresh.py", "torch/_inductor/fuse.py"}
+    project.tool("patchset", "check")
+    project.replace("transforms/fresh.py", "x = 1", "return 1")
+    assert "add-new.patch has drifted" in check_fails(project)
+    project.tool("patchset", "export")
+    complaint = "syntax error at torch/_functorch/fresh.py:1"
+    assert complaint in check_fails(project)
+    assert complaint in project.tool("build_patched.sh", "--compile-only", fails=True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from torch._functorch.fresh import x",
+        "from torch._functorch import (\n    apis,\n    fresh,\n)",
+        "from .fresh import x",
+    ],
+)
+def test_importing_a_module_needs_its_patch(with_modules, line):
+    tree = with_modules.edit()
+    (tree / "torch/_functorch/user.py").write_text(line + "\n")
+    with_modules.commit(tree, "Use it")
+    with_modules.tool("patchset", "export")
+    assert "from add-new, which its Depends-On does not name" in check_fails(with_modules)

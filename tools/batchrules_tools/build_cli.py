@@ -9,6 +9,7 @@ from . import machine, series, source, wheel
 from .build import Build, build_options, compilers
 from .common import ROOT, Refusal, cache_folder, locked, main, say
 from .patchset import Patchset
+from .standalone import syntax_errors
 
 # Gigabytes for a first build, and for one that finds its folder in place.
 DISK_FIRST, DISK_AGAIN, DISK_WHEEL = 9.0, 2.5, 0.5
@@ -78,6 +79,8 @@ def command() -> None:
     tree = patched = changes[-1].tree if changes else base
     if stale := patchset.generated.stale(changes):
         raise Refusal(f"patches/ does not match {', '.join(stale)}: run tools/patchset export")
+    if args.compile_only and (errors := syntax_errors(store, base, patched)):
+        raise Refusal(f"the series leaves a syntax error at {', '.join(errors)}")
     own_submodules = source.has_submodules(store, pin, base)
     if not own_submodules:
         tree = source.with_debian_submodules(store, pin, patched, cache)

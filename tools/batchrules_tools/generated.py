@@ -13,7 +13,7 @@ from .store import Store
 
 BUILD_VARIABLES = "build_variables.bzl"
 _FRONT_MODE = "BatchRulesFrontMode"
-_SOURCE_SUFFIXES = (".cpp", ".h")
+_SOURCE_SUFFIXES = (".cpp", ".h", ".py")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Generated:
             str(path.relative_to(self.root))
             for folder in self.manifest.folders
             for path in (self.root / folder).rglob("*")
-            if path.suffix in _SOURCE_SUFFIXES
+            if path.suffix in _SOURCE_SUFFIXES and path.parent.name != "__pycache__"
         }
         names = {change.name for change in changes}
         found = [

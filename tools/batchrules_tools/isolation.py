@@ -1,8 +1,10 @@
 """A patch with its prerequisites and without the rest of the series, as a PR would have it."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from .common import Refusal
+from .config import Manifest
 from .merge import Conflict, merge
 from .series import Change
 from .store import Repository, Store
@@ -27,29 +29,38 @@ def replay(
 
 
 class Isolation:
-    def __init__(self, store: Store, base: str, changes: list[Change]) -> None:
-        self.store, self.base = store, base
+    def __init__(self, store: Store, base: str, changes: list[Change], manifest: Manifest) -> None:
+        self.store, self.base, self.manifest = store, base, manifest
         self.changes = {change.name: change for change in changes}
         self._before = dict(zip(self.changes, [base, *(c.tree for c in changes)], strict=False))
         self._trees: dict[tuple[str, ...], str] = {(): base}
 
-    def needs(self, name: str) -> list[str]:
-        """The patch's prerequisites, direct or not, and itself, in the order of the series."""
-        names = list(self.changes)
-        if name not in names:
-            raise Refusal(f"the series has no patch named {name}: see tools/patchset list")
-        needed = {name}
-        for other in self.changes[name].prerequisites:
-            if other not in names[: names.index(name)]:
-                raise Refusal(f"patches/{name}.patch depends on {other}, which is no earlier patch")
-            if self.changes[name].is_for_upstream and not self.changes[other].is_for_upstream:
-                raise Refusal(f"patches/{name}.patch depends on {other}, which is not for upstream")
-            needed.update(self.needs(other))
-        return [other for other in names if other in needed]
+    def prerequisites(self, name: str) -> list[str]:
+        """What the patch's Depends-On means. A former name gives those parts that come earlier."""
+        earlier, found = list(takewhile(name.__ne__, self.changes)), []
+        for_upstream = self.changes[name].is_for_upstream
+        for said in self.changes[name].prerequisites:
+            meant = self.manifest.meaning(said, name)
+            parts = [part for part in meant if part in earlier]
+            if meant and not parts:
+                raise Refusal(f"patches/{name}.patch depends on {said}, which is no earlier patch")
+            usable = [p for p in parts if self.changes[p].is_for_upstream or not for_upstream]
+            if parts and not usable:
+                raise Refusal(f"patches/{name}.patch depends on {said}, which is not for upstream")
+            found += usable
+        return found
 
-    def stack(self, name: str) -> list[Change]:
+    def needs(self, *names: str) -> list[str]:
+        """The patches with their prerequisites, direct or not, in the order of the series."""
+        needed = set(names)
+        for name in reversed(self.changes):
+            if name in needed:
+                needed.update(self.prerequisites(name))
+        return [name for name in self.changes if name in needed]
+
+    def stack(self, *patches: str) -> list[Change]:
         """What `needs` names, applied to the pin alone."""
-        names = tuple(self.needs(name))
+        names = tuple(self.needs(*patches))
         return [
             replace(self.changes[other], tree=self._tree(names[: i + 1]))
             for i, other in enumerate(names)

@@ -37,7 +37,7 @@ class Patchset:
 
     @cached_property
     def isolation(self) -> Isolation:
-        return Isolation(self.store, self.base, self.changes)
+        return Isolation(self.store, self.base, self.changes, self.manifest)
 
     @cached_property
     def generated(self) -> Generated:
@@ -93,6 +93,12 @@ class Patchset:
         ]
         changes = self.changes
         problems += [problem for change in changes for problem in change.problems()]
+        problems += [
+            f"patches/manifest.toml: the former name {name} points to {part}, which is no patch"
+            for name, parts in self.manifest.former_names.items()
+            for part in parts or ["nothing"]
+            if part not in self.isolation.changes and not self.manifest.is_absorbed(part)
+        ]
         if incomplete := self.generated.problems(changes):
             return problems + incomplete
         as_applied = series.format_patches(self.store, self.base, changes)

@@ -60,7 +60,8 @@ def show(patchset: Patchset, args: Arguments) -> None:
 
 def stage(patchset: Patchset, args: Arguments) -> None:
     name, isolation = Path(args.name).name.removesuffix(".patch"), patchset.isolation
-    description = staging.describe(isolation, name)
+    parts = staging.select(isolation, name, only=args.only)
+    description = "\n".join(staging.describe(isolation, part) for part in parts)
     file = args.out or ROOT / "dist/staged" / f"{name}.md"
     if file.exists() and file.read_bytes() != description.encode():
         raise Refusal(f"{file} holds another text: move it away, or pass --out")
@@ -69,7 +70,7 @@ def stage(patchset: Patchset, args: Arguments) -> None:
     if not args.onto:
         patchset.edit()
     checkout = args.onto or patchset.tree.path
-    branch = staging.make_branch(isolation, name, checkout, "HEAD" if args.onto else "pin")
+    branch = staging.make_branch(isolation, name, parts, checkout, "HEAD" if args.onto else "pin")
     write_if_changed(file, description)
     print(f"branch:      {branch}\nin:          {checkout}\ndescription: {file}")
     if not args.onto:
@@ -111,7 +112,8 @@ def parse_arguments() -> Arguments:
     add("check", check, "fail on drift, offsets, or a missing patch, reason or prerequisite")
     add("list", show, "show each patch with its status, size and prerequisites")
     option = add("stage", stage, "make a branch and a description for an upstream PR").add_argument
-    option("name", metavar="NAME", help="a patch, as `list` shows it")
+    option("name", metavar="NAME", help="a patch, as `list` shows it, or a former name")
+    option("--only", action="store_true", help="the patch NAME, though NAME is a former name too")
     option("--onto", type=Path, metavar="CHECKOUT", help="branch from its HEAD, not from the pin")
     option("--out", type=Path, metavar="FILE", help="the description (dist/staged/NAME.md)")
     command = add("rebase", rebase, "move the series and the pin to another PyTorch")

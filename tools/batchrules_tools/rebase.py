@@ -194,8 +194,13 @@ class Rebase:
             raise Refusal("the edit tree is not on the new PyTorch: use --abort, and start again")
         kept = series.read_commits(self.store, onto, head)
         dropped = [p.name for p in patchset.patches if p.name not in {c.name for c in kept}]
-        kept = [change.without_prerequisites(dropped) for change in kept]
         manifest = patchset.manifest.with_absorbed(dropped)
+        kept = [
+            change.without_prerequisites(
+                [n for n in dropped if not manifest.is_former(n, change.name)]
+            )
+            for change in kept
+        ]
         generated = Generated(patchset.root, manifest, self.store, onto)
         changes = generated.refresh(kept)
         wanted = changes[-1].tree if changes else onto
@@ -221,7 +226,9 @@ class Rebase:
         text = read_text(self.patchset.folder / "manifest.toml")
         for name in names:
             header = rf"""^[ \t]*\[ *patches\.["']?{re.escape(name)}["']? *\].*\n"""
-            text = re.sub(header, r"\g<0>absorbed = true\n", text, flags=re.M)
+            text, found = re.subn(header, r"\g<0>absorbed = true\n", text, flags=re.M)
+            if not found and self.patchset.manifest.is_part(name):
+                text += f'\n[patches."{name}"]\nabsorbed = true\n'
         return text
 
     def _moved_pin(self, version: str, digest: str) -> str:

@@ -14,16 +14,27 @@ from .store import Repository
 _TESTS = re.compile(r"^test/(.*/)?test_\w+\.py$")
 
 
-def make_branch(isolation: Isolation, name: str, checkout: Path, start: str) -> str:
+def select(isolation: Isolation, name: str, *, only: bool) -> list[str]:
+    """The patches that go upstream under this name, in the order of the series."""
+    if not (meant := [name] if only else isolation.manifest.meaning(name)):
+        raise Refusal(f"the pin already has everything that {name} became")
+    if unknown := [part for part in meant if part not in isolation.changes]:
+        raise Refusal(f"the series has no patch named {unknown[0]}: see tools/patchset list")
+    parts = [n for n, change in isolation.changes.items() if n in meant and change.is_for_upstream]
+    if not parts:
+        raise Refusal(f"{name} is Inappropriate, so it is not for upstream")
+    return parts
+
+
+def make_branch(
+    isolation: Isolation, name: str, parts: list[str], checkout: Path, start: str
+) -> str:
     """Adds the branch to a checkout, on top of `start`. Its files and HEAD stay as they are."""
-    stack = isolation.stack(name)
-    if not stack[-1].is_for_upstream:
-        raise Refusal(f"{name} is {stack[-1].status}, so it is not for upstream")
     target = Repository.of_checkout(checkout)
     if not (head := target.resolve(start)):
         raise Refusal(f"{checkout} has no commit yet")
-    before = isolation.base
-    for change in stack:
+    before, committed = isolation.base, set()
+    for change in isolation.stack(*parts):
         try:
             tree = replay(isolation.store, before, change.tree, target, head)
         except Conflict as files:
@@ -34,9 +45,10 @@ def make_branch(isolation: Isolation, name: str, checkout: Path, start: str) -> 
         if tree != target.resolve(f"{head}^{{tree}}"):
             message = f"{change.subject}\n\n{change.reason}\n"
             [head] = series.commit(target, head, [replace(change, tree=tree, message=message)])
-        elif change.name == name:
-            raise Refusal(f"{checkout} already has everything that {name} changes")
+            committed.add(change.name)
         before = change.tree
+    if committed.isdisjoint(parts):
+        raise Refusal(f"{checkout} already has everything that {name} changes")
     branch = f"batchrules/{name}"
     if (existing := target.resolve(f"refs/heads/{branch}")) not in (None, head):
         raise Refusal(
@@ -82,7 +94,11 @@ def _schema_changes(isolation: Isolation, name: str) -> list[str]:
 
 def describe(isolation: Isolation, name: str) -> str:
     *prerequisites, change = isolation.stack(name)
-    users = [c.subject for c in isolation.changes.values() if name in c.prerequisites]
+    users = [
+        other.subject
+        for other in isolation.changes.values()
+        if any(name in isolation.manifest.meaning(n, other.name) for n in other.prerequisites)
+    ]
     indirect = "It has no behaviour of its own." + "".join(f"\n- Needed by: {s}" for s in users)
     script, plan = reproducers.script(change), "\n".join(_test_plan(isolation, name))
     sections = {

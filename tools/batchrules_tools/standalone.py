@@ -1,6 +1,5 @@
 """Proves that each patch applies, and passes code generation, with only its prerequisites."""
 
-import ast
 import hashlib
 import os
 import re
@@ -12,6 +11,7 @@ from . import machine
 from .common import Refusal, capture, locked, say, write_if_changed
 from .generated import TABLES
 from .isolation import Isolation
+from .store import Store
 
 _NATIVE = "aten/src/ATen/native/native_functions.yaml"
 _TAGS = "aten/src/ATen/native/tags.yaml"
@@ -23,6 +23,30 @@ _GENERATORS = {
         *("tools.autograd.gen_autograd", _NATIVE, _TAGS, "out", "tools/autograd"),
     ),
 }
+
+
+def syntax_errors(store: Store, before: str, after: str) -> list[str]:
+    """Byte-compiles the Python files that differ between two trees. Returns each PATH:LINE."""
+    found = []
+    for path in store.changed_paths(before, after):
+        try:
+            if path.endswith(".py"):
+                text = store.read(after, path) or ""
+                compile(text.encode(errors="surrogateescape"), path, "exec")
+        except SyntaxError as error:
+            found.append(f"{path}:{error.lineno}")
+    return found
+
+
+def _use_of(path: PurePosixPath) -> str | None:
+    """A pattern for the lines that include this header, or import this module."""
+    if path.suffix == ".h":
+        return rf"#include <.*/{re.escape(path.name)}>"
+    if path.suffix == ".py" and path.parts[0] == "torch":
+        package, module = re.escape(".".join(path.parent.parts)), re.escape(path.stem)
+        among_others = rf"from ({package}|\.) import (\([^)]*|.*)\b{module}"
+        return rf"(\b{package}\.{module}|from \.{module}|{among_others})\b"
+    return None
 
 
 class Standalone:
@@ -42,11 +66,11 @@ class Standalone:
         return list(dict.fromkeys(found)) + self._generate(steps)
 
     def _provided(self, before: str, after: str) -> list[str]:
-        """Patterns for the uses of the headers and operators that a patch adds."""
+        """Patterns for the uses of the headers, modules and operators that a patch adds."""
         patterns = [
-            rf"#include <.*/{re.escape(PurePosixPath(path).name)}>"
+            use
             for path in self.store.changed_paths(before, after)
-            if path.endswith(".h") and self.store.read(before, path) is None
+            if (use := _use_of(PurePosixPath(path))) and self.store.read(before, path) is None
         ]
         old, new = (TABLES[0].entries(self.store.read(t, _NATIVE) or "") for t in (before, after))
         return patterns + [rf"\b{re.escape(operator)}\b" for operator in new.keys() - old.keys()]
@@ -64,13 +88,7 @@ class Standalone:
             for pattern in patterns
             if (use := re.search(pattern, added))
         ]
-        for path in self.store.changed_paths(*step):
-            try:
-                if path.endswith(".py"):
-                    ast.parse(self.store.read(step[1], path) or "")
-            except SyntaxError as error:
-                found.append(f"leaves a syntax error at {path}:{error.lineno}")
-        return found
+        return found + [f"leaves a syntax error at {at}" for at in syntax_errors(self.store, *step)]
 
     def _generate(self, steps: dict[str, tuple[str, str]]) -> list[str]:
         """Runs a generator only where a patch changes its inputs, and remembers what passed."""
