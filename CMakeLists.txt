@@ -2,9 +2,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(torch_batchrules CXX)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  message(FATAL_ERROR "The overlay builds on x86-64 Linux only.")
-endif()
+set(releases overlay/torch_batchrules/_releases)
+include(${releases}/platform.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_program(CCACHE ccache)
 if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
@@ -12,7 +11,8 @@ if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS
-  aten_native/*.cpp derivatives/*.cpp functorch_batchrules/*.cpp overlay/csrc/*.cpp)
+  aten_native/*.cpp derivatives/*.cpp functorch_batchrules/*.cpp
+  c10_core/impl/*.cpp overlay/csrc/*.cpp ${releases}/*.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS aten_native/cpu/*.cpp)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS aten_native/*.h derivatives/*.h functorch_batchrules/*.h)
 
@@ -20,7 +20,7 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS aten_native/*.h derivatives/*.h func
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set(codegen "${PROJECT_SOURCE_DIR}/overlay/build_support/codegen.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-  "${codegen}" overlay/build_support/nodes.py
+  "${codegen}" overlay/build_support/nodes.py ${releases}/__init__.py ${releases}/derivatives.yaml
   aten_native/native_functions.yaml derivatives/derivatives.yaml overlay/csrc/derivatives.yaml)
 execute_process(COMMAND "${Python_EXECUTABLE}" "${codegen}" "${generated}" COMMAND_ERROR_IS_FATAL ANY)
 include("${generated}/torch.cmake")
@@ -33,11 +33,9 @@ set(CMAKE_CXX_STANDARD ${TORCH_CXX_STANDARD})
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-include_directories("${generated}/include" "${generated}" overlay/csrc)
+include_directories("${generated}/include" "${generated}" overlay/csrc ${releases})
 include_directories(SYSTEM "${TORCH_ROOT}/include")
-# The HAVE_* macros decide DispatchStub's layout, so every file must agree with libtorch on them.
-add_compile_definitions(
-  NDEBUG _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI} HAVE_AVX2_CPU_DEFINITION HAVE_AVX512_CPU_DEFINITION)
+add_compile_definitions(NDEBUG _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 add_compile_options(-fopenmp)
 
 add_library(batchrules SHARED ${sources} "${generated}/operators.cpp" "${generated}/autograd.cpp")
@@ -45,12 +43,7 @@ target_precompile_headers(batchrules PRIVATE overlay/csrc/prelude.h)
 # These files only call other operators; their time goes into the compiler, not into running.
 target_compile_options(batchrules PRIVATE -O1)
 
-# The copies of a kernel share weak symbols, of which the linker keeps the first it meets. So the
-# portable copy comes first, and all of them after the other objects.
-set(flags_DEFAULT "")
-set(flags_AVX2 -mavx2 -mfma -mf16c)
-set(flags_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
-foreach(capability DEFAULT AVX2 AVX512)
+foreach(capability IN LISTS capabilities)
   add_library(kernels_${capability} OBJECT ${kernels})
   set_target_properties(kernels_${capability} PROPERTIES CXX_COMPILER_LAUNCHER "${KERNEL_LAUNCHER}")
   target_compile_definitions(kernels_${capability}
@@ -65,3 +58,4 @@ target_link_libraries(batchrules PRIVATE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${
 target_link_libraries(batchrules PRIVATE "${TORCH_OPENMP}")
 target_link_options(batchrules PRIVATE -Wl,-z,defs)
 install(TARGETS batchrules LIBRARY DESTINATION torch_batchrules)
+install(DIRECTORY transforms DESTINATION torch_batchrules FILES_MATCHING PATTERN "*.py")

@@ -115,15 +115,4 @@ Tensor euclidean_dist_jvp(
   return over_distance(own - x1_t.matmul(x2.mT()) - x1.matmul(x2_t.mT()), result);
 }
 
-std::tuple<Tensor, Tensor>
-euclidean_dist_vjp(const Tensor& grad, const Tensor& x1, const Tensor& x2, const Tensor& result) {
-  if (!grad.defined()) {
-    return {};
-  }
-  const auto pull = over_distance(grad, result);
-  return {
-      x1 * pull.sum(-1).unsqueeze(-1) - pull.matmul(x2),
-      x2 * pull.sum(-2).unsqueeze(-1) - pull.mT().matmul(x1)};
-}
-
 } // namespace torch::autograd::generated::details

@@ -23,18 +23,12 @@ at::Tensor cdist_backward_jvp(
 std::tuple<at::Tensor, at::Tensor, at::Tensor>
 cdist_backward_vjp(const PointPairs& pairs, const at::Tensor& grad, const at::Tensor& cotangent);
 
-// Like the operator, these two use matrix products and never form the differences.
+// Like the operator, this uses matrix products and never forms the differences.
 at::Tensor euclidean_dist_jvp(
     const at::Tensor& x1,
     const at::Tensor& x2,
     const at::Tensor& x1_t,
     const at::Tensor& x2_t,
-    const at::Tensor& result);
-
-std::tuple<at::Tensor, at::Tensor> euclidean_dist_vjp(
-    const at::Tensor& grad,
-    const at::Tensor& x1,
-    const at::Tensor& x2,
     const at::Tensor& result);
 
 } // namespace torch::autograd::generated::details

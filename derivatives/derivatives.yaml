@@ -42,9 +42,6 @@
 - name: cholesky(Tensor self, bool upper=False) -> Tensor
   result: cholesky_jvp(self_t, result, upper).to(result.scalar_type())
 
-- name: cholesky_inverse(Tensor self, bool upper=False) -> Tensor
-  result: inverse_of_cholesky_jvp(self_p, self_t, result, upper)
-
 - name: linalg_householder_product(Tensor input, Tensor tau) -> Tensor
   result: "orgqr_jvp({input_p, tau_p, input_t, tau_t})"
 
@@ -133,7 +130,6 @@
   result: "cdist_backward_jvp({x1_p, x2_p, p}, grad_output_p, grad_output_t, x1_t, x2_t)"
 
 - name: _euclidean_dist(Tensor x1, Tensor x2) -> Tensor
-  x1, x2: euclidean_dist_vjp(grad, x1, x2, result)
   result: euclidean_dist_jvp(x1_p, x2_p, x1_t, x2_t, result)
 
 - name: _pdist_forward(Tensor self, float p=2) -> Tensor
@@ -173,15 +169,6 @@
 
 - name: index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor
   value: "at::isTensorSubclassLike(index) ? grad.where(at::zeros_like(grad, at::kBool).index_fill(dim, index, true), 0).sum() : grad.index_select(dim, std::get<0>(at::_unique(index, /*sorted=*/false))).sum()"
-
-- name: triangular_solve(Tensor self, Tensor A, bool upper=True, bool transpose=False, bool unitriangular=False) -> (Tensor solution, Tensor cloned_coefficient)
-  solution: "triangular_solution_jvp(solution, A_p, A_t, self_t, upper, transpose, unitriangular)"
-
-- name: _linalg_eigh(Tensor A, str UPLO="L", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)
-  eigenvalues, eigenvectors: eigenpairs_jvp(A_t, eigenvalues, eigenvectors, /*hermitian=*/true)
-
-- name: linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)
-  eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
 
 - name: logaddexp(Tensor self, Tensor other) -> Tensor
   self: share_of(grad, (other - self).conj(), LogBase::E)

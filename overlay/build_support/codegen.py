@@ -10,9 +10,9 @@ import sys
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torchgen
 import yaml
 from torchgen import gen
@@ -22,12 +22,17 @@ from torchgen.gen_vmap_plumbing import gen_all_vmap_plumbing
 from torchgen.packaged.autograd import gen_variable_type
 from torchgen.packaged.autograd.load_derivatives import load_derivatives
 from torchgen.utils import Target
+from torchgen.yaml_utils import YamlLoader
 
 import nodes
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGED = Path(torchgen.__file__).parent / "packaged"
 TAGS = str(PACKAGED / "ATen/native/tags.yaml")
+# The package cannot be imported before it is built.
+PACKAGE = ROOT / "overlay/torch_batchrules"
+identity = SimpleNamespace(**runpy.run_path(str(PACKAGE / "_identity.py")))
+releases = SimpleNamespace(**runpy.run_path(str(PACKAGE / "_releases/__init__.py")))
 Entry = dict[str, Any]
 
 
@@ -43,30 +48,15 @@ def lines(items: Iterable[str | None]) -> str:
 
 
 def entries(path: Path, key: str) -> dict[str, Entry]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return {entry[key].split("(")[0]: entry for entry in yaml.load(path.read_text(), loader)}
+    return {entry[key].split("(")[0]: entry for entry in yaml.load(path.read_text(), YamlLoader)}
 
 
-def describe_torch(out: Path) -> bool:
-    identity = runpy.run_path(str(ROOT / "overlay/torch_batchrules/_identity.py"))
-    if notice := identity["untested_notice"]():
+def describe_torch(out: Path) -> None:
+    if notice := releases.untested_notice():
         print(notice, file=sys.stderr)
-    write(out / "built_for.json", json.dumps(identity["running_torch"]()))
-    root = Path(torch.__file__).parent
-    loaded = re.findall(
-        r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", Path("/proc/self/maps").read_text(), re.M
-    )
-    config = lines(file.read_text() for file in root.glob("share/cmake/*/*.cmake"))
-    standards = re.findall(r"(?:CXX_STANDARD |cxx_std_)(\d+)", config)
-    settings = {
-        "ROOT": root,
-        "IS_PATCHED": identity["is_patched"](),
-        "CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
-        "CXX_STANDARD": max(standards, default=17),
-        "OPENMP": min(loaded, key=lambda path: not path.startswith(str(root)), default="gomp"),
-    }
+    write(out / "built_for.json", json.dumps(identity.running_torch()))
+    settings = releases.build_settings() | {"IS_PATCHED": identity.is_patched()}
     write(out / "torch.cmake", lines(f'set(TORCH_{k} "{v}")' for k, v in settings.items()))
-    return bool(settings["IS_PATCHED"])
 
 
 def stage_headers(out: Path) -> None:
@@ -112,13 +102,6 @@ void torch_batchrules::define_operators(torch::Library& m) {{
     )
 
 
-def adapted(entry: Entry, stock: Entry) -> Entry:
-    """Newer releases' solve saves the factors of A, not of its transpose, under the same schema."""
-    if not entry["name"].startswith("_linalg_solve_ex(") or "is_contiguous" in stock["result"]:
-        return entry
-    return {key: re.sub(r"factors_transpose\(\w+\)", "false", text) for key, text in entry.items()}
-
-
 def unconditional(entry: Entry) -> Entry:
     return {
         key: match[2] if (match := nodes.CONDITIONAL.fullmatch(str(value))) else value
@@ -144,7 +127,7 @@ def load_formulas(
     families = set(map(family, ours))
     related = {name: entry for name, entry in stock.items() if family(name) in families}
     merged = related | {
-        name: stock[name] | adapted(unconditional(entry), stock[name]) if name in stock else entry
+        name: stock[name] | unconditional(entry) if name in stock else entry
         for name, entry in ours.items()
     }
     before = load(out / "stock_derivatives.yaml", related.values(), native)
@@ -165,13 +148,14 @@ def load_formulas(
 
 
 def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
-    # Newer releases have dropped some of the pin's operators.
-    present = {str(f.func.name) for f in functions}
     stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
-    shared = entries(ROOT / "derivatives/derivatives.yaml", "name")
-    overlay = entries(ROOT / "overlay/csrc/derivatives.yaml", "name")
-    ours = {name: entry for name, entry in shared.items() if name in present}
-    ours |= {name: entry for name, entry in overlay.items() if name in stock}
+    ours = entries(ROOT / "derivatives/derivatives.yaml", "name")
+    for name, entry in entries(ROOT / "overlay/csrc/derivatives.yaml", "name").items():
+        ours[name] = ours.get(name, {}) | entry
+    newer = entries(PACKAGE / "_releases/derivatives.yaml", "name")
+    ours |= {name: entry for name, entry in newer.items() if releases.needs_entry(name, stock)}
+    present = {str(f.func.name) for f in functions}
+    ours = {name: entry for name, entry in ours.items() if name in present}
     infos, changed = load_formulas(out, ours, stock, native)
     gen_variable_type.GRADIENT_IMPLEMENTED_FOR_COMPLEX.update(new_names)
     # An in-place operator shares the entry of its functional twin.
@@ -217,7 +201,8 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
 
 
 def main(out: Path) -> None:
-    if describe_torch(out):
+    describe_torch(out)
+    if identity.is_patched():
         return
     stage_headers(out)
     fragment = ROOT / "aten_native/native_functions.yaml"

@@ -1,7 +1,13 @@
-# Entries for the overlay alone, in the form of derivatives/derivatives.yaml. Each applies only where
-# the running torch has one.
+# Stand-ins for the series' edits to FunctionsManual.cpp, in the form of derivatives/derivatives.yaml.
 
-# Stand-ins for the series' edits to FunctionsManual.cpp.
+- name: _euclidean_dist(Tensor x1, Tensor x2) -> Tensor
+  x1, x2: euclidean_dist_vjp(grad, x1, x2, result)
+
+- name: _linalg_eigh(Tensor A, str UPLO="L", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)
+  eigenvalues, eigenvectors: eigenpairs_jvp(A_t, eigenvalues, eigenvectors, /*hermitian=*/true)
+
+- name: cholesky_inverse(Tensor self, bool upper=False) -> Tensor
+  result: inverse_of_cholesky_jvp(self_p, self_t, result, upper)
 
 - name: cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor
   result: cholesky_solution_tangent(result, input2_p, input2_t, self_t, upper)
@@ -13,6 +19,9 @@
 - name: index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor
   self, source: "is_extreme(reduce) ? indexed_extreme_vjp(grad, self, dim, index, source, include_self, result) : stock"
 
+- name: linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)
+  eigenvalues, eigenvectors: eigenpairs_jvp(self_t, eigenvalues, eigenvectors, /*hermitian=*/false)
+
 - name: logit(Tensor self, float? eps=None) -> Tensor
   self: logit_vjp(grad, self, eps)
 
@@ -22,8 +31,5 @@
 - name: pow.Scalar(Scalar self, Tensor exponent) -> Tensor
   exponent: "may_be_differentiated() ? power_of_number_vjp(grad, self, exponent, result) : stock"
 
-# Operators that are composite in the pin.
-
-- name: ldexp.Tensor(Tensor self, Tensor other) -> Tensor
-  self: grad * power_of_two(other, grad).conj()
-  result: ldexp_tangent(other_p, self_t, other_t, result)
+- name: triangular_solve(Tensor self, Tensor A, bool upper=True, bool transpose=False, bool unitriangular=False) -> (Tensor solution, Tensor cloned_coefficient)
+  solution: "triangular_solution_jvp(solution, A_p, A_t, self_t, upper, transpose, unitriangular)"

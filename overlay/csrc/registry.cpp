@@ -7,10 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "differences.h"
+
 namespace torch_batchrules {
 namespace {
 
 using c10::DispatchKey;
+using releases::runtime_key;
 
 struct State {
   std::vector<std::pair<DispatchKey, void (*)(Registrar&)>> blocks;
@@ -24,11 +27,6 @@ struct State {
 State& state() {
   static auto* instance = new State();
   return *instance;
-}
-
-// Older releases do not refresh their dispatch table for a late kernel under this alias.
-DispatchKey runtime_key(DispatchKey key) {
-  return key == DispatchKey::FuncTorchBatchedDecomposition ? DispatchKey::FuncTorchBatched : key;
 }
 
 bool has_kernel(const c10::OperatorHandle& op, DispatchKey key) {
@@ -90,7 +88,7 @@ extern "C" C10_EXPORT const char* torch_batchrules_activate(const char* override
     for (const auto& [key, block] : s.blocks) {
       block(s.registrars.emplace_back(key));
     }
-    advise_huge_pages();
+    install_allocator();
   } catch (const std::exception& error) {
     s.registrars.clear();
     s.operators.reset();

@@ -27,7 +27,7 @@ class Registrar {
 
 bool defer(c10::DispatchKey key, void (*block)(Registrar&));
 
-void advise_huge_pages();
+void install_allocator();
 
 // Generated.
 void define_operators(torch::Library& m);

@@ -1,15 +1,14 @@
-// Helpers that PyTorch's headers declare but its libraries do not export. This is also the one
-// place for differences between releases.
+// Helpers that PyTorch's headers declare but its libraries do not export.
 
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <torch/csrc/autograd/FunctionsManual.h>
 #include <torch/csrc/autograd/generated/VariableType.h>
 
+#include "differences.h"
+
 namespace at::functorch {
 
-// Some releases take the tensor by value.
-using TensorToMove = c10::guts::typelist::head_t<
-    c10::guts::function_traits<decltype(moveBatchDimToFront)>::parameter_types>;
+using torch_batchrules::releases::TensorToMove;
 
 Tensor moveBatchDimToFront(TensorToMove tensor, std::optional<int64_t> bdim) {
   return bdim.value_or(0) == 0 ? tensor : tensor.movedim(*bdim, 0);

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import torch
 
-from . import _self_test, registrations
+from . import _hooks, _self_test, registrations
 from ._identity import is_patched
 
 _OUTCOMES = {
@@ -36,7 +36,8 @@ def main() -> None:
     print(f"\ntorch:           {torch.__version__}")
     print(f"instruction set: {torch.backends.cpu.get_cpu_capability()}")
     print(f"rules:           {'all built into torch' if built_in else 'active, from the overlay'}")
-    if failures := _self_test.run():
+    unhooked = [f"this torch has no {target} to hook" for target in _hooks.missing]
+    if failures := unhooked + _self_test.run():
         sys.exit("self-test:       FAILED\n" + "\n".join(failures))
     print("self-test:       passed")
 

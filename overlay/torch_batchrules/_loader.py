@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import _hooks
-from ._identity import is_patched, running_torch, untested_notice
+from ._identity import is_patched, running_torch
 from ._nodes import adopt_stock_types
 from ._overrides import OVERRIDES
+from ._releases import OVERLAY_LIBRARY, untested_notice
 
 _HERE = Path(__file__).parent
 _REBUILD = "Build it again: pip install --no-build-isolation --no-cache-dir --force-reinstall ."
@@ -38,7 +39,7 @@ def _load() -> ctypes.CDLL:
             f"but this is {_describe(running_torch())}. {_REBUILD}"
         )
     try:
-        return ctypes.CDLL(str(_HERE / "libbatchrules.so"))
+        return ctypes.CDLL(str(_HERE / OVERLAY_LIBRARY))
     except OSError as error:
         raise ImportError(
             f"torch_batchrules cannot load its library: {error}. {_REBUILD}"
@@ -55,7 +56,7 @@ def activate() -> tuple[Registration, ...]:
     if notice := untested_notice():
         warnings.warn(notice, stacklevel=2)
     register.restype = ctypes.c_char_p
-    allowed = (f"{key} {operator}" for key, names in OVERRIDES.items() for operator in names)
+    allowed = (f"{key} {operator}" for key, operator in OVERRIDES)
     report: str = register("\n".join(allowed).encode()).decode()
     if report.startswith("error "):
         raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")

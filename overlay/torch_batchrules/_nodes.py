@@ -2,12 +2,10 @@
 
 import ctypes
 import itertools
-from pathlib import Path
 
 import torch
 
-# torch::autograd::registerCppFunction(const std::type_info&, PyTypeObject*)
-_REGISTER = "_ZN5torch8autograd19registerCppFunctionERKSt9type_infoP11_typeobject"
+from ._releases import PYTHON_BINDINGS, REGISTER_NODE_TYPE
 
 
 class _DerivedNode(ctypes.Structure):
@@ -16,8 +14,7 @@ class _DerivedNode(ctypes.Structure):
 
 def adopt_stock_types(library: ctypes.CDLL) -> None:
     # PyDLL keeps the interpreter's lock during a call.
-    bindings = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib/libtorch_python.so"))
-    register = bindings[_REGISTER]
+    register = ctypes.PyDLL(str(PYTHON_BINDINGS))[REGISTER_NODE_TYPE]
     register.argtypes, register.restype = (ctypes.c_void_p, ctypes.py_object), None
     library.torch_batchrules_derived_nodes.restype = ctypes.POINTER(_DerivedNode)
     nodes = library.torch_batchrules_derived_nodes()

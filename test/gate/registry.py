@@ -36,10 +36,10 @@ def from_the_overlay():
 
 def _named_in_sources():
     """Our formulas, and the overlay's stand-ins for what the series edits in upstream's files."""
-    for file in [*ROOT.glob("derivatives/*.yaml"), *ROOT.glob("overlay/csrc/*.yaml")]:
+    for file in [*ROOT.glob("derivatives/*.yaml"), *ROOT.glob("overlay/**/*.yaml")]:
         for packet, rest in re.findall(r"^- name: +(\w+)(\.\w+)?\(", file.read_text(), re.M):
             yield from (packet + rest, f"{packet}_{rest}")
-    for file in ROOT.glob("overlay/csrc/*.cpp"):
+    for file in [*ROOT.glob("derivatives/*.cpp"), *ROOT.glob("overlay/**/*.cpp")]:
         for block in re.findall(r"^TORCH_LIBRARY_IMPL.*?^}", file.read_text(), re.M | re.S):
             names = re.findall(r'"([\w.]+)"', block)
             yield from (name for name in names if overload(name) is not None)
@@ -50,7 +50,7 @@ def from_the_tables(stock_rules):
     from torch_batchrules._overrides import OVERRIDES
 
     found = rules_of_this_torch() - stock_rules
-    found |= {(key, name) for key, names in OVERRIDES.items() for name in names}
+    found |= OVERRIDES.keys()
     return found | {("edited", name) for name in _named_in_sources()}
 
 

@@ -8,8 +8,7 @@ import torch
 
 import torch_batchrules
 from oracles import run_python
-from torch_batchrules._identity import untested_notice
-from torch_batchrules._overrides import OVERRIDES
+from torch_batchrules._releases import untested_notice
 
 PATCHED = "batchrules" in torch.__version__
 on_stock = pytest.mark.skipif(PATCHED, reason="the overlay does nothing on a patched torch")
@@ -30,16 +29,6 @@ def test_on_a_patched_torch_nothing_is_loaded():
     assert torch_batchrules.registrations == ()
     assert "libbatchrules" not in Path("/proc/self/maps").read_text()
     assert not hasattr(torch.nn.RNNBase.flatten_parameters, "__wrapped__")
-
-
-@on_stock
-def test_exactly_the_declared_kernels_are_replaced():
-    replaced = {r[1:] for r in torch_batchrules.registrations if r.outcome == "replaced"}
-    declared = {(key, name) for key, names in OVERRIDES.items() for name in names}
-    # Stock drops the first in 2.14, and gains the second.
-    in_some_releases = {("Autograd", "cholesky"), ("FuncTorchBatched", "repeat_interleave.Tensor")}
-    in_some_releases |= {("Autograd", "ldexp.Tensor"), ("Autograd", "ldexp_")}  # composite in 2.6
-    assert declared - in_some_releases <= replaced <= declared
 
 
 @on_stock

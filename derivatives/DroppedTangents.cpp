@@ -1,5 +1,10 @@
-// Stands in for the series' edit to the autograd kernels, which refuses a tangent that an operator
-// would drop. This key lies just below them, and still sees the tangents.
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+// Some results depend on an argument for which their forward formula has no term. Reverse mode
+// refuses those in check_no_requires_grad, and this refuses their tangents. Its key lies just below
+// the autograd kernels, and still sees them.
 
 namespace at::native {
 namespace {

@@ -1,0 +1,55 @@
+"""All that differs between releases of torch, or between platforms, is in this folder.
+
+The build uses this module too, so it imports nothing of the package.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._functorch import eager_transforms
+
+#: The releases on which the test suite has passed.
+TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
+#: Newer releases' transforms do so by themselves.
+LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
+#: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
+#: others are composite in 2.6.
+IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}
+
+OVERLAY_LIBRARY = "libbatchrules.so"
+PYTHON_BINDINGS = Path(torch.__file__).parent / "lib/libtorch_python.so"
+#: torch::autograd::registerCppFunction(const std::type_info&, PyTypeObject*), in those.
+REGISTER_NODE_TYPE = "_ZN5torch8autograd19registerCppFunctionERKSt9type_infoP11_typeobject"
+
+
+def untested_notice() -> str:
+    """Empty on a tested release."""
+    if ".".join(torch.__version__.split(".")[:2]) in TESTED:
+        return ""
+    return (
+        f"torch_batchrules is tested on torch {', '.join(TESTED)}, and not on {torch.__version__}. "
+        "If it builds, check it with: python -m torch_batchrules"
+    )
+
+
+def needs_entry(name: str, stock: dict[str, Any]) -> bool:
+    """Whether an entry of this folder's derivatives.yaml applies, given torch's own entries."""
+    if name == "_linalg_solve_ex":
+        return "is_contiguous" not in stock[name]["result"]
+    return name in stock
+
+
+def build_settings() -> dict[str, object]:
+    """How the running torch was compiled, for platform.cmake."""
+    root = Path(torch.__file__).parent
+    mapped = Path("/proc/self/maps").read_text()
+    runtimes = re.findall(r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", mapped, re.M)
+    config = "\n".join(file.read_text() for file in root.glob("share/cmake/*/*.cmake"))
+    return {
+        "ROOT": root,
+        "CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
+        "CXX_STANDARD": max(re.findall(r"(?:CXX_STANDARD |cxx_std_)(\d+)", config), default=17),
+        "OPENMP": min(runtimes, key=lambda path: not path.startswith(str(root)), default="gomp"),
+    }

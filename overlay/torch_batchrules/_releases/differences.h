@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/functorch/BatchRulesHelper.h>
+
+namespace torch_batchrules::releases {
+
+// Some releases take the tensor by value.
+using TensorToMove = c10::guts::typelist::head_t<
+    c10::guts::function_traits<decltype(at::functorch::moveBatchDimToFront)>::parameter_types>;
+
+// Older releases do not refresh their dispatch table for a late kernel under this alias.
+inline c10::DispatchKey runtime_key(c10::DispatchKey key) {
+  using c10::DispatchKey;
+  return key == DispatchKey::FuncTorchBatchedDecomposition ? DispatchKey::FuncTorchBatched : key;
+}
+
+} // namespace torch_batchrules::releases
