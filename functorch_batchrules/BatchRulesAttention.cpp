@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 // The fused CPU kernels of scaled_dot_product_attention, with the samples folded into their batch.
 

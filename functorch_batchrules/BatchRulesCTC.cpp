@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 // The samples join the minibatch, which is dimension 1 of log_probs and 0 of everything else.
 // Concatenated targets join in the same way.

@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/native/Differentiation.h>
 #include <ATen/native/DistancePairs.h>
 
@@ -107,7 +107,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("pdist", composite_kernel());
+  register_composites(m, {"pdist"});
 }
 
 } // namespace at::functorch

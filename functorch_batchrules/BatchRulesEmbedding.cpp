@@ -1,5 +1,5 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/native/EmbeddingBagGradient.h>
 
 namespace at::functorch {

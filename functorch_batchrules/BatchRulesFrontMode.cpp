@@ -41,6 +41,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   // They have no forward derivative, and scatter_reduce has.
   row({"index_reduce"}, index_reduce, Autocast::Whole);
   row({"index_reduce_"}, index_reduce_, Autocast::Whole);
+
   // It reads the indices through a pointer, which a transform's wrapper does not have.
   row({"tensor_split.tensor_indices_or_sections"}, tensor_split, Autocast::Whole);
 
@@ -54,8 +55,10 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   // It branches on the values of the weights.
   row({"cov"}, cov, Autocast::Parts);
 
-  // They fill a new tensor in place, which no vmap maps.
+  // It fills a new tensor in place, which no vmap maps.
   row({"pad_sequence"}, pad_sequence, Autocast::Whole);
+
+  // It writes its powers into a new tensor, which no vmap maps.
   row({"vander"}, vander, Autocast::Whole);
 
   // It pads the window in place, and frames the signal with as_strided.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/functorch/BatchRulesAutocast.h>
+#include <ATen/functorch/BatchRulesHelperAutocast.h>
 
 // The kernels that BatchRulesFrontMode.cpp puts at the front of the transform stack.
 
@@ -40,6 +40,7 @@ Tensor& index_reduce_(
     const Tensor& source,
     std::string_view reduce,
     bool include_self);
+
 std::vector<Tensor> tensor_split(const Tensor& self, const Tensor& where, int64_t dim);
 
 void differentiable_embedding_bag(const c10::OperatorHandle& op, torch::jit::Stack* stack);
@@ -53,6 +54,7 @@ Tensor cov(
     const std::optional<Tensor>& aweights);
 
 Tensor pad_sequence(TensorList sequences, bool batch_first, double value, std::string_view side);
+
 Tensor vander(const Tensor& x, std::optional<int64_t> N, bool increasing);
 
 void stft(const c10::OperatorHandle& op, torch::jit::Stack* stack);

@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/native/Differentiation.h>
 
 namespace at::functorch {
@@ -255,9 +255,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("histogramdd", composite_kernel());
-  m.impl("histogramdd.int_bins", composite_kernel());
-  m.impl("histogramdd.TensorList_bins", composite_kernel());
+  register_composites(m, {"histogramdd", "histogramdd.int_bins", "histogramdd.TensorList_bins"});
 }
 
 } // namespace at::functorch

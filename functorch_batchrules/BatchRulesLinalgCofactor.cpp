@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/functorch/BatchRulesHelperLinalg.h>
 
 namespace at::functorch {
 namespace {

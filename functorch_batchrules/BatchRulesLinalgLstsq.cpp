@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/functorch/BatchRulesHelperLinalg.h>
 #include <ATen/native/LinearAlgebraUtils.h>
 
 namespace at::functorch {

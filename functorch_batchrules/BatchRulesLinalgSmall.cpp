@@ -1,5 +1,5 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/functorch/BatchRulesHelperLinalg.h>
 #include <ATen/native/LinalgSmall.h>
 #include <ATen/native/LinearAlgebraUtils.h>
 

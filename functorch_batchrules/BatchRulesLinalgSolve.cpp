@@ -1,5 +1,5 @@
-#include <ATen/functorch/BatchRulesAutocast.h>
-#include <ATen/functorch/BatchRulesLinalgHelper.h>
+#include <ATen/functorch/BatchRulesHelperAutocast.h>
+#include <ATen/functorch/BatchRulesHelperLinalg.h>
 #include <ATen/native/LinearAlgebraUtils.h>
 
 // NOTE [ Vector right-hand sides under vmap ]

@@ -1,5 +1,5 @@
 #include <ATen/ExpandUtils.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {
@@ -152,10 +152,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("kl_div", composite_kernel());
-  m.impl("margin_ranking_loss", composite_kernel());
-  m.impl("multilabel_margin_loss", composite_kernel());
-  m.impl("triplet_margin_loss", composite_kernel());
+  register_composites(
+      m, {"kl_div", "margin_ranking_loss", "multilabel_margin_loss", "triplet_margin_loss"});
 }
 
 } // namespace at::functorch

@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 // A shared matrix should meet all samples in one large product, and should not be copied for each.
 

@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 // Operators that make a tensor like `self` in a given memory format. The format describes each
 // sample; the samples then lie one after the other.

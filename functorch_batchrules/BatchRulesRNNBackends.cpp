@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <ATen/functorch/BatchRulesAutocast.h>
+#include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/native/RNNLayers.h>
 #include <c10/util/irange.h>
 #include <torch/library.h>

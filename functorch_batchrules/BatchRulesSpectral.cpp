@@ -1,5 +1,5 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 
@@ -27,9 +27,7 @@ void front_mode::stft(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("fft_ihfft2", composite_kernel());
-  m.impl("fft_ihfftn", composite_kernel());
-  m.impl("istft", composite_kernel());
+  register_composites(m, {"fft_ihfft2", "fft_ihfftn", "istft"});
 }
 
 } // namespace at::functorch

@@ -2,7 +2,7 @@
 // that they get right. They miscount the dimensions that a mask leaves, and line up the values of
 // an assignment wrongly unless the indexed dimensions come first.
 
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {

@@ -1,6 +1,6 @@
 // Rules for operators that are newer than the pin.
 
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {

@@ -1,7 +1,7 @@
 // Stands in for the series' edit to batch norm's rule, which updates a copy of the running
 // statistics unless the samples' lie end to end. This key lies just above the rule.
 
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {

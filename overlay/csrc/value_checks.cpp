@@ -1,7 +1,7 @@
 // Stands in for the series' edits to quantile and istft, which check values with at::equal. Inside
 // those two, and only there, `equal` on mapped tensors raises or gives the answer that passes.
 
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <c10/util/ScopeExit.h>
 
 namespace at::functorch {

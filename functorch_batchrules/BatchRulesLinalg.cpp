@@ -1,7 +1,8 @@
-#include <ATen/functorch/BatchRulesLinalgHelper.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesFrontMode.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/BatchRulesHelperLinalg.h>
 
-// Factorisations, and the operators that take their results.
+// Linear algebra that has no file of its own: factorisations, what takes their results, composites.
 
 namespace at::functorch {
 namespace {
@@ -136,7 +137,22 @@ void keep_triangle_batch_rule(const c10::OperatorHandle& op, torch::jit::Stack* 
   stack->back() = self;
 }
 
+// An empty result does not depend on the tolerance, which the rule for its parts assumes.
+Tensor pinv(const Tensor& self, const Tensor& rcond, bool hermitian) {
+  return self.sym_numel() == 0 ? at::linalg_pinv(self, 0.0, hermitian)
+                               : native::linalg_pinv(self, rcond, hermitian);
+}
+
 } // namespace
+
+Tensor front_mode::vander(const Tensor& x, std::optional<int64_t> N, bool increasing) {
+  TORCH_CHECK(x.dim() == 1, "x must be a one-dimensional tensor.");
+  TORCH_CHECK(N.value_or(0) >= 0, "N must be non-negative.");
+  const auto first =
+      at::arange(N ? c10::SymInt(*N) : x.sym_size(0), x.options().dtype(kLong)).eq(0);
+  const auto powers = at::where(first, 1, x.unsqueeze(1)).cumprod(1);
+  return increasing ? powers : powers.flip(1);
+}
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(linalg_lu, lu_batch_rule);
@@ -159,6 +175,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
   m.impl("lu_solve", in_groups(lu_solve, repeated_factors<1>));
   OP_DECOMPOSE(matrix_exp);
+  m.impl("linalg_pinv.rcond_tensor", like_eager(pinv, Autocast::Parts));
+  register_composites(
+      m,
+      {"chain_matmul", "linalg_cond.p_str", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",
+       "matrix_exp_backward"});
 }
 
 } // namespace at::functorch

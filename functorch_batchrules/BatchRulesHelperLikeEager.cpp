@@ -1,5 +1,5 @@
-#include <ATen/functorch/BatchRulesLikeEager.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/BatchRulesHelperLikeEager.h>
 #include <ATen/functorch/BatchedFallback.h>
 
 namespace at::functorch {

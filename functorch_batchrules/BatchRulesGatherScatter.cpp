@@ -1,18 +1,12 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperIndexing.h>
 
 // An index that is out of its own sample's range never reaches the next sample: the kernels see
 // that it is out of range.
 
 namespace at::functorch {
 namespace {
-
-void check_long(const char* name, const Tensor& index) {
-  TORCH_CHECK(
-      index.scalar_type() == kLong, name, "(): Expected a long tensor for index, but got ",
-      index.scalar_type());
-}
 
 void check_same_type(const char* name, const Tensor& self, const Tensor& source) {
   TORCH_CHECK(
@@ -58,16 +52,6 @@ Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool a
 
 int64_t indices_put(TensorList tensors) {
   return tensors[1].numel();
-}
-
-void check_index_vector(const char* name, const Tensor& index) {
-  TORCH_CHECK_INDEX(
-      index.dim() <= 1, name, "(): Index is supposed to be a vector, but got dim: ", index.dim());
-}
-
-// A vector, reshaped to run along `dim` of a tensor of that rank.
-Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
-  return pad_rank(vector, rank).movedim(-1, dim);
 }
 
 // The arguments of index_add, index_copy or index_reduce, checked, and with at least one dimension.
@@ -225,63 +209,6 @@ Tensor masked_fill(const Tensor& self, const Tensor& mask, const Tensor& value) 
   return at::where(mask, value.to(self.options()), self);
 }
 
-template <typename Value>
-Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Value& value) {
-  check_index_vector("index_fill_", index);
-  check_long("index_fill_", index);
-  dim = maybe_wrap_dim(dim, self.dim());
-  const auto x = pad_rank(self, 1);
-  const auto none = at::zeros_symint(x.sym_size(dim), index.options().dtype(kBool));
-  const auto chosen = none.put(index, at::ones_like(index, kBool));
-  return x.masked_fill(along(chosen, dim, x.dim()), value).view_as(self);
-}
-
-// Fills through scatter, which takes an index or a value for each sample.
-void scatter_fill_(const Tensor& self, int64_t dim, const Tensor& index, const Scalar& value) {
-  SymDimVector sizes(self.sym_sizes());
-  sizes[dim] = index.sym_size(0);
-  self.scatter_(dim, along(index, dim, self.dim()).expand_symint(sizes), value);
-}
-
-// A repeated index must take the value once, or it would count twice in the value's gradient.
-void scatter_fill_(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& value) {
-  TORCH_CHECK(
-      value.dim() == 0 && (self.is_complex() || !value.is_complex()),
-      "index_fill_ only supports a 0-dimensional value tensor, which is real if self is");
-  const auto sorted = std::get<0>(index.sort());
-  const auto repeated = sorted.eq(at::constant_pad_nd(sorted, {1, 0}, -1).slice(0, 0, -1));
-  // Adding this changes no number, not even the sign of a zero.
-  const Scalar nothing = self.is_floating_point() ? Scalar(-0.0) : Scalar(false);
-  scatter_fill_(self, dim, sorted, nothing);
-  SymDimVector sizes(self.sym_sizes());
-  sizes[dim] = index.sym_size(0);
-  const auto spread = [&](const Tensor& t) {
-    return along(t, dim, self.dim()).expand_symint(sizes);
-  };
-  const auto once =
-      at::where(repeated, at::full({}, nothing, self.options()), value.to(self.options()));
-  self.scatter_add_(dim, spread(sorted), spread(once));
-}
-
-template <typename Value>
-Tensor& index_fill_(Tensor& self, int64_t dim, const Tensor& index, const Value& value) {
-  check_index_vector("index_fill_", index);
-  check_long("index_fill_", index);
-  dim = maybe_wrap_dim(dim, self.dim());
-  std::vector<Tensor> others{index};
-  if constexpr (std::is_same_v<Value, Tensor>) {
-    others.push_back(value);
-  }
-  check_updatable("index_fill_", self, others);
-  const auto x = pad_rank(self, 1), ids = pad_rank(index, 1);
-  if (std::any_of(others.begin(), others.end(), is_mapped)) {
-    scatter_fill_(x, dim, at::where(ids.lt(0), ids + x.sym_size(dim), ids), value);
-  } else {
-    with_batch_dim([&](const Tensor& all) { return all.index_fill_(dim + 1, ids, value); }, x);
-  }
-  return self;
-}
-
 // The element of the source that each true element of the mask takes. The others get `spare`.
 Tensor source_positions(const Tensor& flat_mask, const c10::SymInt& spare) {
   return at::where(flat_mask, flat_mask.cumsum(0) - 1, spare);
@@ -314,76 +241,6 @@ Tensor masked_scatter_backward(const Tensor& grad, const Tensor& mask, SymIntArr
       .view_symint(sizes);
 }
 
-Tensor slice_scatter(
-    const Tensor& self,
-    const Tensor& src,
-    int64_t dim,
-    std::optional<c10::SymInt> start,
-    std::optional<c10::SymInt> end,
-    c10::SymInt step) {
-  const auto slice = self.slice_symint(dim, start, end, step);
-  TORCH_CHECK(
-      slice.sym_sizes() == src.sym_sizes(),
-      "expected src to have a size equal to the slice of self. src size = ", src.sym_sizes(),
-      ", slice size = ", slice.sym_sizes());
-  const auto run = [&](const Tensor& x, const Tensor& y) {
-    return at::slice_scatter_symint(x, y, maybe_wrap_dim(dim, self.dim()) + 1, start, end, step);
-  };
-  return with_batch_dim(run, self, src);
-}
-
-Tensor unfold_backward(
-    const Tensor& grad,
-    SymIntArrayRef input_sizes,
-    int64_t dim,
-    int64_t size,
-    int64_t step) {
-  if (input_sizes.empty()) {
-    return grad.sum();
-  }
-  dim = maybe_wrap_dim(dim, static_cast<int64_t>(input_sizes.size()));
-  const auto run = [&](const Tensor& g) {
-    return at::unfold_backward_symint(g, prepend(g.sym_size(0), input_sizes), dim + 1, size, step);
-  };
-  return with_batch_dim(run, grad);
-}
-
-// The length of the result depends on the data, so all samples must agree on it.
-Tensor repeat_interleave(const Tensor& repeats, std::optional<c10::SymInt> output_size) {
-  TORCH_CHECK(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat");
-  const auto run = [&](const Tensor& all) {
-    const auto samples = all.sym_size(0);
-    const auto totals = all.sum(1);
-    if (output_size) {
-      check_all(
-          totals.eq(*output_size), "repeat_interleave: output_size is not the sum of repeats");
-    } else {
-      check_all(
-          totals.eq(totals.slice(0, 0, 1)),
-          "vmap: repeat_interleave needs repeats that have the same sum in every sample");
-    }
-    const auto flat = at::repeat_interleave_symint(
-        all.flatten(), output_size ? std::optional(*output_size * samples) : std::nullopt);
-    const auto length = output_size.value_or(flat.sym_size(0) / samples.max(1));
-    return flat.view_symint({samples, length}).remainder(all.sym_size(1).max(1));
-  };
-  return with_batch_dim(run, repeats);
-}
-
-Tensor nonzero_static(const Tensor& self, const c10::SymInt& size, int64_t fill_value) {
-  TORCH_CHECK(size >= 0, "nonzero_static: 'size' must be an non-negative integer");
-  const auto longs = self.options().dtype(kLong);
-  auto position = at::searchsorted(self.ne(0).flatten().cumsum(0), at::arange(size, longs) + 1);
-  const auto missing = position.ge(self.sym_numel()).unsqueeze(1);
-  std::vector<Tensor> columns(self.dim() + 1, position.unsqueeze(1).narrow(1, 0, 0));
-  for (auto dim = self.dim() - 1; dim >= 0; --dim) {
-    const auto extent = self.sym_size(dim).max(1);
-    columns[dim] = position.remainder(extent).unsqueeze(1);
-    position = position.div(extent, "floor");
-  }
-  return at::cat(columns, 1).masked_fill(missing, fill_value);
-}
-
 } // namespace
 
 Tensor front_mode::index_reduce(
@@ -410,14 +267,6 @@ Tensor& front_mode::index_reduce_(
   return self;
 }
 
-std::vector<Tensor> front_mode::tensor_split(const Tensor& self, const Tensor& where, int64_t dim) {
-  if (where.dim() != 1 || where.scalar_type() != kLong || !where.is_cpu()) {
-    return native::tensor_split(self, where, dim);
-  }
-  const auto indices = c10::fmap(where.unbind(), [](const Tensor& t) { return t.item<int64_t>(); });
-  return self.tensor_split(indices, dim);
-}
-
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("take", like_eager(take));
   m.impl("put", in_groups(put<false>, indices_put));
@@ -425,10 +274,6 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("index_add", in_groups(index_add, gathered_elements));
   m.impl("index_add_", like_eager(index_add_));
   m.impl("index_copy_", like_eager(index_copy_));
-  m.impl("index_fill.int_Scalar", like_eager(index_fill<Scalar>));
-  m.impl("index_fill.int_Tensor", like_eager(index_fill<Tensor>));
-  m.impl("index_fill_.int_Scalar", like_eager(index_fill_<Scalar>));
-  m.impl("index_fill_.int_Tensor", like_eager(index_fill_<Tensor>));
   m.impl("masked_fill.Tensor", like_eager(masked_fill));
   m.impl("masked_fill_.Tensor", through_copy("masked_fill.Tensor"));
   m.impl("masked_scatter", in_groups(masked_scatter, masked_elements));
@@ -439,10 +284,6 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "scatter_add_"}) {
     m.impl(name, like_eager(scatter_));
   }
-  m.impl("slice_scatter", like_eager(slice_scatter));
-  m.impl("unfold_backward", like_eager(unfold_backward));
-  m.impl("repeat_interleave.Tensor", like_eager(repeat_interleave));
-  m.impl("nonzero_static", in_groups(nonzero_static, all_elements));
 }
 
 } // namespace at::functorch

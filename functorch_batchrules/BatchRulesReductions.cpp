@@ -1,5 +1,5 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {
@@ -10,62 +10,25 @@ Tensor or_undefined(Optional t) {
   return t.value_or(Tensor());
 }
 
-// A scalar, as a tensor of the type in which it meets `other`.
-Tensor beside(const Scalar& value, const Tensor& other) {
-  return at::full({}, value, other.options().dtype(native::result_type(other, value)));
-}
-
-// Values that are unique in each sample need not be so in all, hence assume_unique is ignored.
-Tensor isin(const Tensor& elements, const Tensor& pool, bool /*assume_unique*/, bool invert) {
-  for (const auto type : {elements.scalar_type(), pool.scalar_type()}) {
-    TORCH_CHECK(
-        type != kBool && !isComplexType(type),
-        "Unsupported input type encountered for isin(): ", type);
-  }
-  const auto type = native::result_type(elements, pool);
-  const auto x = elements.to(type);
-  if (pool.sym_numel() == 0) {
-    return at::full_like(x, invert, kBool);
-  }
-  const auto sorted = std::get<0>(pool.to(type).flatten().sort());
-  // NaNs sort last, where they would mislead the search.
-  const auto keys =
-      sorted.is_floating_point() ? sorted.masked_fill(sorted.isnan(), INFINITY) : sorted;
-  const auto nearest = at::searchsorted(keys, x.contiguous()).clamp_max(sorted.sym_size(0) - 1);
-  const auto found = sorted.take(nearest);
-  return invert ? found.ne(x) : found.eq(x);
-}
-
-// A shared pool is sorted once.
-int64_t searched_elements(TensorList tensors) {
-  return is_mapped(tensors[1]) ? all_elements(tensors) : tensors[0].numel();
-}
-
-Tensor isin_scalar_pool(const Tensor& elements, const Scalar& pool, bool unique, bool invert) {
-  return at::isin(elements, beside(pool, elements), unique, invert);
-}
-
-Tensor isin_scalar_element(const Scalar& element, const Tensor& pool, bool unique, bool invert) {
-  return at::isin(beside(element, pool), pool, unique, invert);
-}
-
-Tensor searchsorted_scalar(
-    const Tensor& sequence,
-    const Scalar& value,
-    bool out_int32,
-    bool right,
-    std::optional<std::string_view> side,
-    Optional sorter) {
-  TORCH_CHECK(
-      sequence.dim() == 1,
-      "torch.searchsorted(): input value can be a scalar only when boundaries tensor dimension is "
-      "1");
-  const auto x = beside(value, sequence);
-  return at::searchsorted(sequence.to(x.scalar_type()), x, out_int32, right, side, sorter);
-}
-
 Tensor count_nonzero(const Tensor& self, std::optional<int64_t> dim) {
   return dim ? self.ne(0).sum(*dim) : self.ne(0).sum();
+}
+
+void assert_async_msg(const Tensor& self, std::string_view message) {
+  TORCH_CHECK(self.sym_numel() == 1, "Boolean value of Tensor with no or many values is ambiguous");
+  at::_assert_async(at::_is_all_true(self.ne(0)), message);
+}
+
+void assert_async(const Tensor& self) {
+  assert_async_msg(self, "Expected Tensor with single nonzero value, but got zero");
+}
+
+template <auto scan>
+Tensor& scan_in_place(Tensor& self, int64_t dim, std::optional<ScalarType> dtype) {
+  dim = maybe_wrap_dim(dim, self.dim());
+  with_batch_dim(
+      [&](Tensor all) -> Tensor { return scan(all, dim + 1, dtype); }, pad_rank(self, 1));
+  return self;
 }
 
 Tensor renorm(const Tensor& self, const Scalar& p, int64_t dim, const Scalar& maxnorm) {
@@ -196,11 +159,11 @@ front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optio
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("isin.Tensor_Tensor", in_groups(isin, searched_elements));
-  m.impl("isin.Tensor_Scalar", like_eager(isin_scalar_pool));
-  m.impl("isin.Scalar_Tensor", like_eager(isin_scalar_element));
-  m.impl("searchsorted.Scalar", like_eager(searchsorted_scalar));
   m.impl("count_nonzero", in_groups(count_nonzero, all_elements));
+  m.impl("_assert_async", assert_async);
+  m.impl("_assert_async.msg", assert_async_msg);
+  m.impl("cumprod_", like_eager(scan_in_place<&at::_ops::cumprod_::call>));
+  m.impl("cumsum_", like_eager(scan_in_place<&at::_ops::cumsum_::call>));
   m.impl("renorm", like_eager(renorm));
   m.impl("renorm_", in_groups(renorm_, elements_of_self));
   m.impl("norm.ScalarOpt_dtype", like_eager(norm_of_all));
@@ -210,12 +173,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("cummaxmin_backward", composite_kernel());
-  m.impl("isclose", composite_kernel());
-  m.impl("nanquantile", composite_kernel());
-  m.impl("nanquantile.scalar", composite_kernel());
-  m.impl("quantile", composite_kernel());
-  m.impl("quantile.scalar", composite_kernel());
+  register_composites(
+      m,
+      {"cummaxmin_backward", "nanquantile", "nanquantile.scalar", "quantile", "quantile.scalar"});
 }
 
 } // namespace at::functorch

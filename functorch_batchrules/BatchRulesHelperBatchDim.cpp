@@ -1,4 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {

@@ -1,5 +1,5 @@
 #include <ATen/autocast_mode.h>
-#include <ATen/functorch/BatchRulesAutocast.h>
+#include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/DynamicLayer.h>
 
 namespace at::functorch {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <ATen/functorch/BatchRulesHelper.h>
-#include <ATen/functorch/BatchRulesLikeEager.h>
+#include <ATen/functorch/BatchRulesHelperLikeEager.h>
 
 // NOTE [ Rules on logical tensors ]
 // A rule that uses this file has the signature of its operator, and gets the tensors as the user's
 // function sees them. So it checks shapes as eager does, and is free to call other operators that
 // have rules. For the step that needs the mapped dimension it calls with_batch_dim or with_folded.
-// It is registered through one of the functions of BatchRulesLikeEager.h.
+// It is registered through one of the functions of BatchRulesHelperLikeEager.h.
 
 namespace at::functorch {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/functorch/BatchRulesAutocast.h>
+#include <ATen/functorch/BatchRulesHelperAutocast.h>
 
 // Turns a rule on logical tensors into a kernel that behaves as a loop over eager calls would.
 
@@ -55,5 +55,12 @@ torch::CppFunction guarding(Rule rule, Cost cost = nullptr) {
 
 // Runs the operator's own CompositeImplicitAutograd kernel, whose parts have rules.
 torch::CppFunction composite_kernel();
+
+template <typename Library>
+void register_composites(Library& m, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    m.impl(name, composite_kernel());
+  }
+}
 
 } // namespace at::functorch

@@ -1,6 +1,4 @@
-#include <ATen/functorch/BatchRulesSamples.h>
-
-// Pooling, unpooling, upsampling and sampling grids. All treat the images of a minibatch apart.
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
 namespace {
@@ -90,67 +88,6 @@ Tensor fractional_max_pool_backward(
   return on_images(dims, run, grad, self, indices);
 }
 
-template <auto upsample, typename... Scales>
-Tensor upsample_images(const Tensor& self, SymIntArrayRef output_size, Scales... scales) {
-  return with_folded([&](const Tensor& x) { return upsample(x, output_size, scales...); }, self);
-}
-
-template <auto backward, typename... Scales>
-Tensor upsample_backward(
-    const Tensor& grad,
-    SymIntArrayRef output_size,
-    SymIntArrayRef input_size,
-    Scales... scales) {
-  const auto run = [&](const Tensor& g) {
-    return backward(g, output_size, prepend(g.sym_size(0), input_size.slice(1)), scales...);
-  };
-  return with_folded(run, grad);
-}
-
-Tensor affine_grid_generator(const Tensor& theta, SymIntArrayRef size, bool align_corners) {
-  TORCH_CHECK(
-      theta.dim() == 3 && !size.empty() && theta.sym_size(0) == size[0],
-      "affine_grid: expected a batch of matrices for size ", size, ", but got theta of shape ",
-      theta.sym_sizes());
-  const auto run = [&](const Tensor& t) {
-    return at::affine_grid_generator_symint(
-        t, prepend(t.sym_size(0), size.slice(1)), align_corners);
-  };
-  return with_folded(run, theta);
-}
-
-// Shared images are sampled at more points, and shared points in more channels.
-template <auto sample>
-Tensor grid_sampler(
-    const Tensor& input,
-    const Tensor& grid,
-    int64_t interpolation,
-    int64_t padding,
-    bool align_corners) {
-  const auto run = [&](const Tensor& x, const Tensor& points) {
-    return sample(x, points, interpolation, padding, align_corners);
-  };
-  TORCH_CHECK(
-      input.dim() >= 4 && input.dim() == grid.dim(),
-      "grid_sampler(): expected input and grid with the same number of dimensions, 4 or 5, but got "
-      "input with sizes ",
-      input.sym_sizes(), " and grid with sizes ", grid.sym_sizes());
-  if (is_mapped(input) == is_mapped(grid)) {
-    return with_folded(run, input, grid);
-  }
-  const bool images = is_mapped(input);
-  const auto widened = [&](const Tensor& t) {
-    const auto wide = t.transpose(0, 1).flatten(1, 2);
-    const int64_t dim = images ? 1 : 2;
-    return (images ? run(wide, grid) : run(input, wide))
-        .unflatten_symint(dim, {t.sym_size(0), t.sym_size(2)})
-        .movedim(dim, 0);
-  };
-  return with_batch_dim(widened, images ? input : grid);
-}
-
-using Scale = std::optional<double>;
-
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
@@ -166,36 +103,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl(
       "fractional_max_pool3d_backward",
       fractional_max_pool_backward<3, &ATEN_FN(fractional_max_pool3d_backward)>);
-  m.impl(
-      "_upsample_nearest_exact1d",
-      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact1d), Scale>));
-  m.impl(
-      "_upsample_nearest_exact2d",
-      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact2d), Scale, Scale>));
-  m.impl(
-      "_upsample_nearest_exact3d",
-      like_eager(upsample_images<&ATEN_FN(_upsample_nearest_exact3d), Scale, Scale, Scale>));
-  m.impl(
-      "_upsample_nearest_exact1d_backward",
-      upsample_backward<&ATEN_FN(_upsample_nearest_exact1d_backward), Scale>);
-  m.impl(
-      "_upsample_nearest_exact2d_backward",
-      upsample_backward<&ATEN_FN(_upsample_nearest_exact2d_backward), Scale, Scale>);
-  m.impl(
-      "_upsample_nearest_exact3d_backward",
-      upsample_backward<&ATEN_FN(_upsample_nearest_exact3d_backward), Scale, Scale, Scale>);
   m.impl("max_unpool2d", like_eager(max_unpool<2>));
   m.impl("max_unpool3d", like_eager(max_unpool3d));
-  m.impl("affine_grid_generator", like_eager(affine_grid_generator, Autocast::Parts));
-  m.impl("grid_sampler_2d", like_eager(grid_sampler<&ATEN_FN(grid_sampler_2d)>));
-  m.impl("grid_sampler_3d", like_eager(grid_sampler<&ATEN_FN(grid_sampler_3d)>));
-}
-
-TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  m.impl("_upsample_nearest_exact1d.vec", composite_kernel());
-  m.impl("_upsample_nearest_exact2d.vec", composite_kernel());
-  m.impl("_upsample_nearest_exact3d.vec", composite_kernel());
-  m.impl("affine_grid_generator_backward", composite_kernel());
 }
 
 } // namespace at::functorch

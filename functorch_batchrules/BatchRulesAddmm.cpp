@@ -1,5 +1,5 @@
 #include <ATen/ExpandUtils.h>
-#include <ATen/functorch/BatchRulesSamples.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 // addmm and its relatives: beta * self + alpha * product, where the product has a rule of its own.
 
@@ -56,6 +56,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("addmm", like_eager(scaled_product<at::mm>));
   m.impl("addbmm", like_eager(scaled_product<summed_bmm>));
   m.impl("baddbmm", like_eager(scaled_product<at::bmm>));
+  for (const std::string name : {"addbmm", "addmm", "addmv", "addr", "baddbmm"}) {
+    m.impl((name + "_").c_str(), through_copy(name));
+  }
 }
 
 } // namespace at::functorch
