@@ -79,6 +79,38 @@ auto with_folded(Body body, const Tensor& first, const Tensors&... rest) {
   });
 }
 
+// A call with a batched operand, on its way to a stock rule.
+struct RuleCall {
+  const c10::OperatorHandle& op;
+  DispatchKeySet keys;
+  torch::jit::Stack* stack;
+
+  IValue& operator[](size_t argument) const {
+    return torch::jit::peek(*stack, argument, op.schema().arguments().size());
+  }
+  IValue* find(const char* name) const {
+    const auto argument = op.schema().argumentIndexWithName(name);
+    return argument ? &(*this)[*argument] : nullptr;
+  }
+  // Leaves the results on the stack, in place of the arguments.
+  void run_rule() const {
+    op.redispatchBoxed(keys.remove(DispatchKey::FuncTorchVmapMode), stack);
+  }
+};
+
+template <void (*take)(const RuleCall&)>
+void take_if_batched(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const RuleCall call{op, keys, stack};
+  keys.has(DispatchKey::FuncTorchBatched) ? take(call) : call.run_rule();
+}
+
+// A kernel for FuncTorchVmapMode, the key just before the rules. It takes some calls from a stock
+// rule, and leaves it the rest.
+template <void (*take)(const RuleCall&)>
+torch::CppFunction before_rule() {
+  return torch::CppFunction::makeFromBoxedFunction<&take_if_batched<take>>();
+}
+
 // `sizes`, after one more.
 SymDimVector prepend(c10::SymInt size, SymIntArrayRef sizes);
 

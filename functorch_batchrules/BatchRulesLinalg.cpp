@@ -10,13 +10,6 @@ namespace {
 using BatchDim = std::optional<int64_t>;
 using ThreeResults = std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>;
 
-// A factor that was not asked for is an empty vector, the same for all samples.
-ThreeResults with_batch_dims(const std::tuple<Tensor, Tensor, Tensor>& factors) {
-  const auto bdim = [](const Tensor& t) { return t.dim() > 1 ? BatchDim(0) : std::nullopt; };
-  const auto& [P, L, U] = factors;
-  return {P, bdim(P), L, bdim(L), U, bdim(U)};
-}
-
 void check_rank(const MatrixOperand& operand, const char* op, const char* name) {
   TORCH_CHECK(
       operand.batch_rank() >= 0, op, ": Expected ", name, " to have at least ", operand.core,
@@ -25,22 +18,9 @@ void check_rank(const MatrixOperand& operand, const char* op, const char* name) 
 
 ThreeResults lu_batch_rule(const Tensor& A, BatchDim A_bdim, bool pivot) {
   check_rank({A, A_bdim, 2}, "linalg.lu", "A");
-  return with_batch_dims(at::linalg_lu(moveBatchDimToFront(A, A_bdim), pivot));
-}
-
-ThreeResults lu_unpack_batch_rule(
-    const Tensor& LU,
-    BatchDim LU_bdim,
-    const Tensor& pivots,
-    BatchDim pivots_bdim,
-    bool unpack_data,
-    bool unpack_pivots) {
-  const MatrixOperand lu{LU, LU_bdim, 2};
-  const MatrixOperand p{pivots, pivots_bdim, 1};
-  check_rank(lu, "torch.lu_unpack", "LU_data");
-  const auto samples = sample_count({lu, p});
-  return with_batch_dims(
-      at::lu_unpack(lu.expanded(0, samples), p.expanded(0, samples), unpack_data, unpack_pivots));
+  const auto [P, L, U] = at::linalg_lu(moveBatchDimToFront(A, A_bdim), pivot);
+  // Without pivoting P is an empty vector, the same for all samples.
+  return {P, pivot ? BatchDim(0) : std::nullopt, L, 0, U, 0};
 }
 
 std::tuple<Tensor, BatchDim> ldl_solve_batch_rule(
@@ -156,7 +136,6 @@ Tensor front_mode::vander(const Tensor& x, std::optional<int64_t> N, bool increa
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   VMAP_SUPPORT(linalg_lu, lu_batch_rule);
-  VMAP_SUPPORT(lu_unpack, lu_unpack_batch_rule);
   m.impl(
       "linalg_ldl_solve",
       in_groups(

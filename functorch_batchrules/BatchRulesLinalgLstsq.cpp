@@ -1,3 +1,4 @@
+#include <ATen/ExpandUtils.h>
 #include <ATen/functorch/BatchRulesHelperLinalg.h>
 #include <ATen/native/LinearAlgebraUtils.h>
 
@@ -45,6 +46,9 @@ std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDi
       "(input.dim() - other.dim()) <= 1");
 
   const bool vector = native::linalg_solve_is_vector_rhs(a.logical(), logical_B);
+  // Eager lines the batch dimensions up from the left.
+  const auto batch = [&](const Tensor& t) { return t.sym_sizes().slice(0, a.batch_rank()).vec(); };
+  infer_size_symint(batch(a.logical()), batch(logical_B));
   const Tensor columns =
       vector ? moveBatchDimToFront(B, B_bdim).unsqueeze(-1) : moveBatchDimToFront(B, B_bdim);
   const MatrixOperand b{columns, B_bdim ? BatchDim(0) : std::nullopt, 2};

@@ -1,4 +1,5 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/functorch/BatchRulesHelperLinalg.h>
 #include <ATen/native/LinalgSmall.h>
 #include <ATen/native/LinearAlgebraUtils.h>
@@ -17,34 +18,35 @@ bool is_small(const Tensor& A) {
       A.sym_size(-1) <= native::kMaxSmallOrder;
 }
 
-std::tuple<Tensor, BatchDim, Tensor, BatchDim>
-inv_ex_batch_rule(const Tensor& A, BatchDim bdim, bool check_errors) {
-  native::checkIsMatrix(MatrixOperand{A, bdim, 2}.logical(), "linalg.inv");
-  const Tensor batch = moveBatchDimToFront(A, bdim);
-  auto [inverse, info] = is_small(batch)
-      ? at::_linalg_small_solve(
-            batch, at::eye_symint(batch.sym_size(-1), A.options()).expand_as(batch))
-      : at::linalg_inv_ex(batch);
-  if (check_errors) {
-    at::_linalg_check_errors(info, "linalg.inv_ex", /*is_matrix=*/false);
+// Both schemas end with check_errors, and both results with info.
+template <typename Results>
+void finish(const RuleCall& call, const char* name, const Results& results) {
+  if (call.stack->back().toBool()) {
+    const auto& info = std::get<std::tuple_size_v<Results> - 1>(results);
+    at::_linalg_check_errors(info, name, /*is_matrix=*/false);
   }
-  return {std::move(inverse), 0, std::move(info), 0};
+  torch::jit::drop(*call.stack, call.op.schema().arguments().size());
+  std::apply([&](const auto&... t) { torch::jit::push(*call.stack, t...); }, results);
 }
 
-std::tuple<Tensor, BatchDim, Tensor, BatchDim, Tensor, BatchDim>
-lu_factor_ex_batch_rule(const Tensor& A, BatchDim bdim, bool pivot, bool check_errors) {
-  const Tensor logical = MatrixOperand{A, bdim, 2}.logical();
-  TORCH_CHECK(
-      logical.dim() >= 2,
-      "torch.lu_factor: Expected tensor with 2 or more dimensions. Got size: ", logical.sym_sizes(),
-      " instead");
-  const Tensor batch = moveBatchDimToFront(A, bdim);
-  auto [LU, pivots, info] = pivot && is_small(batch) ? at::_linalg_small_lu(batch)
-                                                     : at::linalg_lu_factor_ex(batch, pivot);
-  if (check_errors) {
-    at::_linalg_check_errors(info, "torch.linalg.lu_factor_ex", /*is_matrix=*/false);
+void inv_ex(const RuleCall& call) {
+  const Tensor A = call[0].toTensor();
+  if (!is_mapped(A) || !is_small(A)) {
+    return call.run_rule();
   }
-  return {std::move(LU), 0, std::move(pivots), 0, std::move(info), 0};
+  const auto invert = [](const Tensor& all) {
+    return at::_linalg_small_solve(
+        all, at::eye_symint(all.sym_size(-1), all.options()).expand_as(all));
+  };
+  finish(call, "linalg.inv_ex", with_batch_dim(invert, A));
+}
+
+void lu_factor_ex(const RuleCall& call) {
+  const Tensor A = call[0].toTensor();
+  if (!is_mapped(A) || !is_small(A) || !call.find("pivot")->toBool()) {
+    return call.run_rule();
+  }
+  finish(call, "torch.linalg.lu_factor_ex", at::_linalg_small_lu(A));
 }
 
 template <auto kOperator>
@@ -114,9 +116,12 @@ front_mode::small_solve_ex(const Tensor& A, const Tensor& B, bool left, bool che
   return {vector ? X.squeeze(-1) : X, std::move(info)};
 }
 
+TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
+  m.impl("linalg_inv_ex", before_rule<inv_ex>());
+  m.impl("linalg_lu_factor_ex", before_rule<lu_factor_ex>());
+}
+
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  VMAP_SUPPORT(linalg_inv_ex, inv_ex_batch_rule);
-  VMAP_SUPPORT(linalg_lu_factor_ex, lu_factor_ex_batch_rule);
   VMAP_SUPPORT(_linalg_small_lu, small_batch_rule<at::_linalg_small_lu>);
   VMAP_SUPPORT(_linalg_small_det, small_batch_rule<at::_linalg_small_det>);
   VMAP_SUPPORT(_linalg_small_slogdet, small_batch_rule<at::_linalg_small_slogdet>);

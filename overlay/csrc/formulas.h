@@ -13,11 +13,8 @@ namespace torch::autograd::generated::details {
 using at::Tensor;
 
 // dX = -X dA X, where dA is half_dA plus its conjugate transpose.
-inline Tensor inverse_of_cholesky_jvp(
-    const Tensor& F,
-    const Tensor& dF,
-    const Tensor& X,
-    bool upper) {
+inline Tensor
+inverse_of_cholesky_jvp(const Tensor& F, const Tensor& dF, const Tensor& X, bool upper) {
   const at::NoTF32Guard disable_tf32;
   const auto half_dA = upper ? dF.mH().matmul(F) : dF.matmul(F.mH());
   const auto half = X.matmul(half_dA).matmul(X);

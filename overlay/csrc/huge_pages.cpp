@@ -31,7 +31,8 @@ class Advising final : public c10::Allocator {
 
 void install_allocator() {
   // Whoever has set the variable, or an allocator, has made their choice.
-  if (!std::getenv("THP_MEM_ALLOC_ENABLE") && c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
+  if (!std::getenv("THP_MEM_ALLOC_ENABLE") &&
+      c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
     c10::SetCPUAllocator(new Advising());
   }
 }

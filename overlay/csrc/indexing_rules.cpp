@@ -83,36 +83,27 @@ class IndexedFirst {
 };
 
 // These schemas begin with self and the indices, and then have the values, if any.
-void indexed_first(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const auto count = op.schema().arguments().size();
-  const auto first = stack->end() - static_cast<int64_t>(count);
-  const Tensor self = first->toTensor();
-  std::optional<IndexedFirst> view;
-  if (keys.has(DispatchKey::FuncTorchBatched)) {
-    first[1] = with_flat_masks(self, first[1].toOptionalTensorList());
-    if (count > 2) {
-      view.emplace(self, first[1].toOptionalTensorList());
-    }
+void indexed_first(const RuleCall& call) {
+  const Tensor self = call[0].toTensor();
+  call[1] = with_flat_masks(self, call[1].toOptionalTensorList());
+  const IndexedFirst view(self, call[1].toOptionalTensorList());
+  if (!call.find("values") || !view.needed) {
+    return call.run_rule();
   }
-  if (!view || !view->needed) {
-    op.redispatchBoxed(keys.remove(DispatchKey::FuncTorchVmapMode), stack);
-    return;
-  }
-  first[0] = self.permute(view->order);
-  first[1] = view->indices;
-  first[2] = view->values(first[2].toTensor());
-  op.callBoxed(stack);
-  stack->back() = op.schema().is_mutable()
+  call[0] = self.permute(view.order);
+  call[1] = view.indices;
+  call[2] = view.values(call[2].toTensor());
+  call.op.callBoxed(call.stack);
+  call.stack->back() = call.op.schema().is_mutable()
       ? self
-      : stack->back().toTensor().movedim(range(0, self.dim()), view->order);
+      : call.stack->back().toTensor().movedim(range(0, self.dim()), view.order);
 }
 
 } // namespace
 
-// This key comes just before the batch rules.
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name : {"_index_put_impl_", "index.Tensor", "index_put", "index_put_"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&indexed_first>());
+    m.impl(name, before_rule<indexed_first>());
   }
 }
 

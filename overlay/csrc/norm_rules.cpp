@@ -1,34 +1,28 @@
 // Stands in for the series' edits to the rules for layer and batch norm's backward, which make the
-// weight's gradient from constants; see NOTE [ Saved statistics ]. This key lies just above them.
+// weight's gradient from constants; see NOTE [ Saved statistics ].
 
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/native/Differentiation.h>
 #include <ATen/native/NormStatistics.h>
 
 namespace at::functorch {
 namespace {
 
-void norm_backward(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const auto& schema = op.schema();
-  const auto first = stack->end() - static_cast<int64_t>(schema.arguments().size());
+void norm_backward(const RuleCall& call) {
   // The operators have different names for some arguments.
-  const auto find = [&](std::initializer_list<const char*> names) -> c10::IValue* {
-    for (const char* name : names) {
-      if (const auto at = schema.argumentIndexWithName(name)) {
-        return &first[*at];
-      }
-    }
-    return nullptr;
-  };
   const auto tensor = [&](std::initializer_list<const char*> names) {
-    return find(names)->toOptional<Tensor>().value_or(Tensor());
+    const auto found = [&](const char* name) { return call.find(name); };
+    return found(*std::find_if(names.begin(), names.end(), found))
+        ->toOptional<Tensor>()
+        .value_or(Tensor());
   };
   const auto input = tensor({"input"}), weight = tensor({"weight"});
-  auto *mask = find({"output_mask"}), *train = find({"train"});
+  auto *mask = call.find("output_mask"), *train = call.find("train");
 
   Tensor grad_weight;
   if (weight.defined() && (!mask || mask->toBoolList().get(1)) && (!train || train->toBool()) &&
       native::is_differentiated(input)) {
-    const auto* shape = find({"normalized_shape"});
+    const auto* shape = call.find("normalized_shape");
     const auto dims = shape ? native::layer_norm_dims(input, shape->toListRef().size())
                             : native::batch_norm_dims(input);
     const auto standardised = native::standardise(
@@ -41,10 +35,9 @@ void norm_backward(const c10::OperatorHandle& op, DispatchKeySet keys, torch::ji
       *mask = rest;
     }
   }
-  op.redispatchBoxed(
-      keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::FuncTorchVmapMode), stack);
+  call.run_rule();
   if (grad_weight.defined()) {
-    torch::jit::peek(*stack, 1, 3) = grad_weight;
+    torch::jit::peek(*call.stack, 1, 3) = grad_weight;
   }
 }
 
@@ -54,7 +47,7 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name :
        {"cudnn_batch_norm_backward", "miopen_batch_norm_backward", "native_batch_norm_backward",
         "native_layer_norm_backward"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&norm_backward>());
+    m.impl(name, before_rule<norm_backward>());
   }
 }
 

@@ -87,7 +87,11 @@ _FORMULAS = [
         "The tangent reads saved factors, which have no derivative.",
         "derives('ff', lambda a: op(a)[1], rand(3, 3))",
     ),
-    Replacement("_linalg_solve_ex", "The tangent reads saved factors, which have no derivative.", "derives('ff', op, rand(3, 3), rand(3, 2))"),
+    Replacement(
+        "_linalg_solve_ex",
+        "The tangent reads saved factors, which have no derivative.",
+        "derives('ff', op, rand(3, 3), rand(3, 2))",
+    ),
     Replacement(
         "_linalg_eigh linalg_eig",
         "The tangent divides by zero on a diagonal that it then clears.",
@@ -175,9 +179,15 @@ _FORMULAS = [
         "An overflow makes its second derivative NaN.",
         "derives('rrr', lambda x: F.gelu(x, approximate='tanh'), tensor([30]))",
     ),
-    Replacement("mish mish_", "An overflow makes its second derivative NaN.", "derives('rr', op, tensor([1000]))"),
     Replacement(
-        "logaddexp logaddexp2", "An overflow makes its second derivative NaN.", "derives('rr', op, tensor([0]), tensor([2000]))"
+        "mish mish_",
+        "An overflow makes its second derivative NaN.",
+        "derives('rr', op, tensor([1000]))",
+    ),
+    Replacement(
+        "logaddexp logaddexp2",
+        "An overflow makes its second derivative NaN.",
+        "derives('rr', op, tensor([0]), tensor([2000]))",
     ),
     Replacement(
         "logit logit_",
@@ -312,7 +322,9 @@ _COMPOSITES = [
 _RANDOM_RULES = [
     Replacement("rrelu rrelu_", "It only raises.", "maps(op, rand(2, 3) - 0.5)"),
     Replacement(
-        "rrelu_with_noise rrelu_with_noise_", "It only raises.", "maps(op, rand(2, 3) - 0.5, rand(2, 3))"
+        "rrelu_with_noise rrelu_with_noise_",
+        "It only raises.",
+        "maps(op, rand(2, 3) - 0.5, rand(2, 3))",
     ),
 ]
 

@@ -65,11 +65,11 @@ def test_mapped_masks(other):
 
 
 def test_mapped_variances_by_keyword_and_under_grad():
-    def slope(x, var):
-        return grad(lambda x: F.gaussian_nll_loss(input=x, target=0 * x, var=var, reduction="sum"))(x)
+    def loss(x, var):
+        return F.gaussian_nll_loss(input=x, target=0 * x, var=var, reduction="sum")
 
     x, var = torch.rand(2, 3, 4).double() + 1
-    assert_close(vmap(slope)(x, var), x / var)
+    assert_close(vmap(grad(loss))(x, var), x / var)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")

@@ -1,0 +1,80 @@
+// Stands in for the series' short edits to stock rules, by giving those only what they get right.
+
+#include <ATen/functorch/BatchRulesHelperBatchDim.h>
+
+namespace at::functorch {
+namespace {
+
+// The rule updates a copy of the running statistics unless the samples' lie end to end.
+void batch_norm(const RuleCall& call) {
+  std::vector<std::pair<Tensor, Tensor>> copies;
+  for (auto* argument : {call.find("running_mean"), call.find("running_var")}) {
+    const auto given = argument->toOptional<Tensor>().value_or(Tensor());
+    if (call.find("training")->toBool() && is_mapped(given) &&
+        !Samples(given).stacked(given).is_contiguous()) {
+      *argument = copies.emplace_back(given, given.clone(MemoryFormat::Contiguous)).second;
+    }
+  }
+  call.run_rule();
+  for (const auto& [given, updated] : copies) {
+    given.copy_(updated);
+  }
+}
+
+// The rule takes both operands to be mapped along the same dimension.
+void grid_sampler(const RuleCall& call) {
+  for (auto* argument : {&call[0], &call[1]}) {
+    if (is_mapped(argument->toTensor())) {
+      *argument = with_batch_dim([](const Tensor& all) { return all; }, argument->toTensor());
+    }
+  }
+  call.run_rule();
+}
+
+// These rules count the mapped dimension as one of a matrix.
+void of_matrices(const RuleCall& call) {
+  TORCH_CHECK(
+      call[0].toTensor().dim() >= 2, call.op.schema().name(),
+      ": input tensor must have at least 2 dimensions");
+  call.run_rule();
+}
+
+// The rule also maps the empty vectors that stand for factors which were not asked for.
+void lu_unpack(const RuleCall& call) {
+  const bool data = call[2].toBool(), pivots = call[3].toBool();
+  const auto options = call[0].toTensor().options();
+  of_matrices(call);
+  for (const auto i : c10::irange(3)) {
+    if (!(i == 0 ? pivots : data)) {
+      torch::jit::peek(*call.stack, i, 3) = at::empty({0}, options);
+    }
+  }
+}
+
+// The rule rolls samples that have no dimensions into each other.
+void roll(const RuleCall& call) {
+  const bool is_number = call[0].toTensor().dim() == 0 && call[2].toListRef().empty();
+  if (is_number) {
+    call[0] = call[0].toTensor().unsqueeze(0);
+  }
+  call.run_rule();
+  if (is_number) {
+    call.stack->back() = call.stack->back().toTensor().squeeze(0);
+  }
+}
+
+} // namespace
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
+  for (const char* name : {"cudnn_batch_norm", "miopen_batch_norm", "native_batch_norm"}) {
+    m.impl(name, before_rule<batch_norm>());
+  }
+  m.impl("grid_sampler_2d", before_rule<grid_sampler>());
+  m.impl("grid_sampler_3d", before_rule<grid_sampler>());
+  m.impl("lu_unpack", before_rule<lu_unpack>());
+  m.impl("roll", before_rule<roll>());
+  m.impl("tril", before_rule<of_matrices>());
+  m.impl("triu", before_rule<of_matrices>());
+}
+
+} // namespace at::functorch
