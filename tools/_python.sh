@@ -1,4 +1,4 @@
-# Sourced by the commands in this folder. Defines `tools` and `run_tool MODULE ARGS...`.
+# Sourced by the commands in this folder. Defines `tools` and `run_tool MODULE:FUNCTION ARGS...`.
 tools=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
 run_tool() {
@@ -15,5 +15,5 @@ run_tool() {
     echo "error: Python 3.11 or newer is needed; set PYTHON to one." >&2
     exit 1
   fi
-  PYTHONPATH=$tools exec "$python" -P -m "batchrules_tools.$1" "${@:2}"
+  PYTHONPATH=$tools exec "$python" -P -m batchrules_tools "$@"
 }

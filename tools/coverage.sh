@@ -3,4 +3,4 @@
 set -euo pipefail
 # shellcheck source=tools/_python.sh
 source "$(dirname "$(readlink -f "$0")")/_python.sh"
-run_tool coverage_cli "$@"
+run_tool ci.commands:coverage "$@"

@@ -3,4 +3,4 @@
 set -euo pipefail
 # shellcheck source=tools/_python.sh
 source "$(dirname "$(readlink -f "$0")")/_python.sh"
-run_tool test_cli "$@"
+run_tool ci.commands:test "$@"

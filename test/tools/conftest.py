@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from batchrules_tools.common import ROOT
-from batchrules_tools.source import sha256_of
+from batchrules_tools.common import ROOT, cache_folder, sha256_of
+from batchrules_tools.series.patchset import Patchset
 
 UPSTREAM = {
     "setup.py": "raise SystemExit('this tree cannot be built')\n",
@@ -116,3 +116,9 @@ def checkout(project):
     project.git(folder, "init", "--quiet", "--initial-branch=main")
     project.commit(folder, "Upstream")
     return folder
+
+
+@pytest.fixture(scope="session")
+def patchset():
+    """Our real series, on the real pin."""
+    return Patchset(ROOT, cache_folder())

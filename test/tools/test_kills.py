@@ -15,7 +15,7 @@ import killed_run
 import pytest
 
 A, B = "aten/native/A.cpp", "aten/native/B.cpp"
-CLI = "batchrules_tools.patchset_cli"
+CLI = "batchrules_tools", "series.cli:main"
 
 
 class Trial:
@@ -127,12 +127,12 @@ def on_a_branch(trial, path, text):
 
 def test_the_first_edit(project):
     shutil.rmtree(project.cache)
-    Trial(project, CLI, "edit").check(5)
+    Trial(project, *CLI, "edit").check(5)
 
 
 def test_a_later_edit(project):
     project.replace("patches/mend-a.patch", "+mended", "+better")
-    Trial(project, CLI, "edit").check(4)
+    Trial(project, *CLI, "edit").check(4)
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def export(project):
     (tree / B).write_text("int work;\n")
     project.commit(tree, "Work")
     project.replace("aten_native/New.cpp", "fresh", "fresher")
-    return Trial(project, CLI, "export")
+    return Trial(project, *CLI, "export")
 
 
 def test_export(export):
@@ -164,7 +164,7 @@ def test_work_between_a_kill_and_the_next_run_survives(project, export):
 
 
 def test_stage(project, checkout):
-    Trial(project, CLI, "stage", "add-new", "--onto", checkout).check(3)
+    Trial(project, *CLI, "stage", "add-new", "--onto", checkout).check(3)
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def newer(project, checkout):
 
 
 def test_rebase(project, newer):
-    trial = Trial(project, CLI, "rebase", "--onto", newer)
+    trial = Trial(project, *CLI, "rebase", "--onto", newer)
     assert "dropped add-new" in trial.said
     trial.check(6)
 
@@ -193,7 +193,7 @@ def resolve(project, checkout):
 
 def test_continue(project, newer):
     resolve(project, newer)
-    trial = Trial(project, CLI, "rebase", "--continue")
+    trial = Trial(project, *CLI, "rebase", "--continue")
     assert b"+resolved" in project.patches()["mend-a.patch"]
     for _ in trial.kills(8):
         assert trial.run().stdout == trial.said
@@ -207,36 +207,37 @@ def test_continue_up_to_another_conflict(project, checkout):
     project.tool("patchset", "export")
     project.replace(checkout / A, "line 25\n", "other\n")
     resolve(project, checkout)
-    trial = Trial(project, CLI, "rebase", "--continue")
+    trial = Trial(project, *CLI, "rebase", "--continue")
     for _ in trial.kills(4):
         assert "last conflicts" in trial.run().stderr
         assert trial.state() == trial.wanted
 
 
 def assert_aborted(trial):
-    said = trial.run(command=[CLI, "rebase", "--abort"]).stdout
+    said = trial.run(command=[*CLI, "rebase", "--abort"]).stdout
     assert trial.files() == trial.before
     branch = said.split("branch ")[1].split()[0]
     assert "resolved" in trial.project.git(trial.tree(), "show", f"{branch}:{A}")
-    assert "up to date" in trial.run(command=[CLI, "export"]).stdout
+    assert "up to date" in trial.run(command=[*CLI, "export"]).stdout
 
 
 @pytest.mark.parametrize("killed,count", [("--continue", 5), ("--abort", 4)])
 def test_abort_after_a_kill(project, newer, killed, count):
     resolve(project, newer)
-    trial = Trial(project, CLI, "rebase", killed)
+    trial = Trial(project, *CLI, "rebase", killed)
     for _ in trial.kills(count):
         assert_aborted(trial)
     if killed == "--continue":
         trial.kill_before(".pin.toml.")
         assert trial.files() != trial.before
-        assert "under way" in trial.run(command=[CLI, "export"]).stderr
+        assert "under way" in trial.run(command=[*CLI, "export"]).stderr
         assert_aborted(trial)
 
 
 def test_the_nightly_run_and_publishing_a_wheel(project):
     script = """
-from batchrules_tools import nightly_cli, wheel
+from batchrules_tools.building import wheel
+from batchrules_tools.ci import nightly_cli
 from batchrules_tools.common import ROOT
 
 nightly_cli.time.monotonic = lambda: 0

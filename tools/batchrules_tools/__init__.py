@@ -1,1 +1,4 @@
-"""The code behind the commands in tools/. It needs only git and the standard library."""
+"""The code behind the commands in tools/ and .ci/. It needs only Python 3.11 and git.
+
+Imports run one way: ci -> building -> series -> common.
+"""

@@ -1,0 +1,1 @@
+"""The build: from the series to a wheel."""

@@ -1,0 +1,153 @@
+"""Drives PyTorch's own build in the cache folder."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..common import ROOT, Refusal, capture, current_text, read_text, say, write_if_changed
+from ..common.venvs import clean_environment
+from ..series.config import Pin
+from .machine import fast_allocator
+from .progress import run_logged
+from .wheel import bundle_libraries
+
+# What upstream's setup.py hands from the environment to CMake.
+_OPTION_PREFIXES = ("USE_", "BUILD_", "CMAKE_", "TORCH_CUDA_", "CUDA_", "CUDNN_", "BLAS", "ATEN_")
+_FLAGS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "DEBUG", "REL_WITH_DEB_INFO")
+# The generated sources in which our schemas and formulas end up.
+_GENERATED_FROM = {
+    "native_functions.yaml": ("RegisterCPU", "RegisterCompositeExplicitAutograd", "RegisterMeta"),
+    "derivatives.yaml": ("Functions", "VariableType"),
+}
+
+
+def compilers(pin: Pin) -> dict[str, str]:
+    return {
+        "CC": os.environ.get("CC") or pin.build.cc,
+        "CXX": os.environ.get("CXX") or pin.build.cxx,
+    }
+
+
+def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
+    """Our defaults, under the user's environment, under what a tree without submodules forces."""
+    defaults = {
+        "BLAS": "MKL",
+        "BUILD_TEST": "0",
+        "USE_STATIC_MKL": "1",
+        "USE_PRECOMPILED_HEADERS": "1",
+        # Ninja already resumes, and ccache cannot cache what uses a precompiled header.
+        "USE_CCACHE": "0",
+        "CMAKE_INCLUDE_PATH": str(venv / "include"),
+        "CMAKE_LIBRARY_PATH": str(venv / "lib"),
+    }
+    if not os.environ.get("CXX"):
+        defaults["LDFLAGS"] = f"-fuse-ld={pin.build.linker} -Wl,--strip-all"
+    users = {k: v for k, v in os.environ.items() if k.startswith(_OPTION_PREFIXES) or k in _FLAGS}
+    forced = {}
+    if not own_submodules:
+        if wanted := [
+            k for k in pin.build.off if users.get(k, "0").upper() in ("1", "ON", "TRUE", "YES")
+        ]:
+            raise Refusal(
+                f"{', '.join(wanted)} needs PyTorch's submodules: pass a recursive checkout of "
+                f"v{pin.version} with --source"
+            )
+        forced = dict.fromkeys(pin.build.off, "0") | dict.fromkeys(pin.build.on, "1")
+        # CMake and the compiler do not read the rest, which must not cause a rebuild.
+        users = {
+            k: v for k, v in users.items() if not k.startswith(("CUDA_", "CUDNN_", "TORCH_CUDA_"))
+        }
+        forced["CMAKE_PREFIX_PATH"] = str(next(venv.glob("lib/*/site-packages/pybind11")))
+    return defaults | users | compilers(pin) | forced
+
+
+class Build:
+    """One profile's folder. The caller holds its lock, and has put the sources in `tree`."""
+
+    def __init__(self, folder: Path, venv: Path, lock: int, jobs: int, version: str) -> None:
+        self.folder, self.venv, self.lock, self.jobs = folder, venv, lock, jobs
+        self.tree = folder / "pytorch"
+        self.env = clean_environment() | {
+            **fast_allocator(),
+            "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "MAX_JOBS": str(jobs),
+            "PYTORCH_BUILD_VERSION": version,
+            "PYTORCH_BUILD_NUMBER": "1",
+            # Or setup.py would take the commit of some repository above the cache for torch's.
+            "GIT_CEILING_DIRECTORIES": str(folder),
+        }
+        (folder / "build.log").unlink(missing_ok=True)
+
+    def configure(self, profile: str, options: dict[str, str], optimised: list[str]) -> None:
+        # Copies, so that the folder does not depend on the checkout from which it was configured.
+        include, listing = self.folder / "profile.cmake", self.folder / "optimised.txt"
+        write_if_changed(include, read_text(ROOT / "tools/cmake/profile.cmake"))
+        write_if_changed(listing, "".join(f"{p}\n" for p in sorted(optimised)))
+        options = options | {
+            "CMAKE_PROJECT_Torch_INCLUDE": str(include),
+            "BUILD_BATCHRULES_PROFILE": profile,
+            "BUILD_BATCHRULES_OPTIMISED": str(listing),
+        }
+        self.env |= options
+        stamp, wanted = self.folder / "options.json", json.dumps(options, indent=1, sort_keys=True)
+        if current_text(stamp) != wanted:
+            say("Configuring")
+            stamp.unlink(missing_ok=True)
+            (self.tree / "build/CMakeCache.txt").unlink(missing_ok=True)
+            self._run(self.venv / "bin/python", "setup.py", "build", "--cmake-only")
+            write_if_changed(stamp, wanted)
+        # Upstream globs for sources, and does not notice when one comes or goes.
+        sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.cpp"))
+        stamp, wanted = self.folder / "sources.txt", "\n".join(sources)
+        if current_text(stamp) != wanted:
+            self._run(self.venv / "bin/cmake", "build")
+            write_if_changed(stamp, wanted)
+        self.compile(["build.ninja"])
+
+    def compile(self, targets: list[str]) -> None:
+        self._run(self.venv / "bin/ninja", "-C", "build", f"-j{self.jobs}", *targets)
+
+    def objects_of(self, paths: list[str]) -> list[str]:
+        """The object files of these sources, and of the code that is generated from them."""
+        stems = tuple(s for p in paths for s in _GENERATED_FROM.get(Path(p).name, ()))
+        return [
+            output
+            for file, output in self._compilations()
+            if file in paths
+            or (
+                (file.startswith("build/aten/src/ATen/") or "/autograd/generated/" in file)
+                and Path(file).stem.split("_")[0] in stems
+            )
+        ]
+
+    def require_compiled(self, paths: list[str]) -> None:
+        """The linker would let a missing file pass, and the wheel would fail at its import."""
+        if left_out := sorted(set(paths) - {file for file, _ in self._compilations()}):
+            raise Refusal(
+                f"PyTorch's build leaves out {', '.join(left_out)}: "
+                "see source_lists in patches/manifest.toml"
+            )
+
+    def package(self) -> Path:
+        """Returns the wheel, which is still inside the build's folder."""
+        for library in bundle_libraries(self.tree / "torch"):
+            capture([self.venv / "bin/patchelf", "--set-rpath", "$ORIGIN", library])
+        out = self.folder / "wheel"
+        # setuptools never removes a file from its staging folders.
+        for stale in (out, *self.tree.glob("build/lib.*"), *self.tree.glob("build/bdist.*")):
+            shutil.rmtree(stale, ignore_errors=True)
+        self._run(self.venv / "bin/python", "setup.py", "bdist_wheel", "--dist-dir", out)
+        return next(out.glob("*.whl"))
+
+    def _compilations(self) -> Iterator[tuple[str, str]]:
+        """Each source, relative to the tree, with an object file that is made from it."""
+        for entry in json.loads((self.tree / "build/compile_commands.json").read_text()):
+            file = os.path.relpath(entry["file"], self.tree)
+            # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
+            yield re.sub(r"^build/(.*\.cpp)\.\w+\.cpp$", r"\1", file), entry["output"]
+
+    def _run(self, *command: str | Path) -> None:
+        run_logged(command, self.tree, self.env, self.folder / "build.log", self.lock)

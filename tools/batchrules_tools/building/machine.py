@@ -1,0 +1,42 @@
+"""What a build needs from the machine: a compiler, disk and a fast allocator."""
+
+import ctypes.util
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from ..common import Refusal
+
+
+def require_compiler(command: str) -> str:
+    """Returns the compiler's own description."""
+    try:
+        done = subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True)
+    except OSError:
+        raise Refusal(
+            f"the compiler {command} was not found: install it, or set CC and CXX"
+        ) from None
+    if done.returncode or not done.stdout:
+        raise Refusal(f"the compiler {command} does not run: {done.stderr.strip()}")
+    return done.stdout.splitlines()[0]
+
+
+def require_disk(folder: Path, gigabytes: float) -> Path:
+    """Returns the folder, or the nearest path above it that exists."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free / 1e9) < gigabytes:
+        raise Refusal(
+            f"too little disk space: {folder} needs {gigabytes:.1f} GB and has {free:.1f} GB free "
+            "(TORCH_BATCHRULES_CACHE moves the cache, --out the wheel)"
+        )
+    return existing
+
+
+def fast_allocator() -> dict[str, str]:
+    """Variables that put a program's heap on huge pages; a compiler is then a tenth faster."""
+    library = ctypes.util.find_library("jemalloc")
+    if not library or {"LD_PRELOAD", "MALLOC_CONF"} & os.environ.keys():
+        return {}
+    return {"LD_PRELOAD": library, "MALLOC_CONF": "thp:always,metadata_thp:always"}

@@ -1,0 +1,1 @@
+"""CI: lint, the tests, the benchmarks and the nightly run."""

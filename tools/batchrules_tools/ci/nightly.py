@@ -1,0 +1,126 @@
+"""The stages of the nightly run. Each returns its part of the summary, or refuses."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+from datetime import date
+from functools import cache, cached_property
+from pathlib import Path
+
+from ..common import ROOT, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
+from ..common.venvs import stock_venv
+from ..series import allow_list, drift
+from ..series.patchset import Patchset
+from . import environments, junit, schemas, upstream_tests
+from .upstream_tests import UpstreamTests
+
+NEWEST_TORCH = "2.16.0"
+STAGES = ("wheel", "suite", "gate", "upstream", "schemas", "drift", "benchmarks")
+
+
+def _bullets(lines: list[str]) -> str:
+    return "".join(f"\n- {line}" for line in lines)
+
+
+class Nightly:
+    def __init__(self, out: Path, profile: str, wheel: Path | None, source: Path | None) -> None:
+        self.out, self.profile, self.given_wheel, self.source = out, profile, wheel, source
+
+    @cached_property
+    def patchset(self) -> Patchset:
+        return Patchset(ROOT, cache_folder(), self.source)
+
+    def wheel_file(self) -> Path:
+        if self.given_wheel:
+            return self.given_wheel
+        for wheel in self.out.glob(f"torch-*.{self.profile}.s{self.patchset.digest[:8]}-*.whl"):
+            return wheel
+        raise Refusal("there is no wheel of this series: run the stage `wheel`, or pass --wheel")
+
+    def tests_of(self, name: str) -> Path:
+        """PyTorch's test folder, apart from its torch folder, which would hide the wheel's."""
+        tree = self.patchset.base if name == "stock" else self.patchset.patched
+        folder = cache_folder() / "upstream-tests" / name / "test"
+        self.patchset.store.check_out(f"{tree}:test", folder)
+        return folder
+
+    def wheel(self) -> str:
+        if not self.given_wheel:
+            source = ["--source", str(self.source)] if self.source else []
+            options = ["--profile", self.profile, "--out", str(self.out), *source]
+            run([ROOT / "tools/build_patched.sh", *options])
+        return f"`{self.wheel_file().name}`, SHA-256 {sha256_of(self.wheel_file())[:16]}"
+
+    def run_tests(self, stage: str, *options: str) -> str:
+        report = self.out / f"junit/{stage}-tests.xml"
+        report.unlink(missing_ok=True)
+        command = [ROOT / "tools/test.sh", "--wheel", self.wheel_file(), *options]
+        status = subprocess.run([*map(str, command), f"--junitxml={report}"]).returncode
+        if not report.exists():
+            raise Refusal("the tests did not start")
+        outcomes = junit.read(report)
+        failed = [f"`{o.name}`: {o.reason}" for o in outcomes if o.result == "failed"]
+        if status:
+            raise Refusal(junit.counts(outcomes) + "\n" + _bullets(failed))
+        return junit.counts(outcomes)
+
+    def suite(self) -> str:
+        return self.run_tests("suite", "--ignore=test/gate")
+
+    def gate(self) -> str:
+        return self.run_tests("gate", "test/gate", "--whole-gate")
+
+    def upstream(self) -> str:
+        wheel = self.wheel_file()
+        with environments.patched(wheel) as venv, ExitStack() as stack:
+
+            @cache
+            def stock() -> upstream_tests.Site:
+                venv = stack.enter_context(stock_venv(self.patchset.pin.version))
+                return upstream_tests.Site(venv / "bin/python", self.tests_of("stock"))
+
+            patched = upstream_tests.Site(venv / "bin/python", self.tests_of("patched"))
+            reports = self.out / "junit" / f"upstream-{sha256_of(wheel)[:8]}"
+            found = upstream_tests.run(UpstreamTests.load(ROOT), patched, stock, reports)
+        summary = junit.counts([o for outcomes in found.outcomes.values() for o in outcomes])
+        summary += f" in {len(found.outcomes)} files; {len(found.ours)} because of the patches\n"
+        summary += _bullets([f"**Ours:** {line}" for line in found.ours] + found.others)
+        if found.ours:
+            raise Refusal(summary)
+        return summary
+
+    def schemas(self) -> str:
+        tests = self.tests_of("patched").parent
+        with stock_venv(self.patchset.pin.version) as venv:
+            dumped = schemas.dump(venv / "bin/python", tests / schemas.DUMPER)
+        stock = schemas.without(dumped, UpstreamTests.load(ROOT).lacking_operators)
+        ours, checker = schemas.released(), tests / schemas.CHECKER
+        with environments.patched(self.wheel_file()) as venv:
+            found = [
+                schemas.broken(venv / "bin/python", checker, stock),
+                schemas.broken_releases(venv / "bin/python", checker, ours),
+            ]
+            if broken := "\n".join(filter(None, found)):
+                raise Refusal(f"these schemas have changed incompatibly:\n\n```\n{broken}\n```")
+        warnings = allow_list.expiring(self.patchset.patches, date.today())
+        return (
+            f"{len(stock)} stock schemas and {len(ours)} of our last release are compatible; "
+            f"{len(dumped) - len(stock)} belong to backends that the wheel lacks\n"
+            + _bullets([f"**Warning:** {warning}" for warning in warnings])
+        )
+
+    def drift(self) -> str:
+        with stock_venv(NEWEST_TORCH) as venv:
+            version, verdicts = drift.verdicts(self.patchset.isolation, venv / "bin/python")
+        moved = [v for v in verdicts if v.verdict != "still needed"]
+        summary = f"on torch {version}, {len(verdicts) - len(moved)} patches are still needed\n"
+        return summary + _bullets([f"{v.patch}: {v.verdict} ({v.evidence})" for v in moved])
+
+    def benchmarks(self) -> str:
+        record, plot = self.out / "benchmarks.json", self.out / "benchmarks.png"
+        options = ["--wheel", str(self.wheel_file()), "--json", str(record), "--plot", str(plot)]
+        write_if_changed(
+            self.out / "benchmarks.md", capture([ROOT / "benchmarks/run.sh", *options])
+        )
+        cases = sum(map(len, json.loads(record.read_text())["results"].values()))
+        return f"{cases} cases match plain autograd; the timings are in benchmarks.md"

@@ -1,0 +1,1 @@
+"""The series: editing, checking, staging and moving patches/."""

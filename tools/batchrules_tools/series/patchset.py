@@ -1,0 +1,171 @@
+"""Keeps patches/, the source folders and the edit tree in step."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from ..common import Refusal, capture
+from . import mails
+from .config import Manifest, Pin
+from .edit_tree import Synced
+from .generated import Generated
+from .isolation import Isolation
+from .journal import Journal, Update
+from .mails import Change, Patch
+from .source import import_pin
+
+
+class Patchset:
+    def __init__(self, root: Path, cache: Path, source: Path | None = None) -> None:
+        self.root, self.cache, self._source = root, cache, source
+        self.folder = root / "patches"
+        self.journal = Journal(root, cache)
+        self.store, self.tree = self.journal.store, self.journal.tree
+        if (update := self.journal.pending()) and update.files:
+            command = "rebase --continue" if update.ends_rebase else "export"
+            raise Refusal(f"patches/ is half written: run tools/patchset {command}")
+        self.pin = Pin.load(root)
+        self.manifest = Manifest.load(root)
+        self.patches = mails.read_series(self.folder)
+        self.digest = mails.series_digest(self.patches)
+
+    @cached_property
+    def base(self) -> str:
+        return import_pin(self.store, self.pin, self._source, self.cache)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return mails.apply(self.store, self.base, self.patches)
+
+    @property
+    def patched(self) -> str:
+        return mails.last_tree(self.base, self.changes)
+
+    @cached_property
+    def isolation(self) -> Isolation:
+        return Isolation(self.store, self.base, self.changes, self.manifest)
+
+    @cached_property
+    def generated(self) -> Generated:
+        return Generated(self.root, self.manifest, self.store, self.base)
+
+    def require_exported(self) -> None:
+        if stale := self.generated.stale(self.changes):
+            raise Refusal(f"patches/ does not match {', '.join(stale)}: run tools/patchset export")
+
+    def edit(self) -> str:
+        """Brings the edit tree up to date, unless that would lose work. Says what it holds."""
+        if self.tree.exists():
+            self.tree.configure()
+        if self.tree.has_unexported_work():
+            self._refuse_if_diverged()
+            return "it holds work that is not exported yet, and was left as it is"
+        synced = self._synced(self.base, self.changes, self.patches)
+        if self.tree.exists() and self.tree.synced() == synced:
+            self.tree.record(synced)
+        else:
+            self.journal.commit(Update("edit", {}, synced))
+        return "one commit per patch, on top of the tag `pin`"
+
+    def export(self) -> list[str]:
+        """Returns the files of patches/ that changed."""
+        self.tree.refuse_while_moving()
+        self.tree.refuse_if_unfinished()
+        in_tree = self.tree.has_unexported_work()
+        changes = self._changes_of_tree() if in_tree else self._changes_of_patches()
+        update = self.plan(self.base, changes)
+        self.journal.commit(update)
+        return [name.removeprefix("patches/") for name in update.files]
+
+    def plan(self, base: str, changes: list[Change]) -> Update:
+        """The update that makes patches/ and the edit tree hold these changes."""
+        patches = mails.format_patches(self.store, base, changes)
+        unlisted = mails.unlisted_files(self.folder, self.patches)
+        if taken := [patch.file for patch in patches if patch.file in unlisted]:
+            raise Refusal(f"patches/{min(taken)} is not in the series, and would be overwritten")
+        files = mails.series_files(self.folder, self.patches, patches)
+        return Update(
+            "export",
+            self.journal.differences({f"patches/{name}": text for name, text in files.items()}),
+            self._synced(base, changes, patches) if self.tree.exists() else None,
+            mails.last_tree(base, changes),
+        )
+
+    def check(self) -> list[str]:
+        """Returns everything that is wrong with patches/."""
+        problems = [
+            f"patches/{file} is not listed in patches/series"
+            for file in mails.unlisted_files(self.folder, self.patches)
+        ]
+        changes = self.changes
+        problems += [problem for change in changes for problem in change.problems()]
+        problems += [
+            f"patches/manifest.toml: the former name {name} points to {part}, which is no patch"
+            for name, parts in self.manifest.former_names.items()
+            for part in parts or ["nothing"]
+            if part not in self.isolation.changes and not self.manifest.is_absorbed(part)
+        ]
+        if incomplete := self.generated.problems(changes):
+            return problems + incomplete
+        as_applied = mails.format_patches(self.store, self.base, changes)
+        fresh = mails.format_patches(self.store, self.base, self.generated.refresh(changes))
+        for patch, applied, wanted in zip(self.patches, as_applied, fresh, strict=True):
+            if patch != applied:
+                why = "applies with an offset, or was written by hand"
+            elif patch != wanted:
+                why = "has drifted from the source folders"
+            else:
+                continue
+            problems.append(f"patches/{patch.file} {why}: run tools/patchset export")
+        return problems
+
+    def _changes_of_patches(self) -> list[Change]:
+        changes = self.generated.refresh(self.changes)
+        if changes and changes[-1].tree != self.patched:
+            edited = self.generated.edited(self._known_trees(), self.patched, changes)
+            self._refuse_to_lose(edited, "a hand edit in patches/")
+        return changes
+
+    def _known_trees(self) -> list[str]:
+        """The series as last exported here, and as committed. Its copies of sources may go."""
+        trees = [self.store.resolve(self.journal.last_export)]
+        with suppress(Refusal):
+            listed = capture(["git", "show", "HEAD:./series"], cwd=self.folder)
+            committed = [
+                Patch(file, capture(["git", "show", f"HEAD:./{file}"], cwd=self.folder))
+                for file in mails.listed_files(listed)
+            ]
+            trees += [c.tree for c in mails.apply(self.store, self.base, committed)[-1:]]
+        return [tree for tree in trees if tree]
+
+    def _refuse_to_lose(self, edited: list[str], where: str) -> None:
+        if edited:
+            raise Refusal(
+                f"{where} changes the copy of {', '.join(edited)}, which export would overwrite. "
+                "Make the same change in the source folder, then export again."
+            )
+
+    def _changes_of_tree(self) -> list[Change]:
+        self._refuse_if_diverged()
+        head = self.tree.fetch()
+        changes = self.generated.refresh(mails.read_commits(self.store, self.base, head))
+        edited = self.generated.edited([self.tree.synced().head], head, changes)
+        self._refuse_to_lose(edited, "the edit tree")
+        return changes
+
+    def tree_is_behind(self) -> bool:
+        base, _, digest = self.tree.synced()
+        return (base, digest) != (self.base, self.digest)
+
+    def _refuse_if_diverged(self) -> None:
+        if self.tree_is_behind():
+            raise Refusal(
+                f"the edit tree {self.tree.path} has unexported work, but patches/ or the pin has "
+                "changed since it was made. Keep that work on a branch (git branch saved), go back "
+                f"(git reset --hard {self.tree.synced().head[:12]}), run tools/patchset edit, and "
+                "cherry-pick from the branch."
+            )
+
+    def _synced(self, base: str, changes: list[Change], patches: list[Patch]) -> Synced:
+        commits = mails.commit(self.store, base, changes, named=True)
+        return Synced(base, [base, *commits][-1], mails.series_digest(patches))
