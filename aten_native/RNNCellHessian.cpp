@@ -1,6 +1,5 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
-#include <ATen/native/RNNScanKernel.h>
 #include <ATen/native/RNNScanMath.h>
 
 #ifndef AT_PER_OPERATOR_HEADERS
@@ -18,8 +17,6 @@
 // 0.
 
 namespace at::native {
-
-DEFINE_DISPATCH(rnn_cell_hvp_stub);
 
 std::tuple<Tensor, Tensor> _rnn_cell_hvp_meta(
     const Tensor& gates,
@@ -70,14 +67,6 @@ std::tuple<Tensor, Tensor> _rnn_cell_hvp(
   auto results = _rnn_cell_hvp_meta(gates, carry, g_out, g_c, v_gates, v_carry, mode);
   const auto& [to_gates, to_carry] = results;
   if (gates.numel() == 0) {
-    return results;
-  }
-  if (has_kernels(gates)) {
-    using Input = Joined<TensorBase>;
-    const auto given = [](const std::optional<Tensor>& t) { return packed(or_undefined(t)); };
-    rnn_cell_hvp_stub(
-        kCPU, to_mode(mode), Input{to_gates, to_carry}, Input{packed(gates), given(carry)},
-        CellOutput<TensorBase>{given(g_out), given(g_c)}, Input{given(v_gates), given(v_carry)});
     return results;
   }
   const StepInput slope = Step{to_mode(mode), {gates, or_undefined(carry)}}.vjp_slope(

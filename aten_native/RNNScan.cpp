@@ -1,6 +1,5 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
-#include <ATen/native/RNNScanKernel.h>
 #include <ATen/native/RNNScanMath.h>
 #include <c10/util/irange.h>
 
@@ -40,10 +39,6 @@
 // make G large, R short and the result the largest tensor of all, which BLAS handles poorly.
 
 namespace at::native {
-
-DEFINE_DISPATCH(rnn_scan_stub);
-DEFINE_DISPATCH(rnn_linear_scan_stub);
-DEFINE_DISPATCH(rnn_weight_grad_stub);
 
 namespace rnn {
 namespace {
@@ -104,17 +99,6 @@ class ScanShape {
   TensorOptions options_;
 };
 
-// The fused scans repack the weights, which a large matrix repays only if several rows meet it.
-bool use_fused_scan(const Tensor& sequence, const Tensor& w_hh) {
-  return has_kernels(sequence) &&
-      (sequence.size(1) * sequence.size(2) >= 8 || w_hh.size(1) * w_hh.size(2) <= 1 << 15);
-}
-
-// One group, if all groups are views of it.
-TensorBase packed_groups(const Tensor& t) {
-  return packed(t.defined() && t.stride(0) == 0 ? t.narrow(0, 0, 1) : t);
-}
-
 Tensor at_step(const Tensor& sequence, int64_t t) {
   return sequence.defined() ? sequence.select(2, t) : sequence;
 }
@@ -123,7 +107,7 @@ void store(const Tensor& sequence, int64_t t, const Tensor& value) {
   value.defined() ? sequence.select(2, t).copy_(value) : sequence.select(2, t).zero_();
 }
 
-// The counterparts of the fused kernels, for any device and dtype.
+// The scans in tensor operations, for any device and dtype.
 struct GenericScan {
   Mode mode;
   bool reverse;
@@ -255,17 +239,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan(
     return results;
   }
   const Mode cell = to_mode(mode);
-  const Tensor bias =
-      plus(gates_from_input(cell, or_undefined(b_ih)), gates_from_hidden(cell, or_undefined(b_hh)));
-  if (use_fused_scan(input, w_hh)) {
-    rnn_scan_stub(
-        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(packed), input, packed(h0),
-        packed(or_undefined(c0)), w_ih, packed(bias));
-  } else {
-    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
-        plus(gates_from_input(cell, dense(input, w_ih)), over_rows_and_steps(bias)), h0,
-        or_undefined(c0));
-  }
+  const Tensor bias = over_rows_and_steps(joined_biases(cell, b_ih, b_hh));
+  GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
+      plus(gates_from_input(cell, dense(input, w_ih)), bias), h0, or_undefined(c0));
   return results;
 }
 
@@ -288,18 +264,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan(
   if (gates.numel() == 0) {
     return results;
   }
-  const Sequences z = as_sequences(results);
-  const Sequences u = Unknowns<std::optional<Tensor>>{u_h, u_c, u_gates, u_out}.map(
-      [](const auto& t) { return t && t->defined() && t->numel() > 0 ? *t : Tensor(); });
-  const Mode cell = to_mode(mode);
-  if (use_fused_scan(gates, w_hh)) {
-    rnn_linear_scan_stub(
-        kCPU, Recurrence{cell, reverse, w_hh, or_undefined(w_hr)}, z.map(packed), u.map(packed),
-        packed_groups(gates), packed_groups(or_undefined(carry)), transpose);
-  } else {
-    GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.linear(
-        u, {gates, or_undefined(carry)}, transpose);
-  }
+  GenericScan{to_mode(mode), reverse, w_hh, or_undefined(w_hr), as_sequences(results)}.linear(
+      given_sequences({u_h, u_c, u_gates, u_out}), {gates, or_undefined(carry)}, transpose);
   return results;
 }
 
@@ -321,13 +287,6 @@ Tensor _rnn_weight_grad_meta(const Tensor& grad, const Tensor& input) {
 
 Tensor _rnn_weight_grad(const Tensor& grad, const Tensor& input) {
   Tensor result = _rnn_weight_grad_meta(grad, input);
-  // The kernel does not cut up R, so it wants a sample's input to stay in cache.
-  const bool fits =
-      grad.size(1) > 0 && input.size(2) <= (1 << 19) / input.element_size() / grad.size(1);
-  if (result.numel() > 0 && rnn::has_kernels(grad) && fits) {
-    rnn_weight_grad_stub(kCPU, result, grad, input);
-    return result;
-  }
   return at::bmm_out(result, grad.mT(), input);
 }
 

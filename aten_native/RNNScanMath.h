@@ -117,7 +117,7 @@ inline Tensor conjugate(const Tensor& x) {
   return x.defined() && x.is_complex() ? x.conj() : x;
 }
 
-// For the operators themselves: a check of an optional argument, and what the CPU kernels take.
+// For the operators themselves: a check of an optional argument, and two ways of reading them.
 void check_argument(
     const char* op,
     const char* name,
@@ -125,12 +125,14 @@ void check_argument(
     c10::SymIntArrayRef sizes,
     const TensorOptions& options);
 
-inline bool has_kernels(const Tensor& t) {
-  return t.is_cpu() && (t.scalar_type() == kFloat || t.scalar_type() == kDouble);
+inline Tensor
+joined_biases(Mode mode, const std::optional<Tensor>& b_ih, const std::optional<Tensor>& b_hh) {
+  return plus(
+      gates_from_input(mode, or_undefined(b_ih)), gates_from_hidden(mode, or_undefined(b_hh)));
 }
 
-inline TensorBase packed(const Tensor& t) {
-  return t.defined() ? t.contiguous() : t;
+inline Sequences given_sequences(const Unknowns<std::optional<Tensor>>& u) {
+  return u.map([](const auto& t) { return t && t->defined() && t->numel() > 0 ? *t : Tensor(); });
 }
 
 } // namespace at::native::rnn
