@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from opinfo_checks import (
+from helpers.opinfo_checks import (
     RANDOM,
     STORAGE,
     Unchecked,

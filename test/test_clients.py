@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from oracles import assert_close
+from helpers.oracles import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -3,23 +3,25 @@
 import copy
 import pickle
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.func import grad, vmap
 
-import eager_results
-from oracles import assert_close, operators_of
-from rnn_cases import sequence_loss, weights
-from stock_torch import IS_WHEEL, stock_python
+from helpers import eager_results
+from helpers.oracles import assert_close, operators_of
+from helpers.rnn_cases import sequence_loss, weights
+from helpers.stock_torch import IS_WHEEL, stock_python
 
 
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
     path = tmp_path_factory.mktemp("stock") / "results.pt"
     onednn = "on" if torch.backends.mkldnn.is_available() else "off"
-    subprocess.run([stock_python(), "-Wignore", eager_results.__file__, path, onednn], check=True)
+    command = [stock_python(), "-Wignore", "-m", eager_results.__name__, path, onednn]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True)
     return torch.load(path)
 
 

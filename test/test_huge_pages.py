@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from oracles import run_python
+from helpers.oracles import run_python
 
 PROGRAM = """
 import re, torch, torch_batchrules

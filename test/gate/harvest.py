@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opinfo_checks import database
+from helpers.opinfo_checks import database
 
 from . import programs
 from .calls import Call, inexact, overload

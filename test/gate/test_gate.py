@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from stock_torch import IS_WHEEL, stock_python
+from helpers.stock_torch import IS_WHEEL, stock_python
 
 from . import registry
 from .builds import Build

@@ -68,7 +68,7 @@ def _warm_up(build):
     x = torch.ones(2)
     torch.func.jvp(torch.func.grad(lambda x: (x * 2).sum()), (x,), (x,))
     if build == "ours":
-        from opinfo_checks import database
+        from helpers.opinfo_checks import database
 
         database()
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.func import grad, vmap
 
-from oracles import Case, assert_close, loop, normal, operators_of
+from helpers.oracles import Case, assert_close, loop, normal, operators_of
 
 shapes = st.lists(st.lists(st.integers(0, 3), max_size=2), min_size=1, max_size=4)
 stacks = st.lists(st.sampled_from(["vmap", "vmap", "vjp", "jvp"]), min_size=1, max_size=4)

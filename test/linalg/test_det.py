@@ -9,8 +9,8 @@ from torch import linalg
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
-from linalg_cases import leibniz, regular
-from oracles import Case, assert_close, loop, plain_grad, plain_jacobian
+from helpers.linalg_cases import leibniz, regular
+from helpers.oracles import Case, assert_close, loop, plain_grad, plain_jacobian
 
 
 def of_rank(rank, n=4, dtype=torch.float64):

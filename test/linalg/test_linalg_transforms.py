@@ -10,8 +10,8 @@ from torch import linalg
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, vmap
 
-from linalg_cases import cases, regular
-from oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, plain_jvp
+from helpers.linalg_cases import cases, regular
+from helpers.oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, plain_jvp
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu_solve|cholesky) is deprecated")
 CASES = {dtype: cases(dtype) for dtype in (torch.float64, torch.complex128)}

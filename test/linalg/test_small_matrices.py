@@ -7,8 +7,8 @@ import torch
 from torch import linalg
 from torch.func import vmap
 
-from linalg_cases import regular
-from oracles import assert_close, loop, operators_of, rerun_for_instruction_set
+from helpers.linalg_cases import regular
+from helpers.oracles import assert_close, loop, operators_of, rerun_for_instruction_set
 
 aten = torch.ops.aten
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

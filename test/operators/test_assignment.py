@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.func import grad, jvp, vmap
 
-from oracles import Case, assert_close, loop, normal
+from helpers.oracles import Case, assert_close, loop, normal
 
 SIZES = (3, 3, 3, 3)
 

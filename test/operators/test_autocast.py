@@ -7,7 +7,7 @@ from torch import linalg
 from torch._subclasses import FakeTensorMode
 from torch.func import vjp, vmap
 
-from oracles import loop
+from helpers.oracles import loop
 
 CALLS = {
     "mm": (torch.mm, (3, 3), (3, 3)),

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-import bad_arguments
+from helpers import bad_arguments
 
 
 def test_every_operator_has_valid_calls_to_spoil():

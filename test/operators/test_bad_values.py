@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import vmap
 
-from opinfo_checks import Call, database
+from helpers.opinfo_checks import Call, database
 
 X, ONES = torch.arange(12.0).view(3, 4), torch.ones(1)
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, AttributeError)

@@ -5,7 +5,14 @@ import copy
 import pytest
 import torch
 
-from opinfo_checks import RANDOM, STORAGE, Unchecked, check_forward_derivatives, database, samples
+from helpers.opinfo_checks import (
+    RANDOM,
+    STORAGE,
+    Unchecked,
+    check_forward_derivatives,
+    database,
+    samples,
+)
 
 # Vectors that are free up to a phase or a rotation, which finite differences do not hold still.
 GAUGE = {"linalg.eig", "linalg.svd", "svd"}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_batchrules
-from oracles import run_python
+from helpers.oracles import run_python
 from torch_batchrules._identity import untested_notice
 from torch_batchrules._overrides import OVERRIDES
 

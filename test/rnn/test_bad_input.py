@@ -5,7 +5,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
-from rnn_cases import CELLS, LAYERS, state_shapes, weights
+from helpers.rnn_cases import CELLS, LAYERS, state_shapes, weights
 
 MODULES = {**LAYERS, **{f"{kind} cell": make for kind, make in CELLS.items()}}
 FAULTS = {

@@ -13,8 +13,8 @@ from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
-from oracles import OperatorLog, assert_close, loop, plain_grad, plain_jvp, plain_vjp, widen
-from rnn_cases import LAYERS, sequence_loss, state_shapes, weights
+from helpers.oracles import OperatorLog, assert_close, loop, plain_grad, plain_jvp, plain_vjp, widen
+from helpers.rnn_cases import LAYERS, sequence_loss, state_shapes, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 CUDNN_MODES = {"RNN_RELU": 0, "RNN_TANH": 1, "LSTM": 2, "GRU": 3}

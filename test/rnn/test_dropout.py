@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.func import grad, vmap
 
-from oracles import assert_close, plain_grad
-from rnn_cases import LAYERS, module_case, sequence_loss, weights
+from helpers.oracles import assert_close, plain_grad
+from helpers.rnn_cases import LAYERS, module_case, sequence_loss, weights
 
 
 @pytest.fixture(params=["gru", "projected"])

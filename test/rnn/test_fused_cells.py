@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from oracles import Case, assert_close, loop, normal, plain_vjp
+from helpers.oracles import Case, assert_close, loop, normal, plain_vjp
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.func import jacfwd, jacrev, vmap
 
-from oracles import assert_close, rerun_for_instruction_set
-from rnn_cases import LAYERS, module_case
+from helpers.oracles import assert_close, rerun_for_instruction_set
+from helpers.rnn_cases import LAYERS, module_case
 
 RELU, TANH, LSTM, GRU = range(4)
 

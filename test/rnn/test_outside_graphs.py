@@ -5,8 +5,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.func import vmap
 
-from oracles import assert_close, loop, plain_jvp, plain_vjp, widen
-from rnn_cases import CELLS, LAYERS, module_case
+from helpers.oracles import assert_close, loop, plain_jvp, plain_vjp, widen
+from helpers.rnn_cases import CELLS, LAYERS, module_case
 
 # float32 sends an LSTM to oneDNN, where torch has it.
 CASES = {

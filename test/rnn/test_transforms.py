@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, vmap
 
-from oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, widen
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
+from helpers.oracles import assert_close, loop, operators_of, plain_grad, plain_jacobian, widen
+from helpers.rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 stacks = st.lists(st.sampled_from(["vmap", "vjp", "jvp"]), min_size=1, max_size=3).map(" ".join)
 seeds = st.integers(0, 2**16)

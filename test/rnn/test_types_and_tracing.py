@@ -5,8 +5,8 @@ from torch.func import functionalize, grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from oracles import assert_close, loop, plain_grad, plain_jacobian, widen
-from rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
+from helpers.oracles import assert_close, loop, plain_grad, plain_jacobian, widen
+from helpers.rnn_cases import CELLS, LAYERS, module_case, sequence_loss, weights
 
 MODULES = {**LAYERS, **{f"{kind} cell": make for kind, make in CELLS.items()}}
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.func import jvp, vjp, vmap
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from oracles import loop, operators_of
+from helpers.oracles import loop, operators_of
 
 RANDOM = {
     "alpha_dropout", "bernoulli", "cauchy", "dropout", "dropout2d", "dropout3d", "exponential",

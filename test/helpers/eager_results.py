@@ -1,4 +1,6 @@
-"""Saves eager results of everything that the series touches. usage: eager_results.py FILE on|off
+"""Saves eager results of everything that the series touches.
+
+usage, in test/: python -m helpers.eager_results FILE on|off
 
 Run as a script it does not import the overlay, and so gives what stock torch gives. The second
 argument switches oneDNN, which a wheel may lack and its stock pin has.
@@ -11,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
-from linalg_cases import cases
+from helpers.linalg_cases import cases
 
 
 def modules():

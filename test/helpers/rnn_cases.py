@@ -5,7 +5,7 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from oracles import Case, normal
+from helpers.oracles import Case, normal
 
 LAYERS = {
     "tanh": nn.RNN,

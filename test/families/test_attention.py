@@ -1,3 +1,5 @@
+"""scaled_dot_product_attention, and the modules that call it."""
+
 import math
 
 import pytest
@@ -5,11 +7,73 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from oracles import Case, assert_close, loop, normal, operators_of, plain_grad
+from helpers.derivatives import tangent, with_and_without_shortcuts
+from helpers.inputs import WILD
+from helpers.oracles import Case, assert_close, loop, normal, operators_of, plain_grad
+from helpers.table import large_and_shared, opinfos, table
+
+
+def attention(**options):
+    return lambda k, q, *mask: F.scaled_dot_product_attention(q, k, k.flip(-1), *mask, **options)
+
+
+test_table = table(
+    opinfos("scaled_dot_product_attention"),
+    large_and_shared("attention", attention(), normal(2, 2, 700, 8), normal(2, 2, 3, 8)),
+    large_and_shared(
+        "causal attention", attention(is_causal=True), normal(2, 2, 700, 8), normal(2, 2, 3, 8)
+    ),
+    large_and_shared(
+        "attention with masks",
+        attention(),
+        normal(2, 2, 200, 32),
+        normal(2, 2, 2, 32),
+        normal(2, 1, 1, 200),
+    ),
+    large_and_shared(
+        "attention under a shared mask",
+        lambda mask, q: F.scaled_dot_product_attention(q, q, q, mask.detach()) * mask[0, 0, 0, 0],
+        *(normal(2, 1, 200, 200), normal(2, 1, 200, 2)),
+    ),
+)
+
+
+def test_second_derivatives_of_attention_trace_with_symbolic_shapes():
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x).square().sum()
+
+    def hessian_times(x, v):
+        return grad(lambda x: (grad(f)(x) * v).sum())(x)
+
+    x, v = normal(2, 3, 5, 4)(), normal(2, 3, 5, 4)()
+    traced = make_fx(hessian_times, tracing_mode="symbolic")(x, v)
+    assert_close(traced(x, v), hessian_times(x, v))
+
+
+@WILD
+@pytest.mark.parametrize("causal", [False, True])
+@with_and_without_shortcuts
+def test_a_masked_key_has_no_part_in_attention(causal, wild):
+    q, k, v, t = torch.randn(4, 1, 2, 4, 3).double()
+    mask = {"is_causal": True} if causal else {"attn_mask": torch.arange(4).expand(4, 4) < 3}
+
+    def f(k):
+        return F.scaled_dot_product_attention(q, k, v, **mask)[..., :3, :]
+
+    want = tangent(f, k, t)
+    t[..., 3, :] = wild
+    assert_close(tangent(f, k, t), want)
+
 
 STACKS = ["vmap", "vmap vmap", "vmap vjp", "vjp vmap", "vmap jvp", "jvp vjp", "vjp vjp", "jvp jvp"]
-FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def with_a_blind_row():
+    mask = torch.rand(2, 1, 3, 5) < 0.6
+    mask[0, 0, 1] = False
+    return mask
 
 
 def by_hand(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
@@ -21,12 +85,6 @@ def by_hand(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=Fal
         return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ v
     weights = scores.exp() * attn_mask
     return weights / (weights.sum(-1, keepdim=True) + ~attn_mask.any(-1, keepdim=True)) @ v
-
-
-def with_a_blind_row():
-    mask = torch.rand(2, 1, 3, 5) < 0.6
-    mask[0, 0, 1] = False
-    return mask
 
 
 @pytest.mark.parametrize("stack", [*STACKS, "vjp jvp", "vmap vjp jvp vjp"])
@@ -49,6 +107,9 @@ def test_against_the_formula(stack, heads, masks, options):
     )
     for seed in range(3):
         case.under(stack, seed).check()
+
+
+FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def test_first_order_runs_each_fused_kernel_once():

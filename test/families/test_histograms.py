@@ -1,10 +1,36 @@
-"""A value on the edge of a bin falls as it does in eager, in every type."""
+"""bincount and the histograms. A value on the edge of a bin falls as it does in eager."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.func import vmap
 
-from oracles import failure, loop
+from helpers.inputs import integers
+from helpers.oracles import failure, loop, normal
+from helpers.table import in_groups, opinfos, table, values
+
+test_table = table(
+    opinfos("bincount histc histogram histogramdd"),
+    values("bincount", lambda x, w: x.bincount(w, 6), integers(5, 7), normal(7), empty_too=True),
+    values(
+        "bincount, equal maxima", lambda x: F.pad(x, (0, 1), value=5).bincount(), integers(5, 7)
+    ),
+    values("histc on the edges", lambda x: x.double().histc(7), integers(22, 30)),
+    values(
+        "histogram on the edges", lambda x: tuple((x.double() / 10).histogram(7)), integers(22, 30)
+    ),
+    in_groups("histc", lambda x: x.histc(5)),
+    in_groups("histogram", lambda x: tuple(x.histogram(5))),
+    in_groups("bincount", lambda x: x.gt(0).long().bincount()),
+)
+
+
+def test_groups_of_bincount_must_agree_on_the_length():
+    x = torch.zeros(2, 70_000, dtype=torch.long)
+    x[1, 0] = 1
+    with pytest.raises(RuntimeError, match="differs between samples"):
+        vmap(torch.bincount)(x)
+
 
 TYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import linalg
 
-from oracles import Case, normal
+from helpers.oracles import Case, normal
 
 # torch.cholesky is an operator of its own, until 2.14 drops it.
 cholesky = torch.cholesky if hasattr(torch.ops.aten, "cholesky") else linalg.cholesky

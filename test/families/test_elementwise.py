@@ -1,0 +1,97 @@
+"""Arithmetic and comparisons."""
+
+import math
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.func import jacfwd, jvp, vmap
+
+from helpers.derivatives import assert_derivative
+from helpers.inputs import f64, fixed, updated
+from helpers.oracles import assert_close, normal
+from helpers.table import in_place, opinfos, table, values
+
+test_table = table(
+    opinfos(
+        "addcdiv addcmul clamp conj_physical eq float_power floor_divide fmod ge gt heaviside "
+        "hypot igamma igammac isclose ldexp le lerp lt ne nextafter pow remainder square "
+        "xlogy"
+    ),
+    values("clip_", updated("clip_", 0), normal(3)),
+    values("greater_", updated("greater_", 0), normal(3)),
+    in_place("addcmul_", lambda x, i: x.addcmul_(x[0].clone(), i[0])),
+    in_place("lerp_", lambda x, i: x.lerp_(x[0].clone(), i[0].double())),
+)
+
+
+@pytest.mark.parametrize("f", [torch.logaddexp, torch.logaddexp2])
+def test_logaddexp_far_from_its_bend(f):
+    x = fixed(-2000, 2000)()
+    assert_close(jacfwd(jacfwd(lambda v: f(v[0], v[1])))(x), torch.zeros(2, 2))
+
+
+def test_mixed_partials_of_pow_at_exponent_zero():
+    log = math.log(2)
+    for power in (torch.pow, torch.float_power, lambda x, e: x.clone().pow_(e)):
+
+        def f(p, power=power):
+            return power(p[0], p[1])
+
+        assert_derivative(f, 2, f64(2, 0), f64([0, 0.5], [0.5, log**2]))
+    third = f64([[0, -0.25], [-0.25, log]], [[-0.25, log], [log, log**3]])
+    assert_derivative(lambda p: p[0] ** p[1], 3, f64(2, 0), third)
+
+
+@pytest.mark.parametrize("x", [0, -2])
+def test_a_polynomial_with_a_tensor_of_exponents(x):
+    def f(x):
+        return (x ** torch.arange(4.0)).sum()
+
+    for order, want in enumerate([1 + 2 * x + 3 * x * x, 2 + 6 * x, 6], 1):
+        assert_derivative(f, order, f64(x)[0], f64(want)[0])
+
+
+def test_powers_of_zero_are_flat():
+    assert_derivative(lambda e: 0**e, 2, f64(3)[0], f64(0)[0])
+    assert_derivative(lambda p: p[0] ** p[1], 2, f64(0, 3), torch.zeros(2, 2))
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("f", [torch.logaddexp, torch.logaddexp2])
+def test_logaddexp_far_apart(f, order):
+    assert_derivative(lambda p: f(p[0], p[1]), order, f64(0, 2000), torch.zeros([2] * order))
+    for lag in (39.0, 41.0, 57.0, 59.0, 88.0, 127.0):
+        x = torch.tensor([0, lag])
+        assert_derivative(lambda p: f(p[0], p[1]), order, x, torch.zeros([2] * order), 1e-6)
+
+
+def test_ldexp_with_integer_exponents():
+    powers = torch.tensor([-3, 0, 2, 70])
+    assert_derivative(lambda x: x.ldexp(powers), 1, normal(4)(), f64(0.125, 1, 4, 2.0**70).diag())
+
+
+WITH_NUMBERS = [
+    (lambda x: x * 0.25, 0.25),
+    (lambda x: x + 0.25, 1),
+    (lambda x: x + 1j, 1),
+    (lambda x: torch.sub(0.25, x, alpha=2), -2),
+    (lambda x: x / 0.25, 4),
+    (lambda x: x.div(0.25, rounding_mode=None), 4),
+    (lambda x: 2.0 / x, -0.5),
+    (lambda x: x**2.0, 4),
+    (lambda x: x.clone().mul_(0.25), 0.25),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("f,slope", WITH_NUMBERS)
+def test_a_python_number_does_not_widen_a_tangent(f, slope, dtype):
+    x, t = torch.tensor([2, 1], dtype=dtype)
+    with forward_ad.dual_level():
+        eager = forward_ad.unpack_dual(f(forward_ad.make_dual(x, t))).tangent
+    y, got = jvp(f, (x,), (t,))
+    mapped = vmap(lambda t: jvp(f, (x,), (t,))[1])(t[None])
+    assert got.dtype == eager.dtype == mapped.dtype == y.dtype
+    assert got.item() == eager.item() == mapped.item() == slope
