@@ -17,7 +17,7 @@ from torch.func import grad, hessian, jvp, vjp, vmap  # noqa: F401
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from oracles import failure, loop, operators_of
+from helpers.oracles import failure, loop, operators_of
 
 aten = torch.ops.aten
 NO_GPU = "needs a GPU"

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, jvp, vmap
 
-from oracles import assert_close, loop, run_python
-from stock_torch import IS_WHEEL
+from helpers.oracles import assert_close, loop, run_python
+from helpers.stock_torch import IS_WHEEL
 from torch_batchrules import _hooks
 
 SOURCES = sorted((Path(__file__).parents[2] / "transforms").glob("*.py"))

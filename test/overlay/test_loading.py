@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_batchrules
-from oracles import run_python
+from helpers.oracles import run_python
 from torch_batchrules._releases import untested_notice
 
 PATCHED = "batchrules" in torch.__version__

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import torch_batchrules
-from stock_torch import IS_WHEEL, stock_python
+from helpers.stock_torch import IS_WHEEL, stock_python
 from torch_batchrules._overrides import OVERRIDES
 from torch_batchrules._releases import IN_SOME_RELEASES
 
