@@ -20,7 +20,8 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS aten_native/*.h derivatives/*.h func
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set(codegen "${PROJECT_SOURCE_DIR}/overlay/build_support/codegen.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-  "${codegen}" overlay/build_support/nodes.py ${releases}/__init__.py ${releases}/derivatives.yaml
+  "${codegen}" overlay/build_support/nodes.py overlay/build_support/stand_ins.py
+  ${releases}/__init__.py ${releases}/derivatives.yaml
   aten_native/native_functions.yaml derivatives/derivatives.yaml overlay/csrc/derivatives.yaml)
 execute_process(COMMAND "${Python_EXECUTABLE}" "${codegen}" "${generated}" COMMAND_ERROR_IS_FATAL ANY)
 include("${generated}/torch.cmake")
@@ -36,7 +37,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories("${generated}/include" "${generated}" overlay/csrc ${releases})
 include_directories(SYSTEM "${TORCH_ROOT}/include")
 add_compile_definitions(NDEBUG _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
-add_compile_options(-fopenmp)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
 
 add_library(batchrules SHARED ${sources} "${generated}/operators.cpp" "${generated}/autograd.cpp")
 target_precompile_headers(batchrules PRIVATE overlay/csrc/prelude.h)
@@ -52,6 +53,16 @@ foreach(capability IN LISTS capabilities)
   add_dependencies(batchrules kernels_${capability})
   target_link_libraries(batchrules PRIVATE $<TARGET_OBJECTS:kernels_${capability}>)
 endforeach()
+
+include(${releases}/cuda.cmake)
+if(WITH_CUDA)
+  file(GLOB cuda_kernels CONFIGURE_DEPENDS aten_native/cuda/*.cu)
+  add_library(kernels_CUDA OBJECT ${cuda_kernels})
+  set_target_properties(kernels_CUDA
+    PROPERTIES CUDA_STANDARD ${TORCH_CXX_STANDARD} CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(kernels_CUDA PRIVATE -O2 --expt-relaxed-constexpr)
+  target_link_libraries(batchrules PRIVATE kernels_CUDA "${TORCH_ROOT}/lib/libc10_cuda.so")
+endif()
 
 target_link_libraries(batchrules PRIVATE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
 # The kernels must share torch's own OpenMP runtime, or they would not see its thread count.

@@ -26,9 +26,9 @@ void check_arguments(
   }
   const auto batch = [](const Tensor& t) { return t.sym_sizes().slice(0, t.dim() - 2); };
   TORCH_CHECK(
-      x1.sym_size(-1) == x2.sym_size(-1) && cdist.sym_size(-2) == x1.sym_size(-2) &&
-          cdist.sym_size(-1) == x2.sym_size(-2) && is_expandable_to(batch(x1), batch(cdist)) &&
-          is_expandable_to(batch(x2), batch(cdist)),
+      cdist.dim() == std::max(x1.dim(), x2.dim()) && x1.sym_size(-1) == x2.sym_size(-1) &&
+          cdist.sym_size(-2) == x1.sym_size(-2) && cdist.sym_size(-1) == x2.sym_size(-2) &&
+          is_expandable_to(batch(x1), batch(cdist)) && is_expandable_to(batch(x2), batch(cdist)),
       "_cdist_gradient: points of shapes ", x1.sym_sizes(), " and ", x2.sym_sizes(),
       " do not have distances of shape ", cdist.sym_sizes());
   TORCH_CHECK(

@@ -1,6 +1,6 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
-#include <ATen/native/RNNScanMath.h>
+#include <ATen/native/RNNSteps.h>
 
 #ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
@@ -69,10 +69,16 @@ std::tuple<Tensor, Tensor> _rnn_cell_hvp(
   if (gates.numel() == 0) {
     return results;
   }
-  const StepInput slope = Step{to_mode(mode), {gates, or_undefined(carry)}}.vjp_slope(
-      {or_undefined(g_out), or_undefined(g_c)}, {or_undefined(v_gates), or_undefined(v_carry)});
-  to_gates.copy_(slope.gates);
-  slope.carry.defined() ? to_carry.copy_(slope.carry) : to_carry.zero_();
+  const CellOperands<Tensor> operands{
+      {gates, or_undefined(carry)},
+      {or_undefined(v_gates), or_undefined(v_carry)},
+      {or_undefined(g_out), or_undefined(g_c)},
+      {to_gates, to_carry.numel() > 0 ? to_carry : Tensor()}};
+  // Directions often share one point, so the first dimension is kept, with its stride of zero.
+  const int64_t groups = gates.dim() > 1 ? gates.size(0) : 1;
+  cell_pass(to_mode(mode), Pass::Hvp, operands.map([&](const Tensor& t) {
+    return t.defined() ? t.reshape({groups, -1, t.size(-1)}) : t;
+  }));
   return results;
 }
 

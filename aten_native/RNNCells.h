@@ -8,7 +8,8 @@
 
 // NOTE [ Recurrent cells ]
 // The pointwise part of one time step, written once for every kind of number V: SIMD vectors in
-// the CPU kernel, tensors elsewhere, and dual numbers of either wherever a derivative is needed.
+// the CPU's scans, scalars in the elementwise kernels, tensors elsewhere, and dual numbers of any
+// of them wherever a derivative is needed.
 // V supplies + - *, sigmoid, tanh, relu, one_minus and where_positive; V{} is zero.
 //
 // A cell maps its gates (before activation) and its carry to an output and, for an LSTM, a new
@@ -21,6 +22,8 @@
 //
 // A GRU's r scales only the recurrent half of n, so the halves stay apart.
 // The first kWeightGates gates receive the recurrent product, in the order of w_hh's rows.
+
+#define RNN_INLINE C10_HOST_DEVICE C10_ALWAYS_INLINE
 
 namespace at::native::rnn {
 
@@ -71,12 +74,12 @@ struct ElmanCell {
   static constexpr int kWeightGates = 1;
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellOutput<V> forward(const CellInput<V, 1>& x) {
+  static RNN_INLINE CellOutput<V> forward(const CellInput<V, 1>& x) {
     return {kMode == Mode::Relu ? relu(x.gates[0]) : tanh(x.gates[0]), V{}};
   }
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellInput<V, 1> vjp(const CellInput<V, 1>& x, const CellOutput<V>& g) {
+  static RNN_INLINE CellInput<V, 1> vjp(const CellInput<V, 1>& x, const CellOutput<V>& g) {
     if constexpr (kMode == Mode::Relu) {
       return {{where_positive(x.gates[0], g.out)}, V{}};
     } else {
@@ -92,13 +95,13 @@ struct GruCell {
   static constexpr int kWeightGates = 3;
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellOutput<V> forward(const CellInput<V, 4>& x) {
+  static RNN_INLINE CellOutput<V> forward(const CellInput<V, 4>& x) {
     const V n = tanh(x.gates[3] + sigmoid(x.gates[0]) * x.gates[2]);
     return {n + sigmoid(x.gates[1]) * (x.carry - n), V{}};
   }
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellInput<V, 4> vjp(const CellInput<V, 4>& x, const CellOutput<V>& g) {
+  static RNN_INLINE CellInput<V, 4> vjp(const CellInput<V, 4>& x, const CellOutput<V>& g) {
     const V r = sigmoid(x.gates[0]);
     const V z = sigmoid(x.gates[1]);
     const V n = tanh(x.gates[3] + r * x.gates[2]);
@@ -115,13 +118,13 @@ struct LstmCell {
   static constexpr int kWeightGates = 4;
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellOutput<V> forward(const CellInput<V, 4>& x) {
+  static RNN_INLINE CellOutput<V> forward(const CellInput<V, 4>& x) {
     const V c = sigmoid(x.gates[1]) * x.carry + sigmoid(x.gates[0]) * tanh(x.gates[2]);
     return {sigmoid(x.gates[3]) * tanh(c), c};
   }
 
   template <typename V>
-  static C10_ALWAYS_INLINE CellInput<V, 4> vjp(const CellInput<V, 4>& x, const CellOutput<V>& g) {
+  static RNN_INLINE CellInput<V, 4> vjp(const CellInput<V, 4>& x, const CellOutput<V>& g) {
     const V i = sigmoid(x.gates[0]);
     const V f = sigmoid(x.gates[1]);
     const V n = tanh(x.gates[2]);
@@ -166,37 +169,37 @@ struct Dual {
   V value;
   V slope;
 
-  friend C10_ALWAYS_INLINE Dual operator+(const Dual& a, const Dual& b) {
+  friend RNN_INLINE Dual operator+(const Dual& a, const Dual& b) {
     return {a.value + b.value, a.slope + b.slope};
   }
-  friend C10_ALWAYS_INLINE Dual operator-(const Dual& a, const Dual& b) {
+  friend RNN_INLINE Dual operator-(const Dual& a, const Dual& b) {
     return {a.value - b.value, a.slope - b.slope};
   }
-  friend C10_ALWAYS_INLINE Dual operator*(const Dual& a, const Dual& b) {
+  friend RNN_INLINE Dual operator*(const Dual& a, const Dual& b) {
     return {a.value * b.value, a.slope * b.value + a.value * b.slope};
   }
-  friend C10_ALWAYS_INLINE Dual one_minus(const Dual& x) {
+  friend RNN_INLINE Dual one_minus(const Dual& x) {
     return {one_minus(x.value), V{} - x.slope};
   }
-  friend C10_ALWAYS_INLINE Dual sigmoid(const Dual& x) {
+  friend RNN_INLINE Dual sigmoid(const Dual& x) {
     const V y = sigmoid(x.value);
     return {y, x.slope * (y * one_minus(y))};
   }
-  friend C10_ALWAYS_INLINE Dual tanh(const Dual& x) {
+  friend RNN_INLINE Dual tanh(const Dual& x) {
     const V y = tanh(x.value);
     return {y, x.slope * one_minus(y * y)};
   }
-  friend C10_ALWAYS_INLINE Dual relu(const Dual& x) {
+  friend RNN_INLINE Dual relu(const Dual& x) {
     return {relu(x.value), where_positive(x.value, x.slope)};
   }
-  friend C10_ALWAYS_INLINE Dual where_positive(const Dual& x, const Dual& y) {
+  friend RNN_INLINE Dual where_positive(const Dual& x, const Dual& y) {
     return {where_positive(x.value, y.value), where_positive(x.value, y.slope)};
   }
 };
 
 // The point x, moving in the direction dx.
 template <typename V, int kGates>
-C10_ALWAYS_INLINE CellInput<Dual<V>, kGates> moving(
+RNN_INLINE CellInput<Dual<V>, kGates> moving(
     const CellInput<V, kGates>& x,
     const CellInput<V, kGates>& dx) {
   CellInput<Dual<V>, kGates> result;
@@ -208,12 +211,12 @@ C10_ALWAYS_INLINE CellInput<Dual<V>, kGates> moving(
 }
 
 template <typename V>
-C10_ALWAYS_INLINE CellOutput<Dual<V>> fixed(const CellOutput<V>& y) {
+RNN_INLINE CellOutput<Dual<V>> fixed(const CellOutput<V>& y) {
   return {{y.out, V{}}, {y.c, V{}}};
 }
 
 template <typename Cell, typename V>
-C10_ALWAYS_INLINE CellOutput<V> cell_jvp(
+RNN_INLINE CellOutput<V> cell_jvp(
     const CellInput<V, Cell::kGates>& x,
     const CellInput<V, Cell::kGates>& dx) {
   const auto y = Cell::forward(moving(x, dx));

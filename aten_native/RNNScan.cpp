@@ -1,7 +1,6 @@
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/core/Tensor.h>
-#include <ATen/native/RNNScanMath.h>
-#include <c10/util/irange.h>
+#include <ATen/native/RNNSteps.h>
 
 #ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
@@ -99,70 +98,6 @@ class ScanShape {
   TensorOptions options_;
 };
 
-Tensor at_step(const Tensor& sequence, int64_t t) {
-  return sequence.defined() ? sequence.select(2, t) : sequence;
-}
-
-void store(const Tensor& sequence, int64_t t, const Tensor& value) {
-  value.defined() ? sequence.select(2, t).copy_(value) : sequence.select(2, t).zero_();
-}
-
-// The scans in tensor operations, for any device and dtype.
-struct GenericScan {
-  Mode mode;
-  bool reverse;
-  Tensor w_hh, w_hr;
-  Sequences result;
-
-  // `step` maps the time and the unknowns of the step before to those of this one.
-  template <typename F>
-  void run(bool backwards, Sequences z, F&& step) const {
-    const auto steps = result.h.size(2);
-    for (const auto i : c10::irange(steps)) {
-      const auto t = backwards ? steps - 1 - i : i;
-      z = step(t, z);
-      store(result.h, t, z.h);
-      store(result.c, t, z.c);
-      store(result.gates, t, z.gates);
-      store(result.out, t, z.out);
-    }
-  }
-
-  // The end of a step forwards, from the cell's results.
-  Sequences finish(const Tensor& gates, const StepOutput& y, const Sequences& u) const {
-    Sequences z = plus(from_cell(y, w_hr), u);
-    z.h = plus(z.h, dense(z.out, w_hr));
-    z.gates = gates;
-    return z;
-  }
-
-  void forward(const Tensor& from_input, const Tensor& h0, const Tensor& c0) const {
-    run(reverse, {h0, c0, {}, {}}, [&](int64_t t, const Sequences& z) {
-      const Tensor gates = from_input.select(2, t).add(gates_from_hidden(mode, dense(z.h, w_hh)));
-      return finish(gates, Step{mode, {gates, carry_of(mode, z.h, z.c)}}.value(), {});
-    });
-  }
-
-  void linear(const Sequences& all_u, const StepInput& point, bool transpose) const {
-    Tensor g_carry;
-    run(reverse != transpose, {}, [&](int64_t t, const Sequences& before) {
-      const Step step{mode, {at_step(point.gates, t), at_step(point.carry, t)}};
-      const Sequences u = all_u.map([&](const Tensor& x) { return at_step(x, t); });
-      if (!transpose) {
-        const Tensor gates = plus(u.gates, gates_from_hidden(mode, dense(before.h, w_hh)));
-        return finish(gates, step.jvp({gates, carry_of(mode, before.h, before.c)}), u);
-      }
-      Sequences z = plus(u, from_carry(mode, g_carry));
-      z.h = plus(z.h, dense_transposed(hidden_gates(mode, before.gates), w_hh));
-      z.out = plus(z.out, dense_transposed(z.h, w_hr));
-      const StepInput g = step.vjp(cell_part(mode, z, w_hr));
-      z.gates = plus(z.gates, g.gates);
-      g_carry = g.carry;
-      return z;
-    });
-  }
-};
-
 } // namespace
 } // namespace rnn
 
@@ -239,9 +174,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_scan(
     return results;
   }
   const Mode cell = to_mode(mode);
-  const Tensor bias = over_rows_and_steps(joined_biases(cell, b_ih, b_hh));
-  GenericScan{cell, reverse, w_hh, or_undefined(w_hr), z}.forward(
-      plus(gates_from_input(cell, dense(input, w_ih)), bias), h0, or_undefined(c0));
+  StepwiseScan(cell, reverse, w_hh, or_undefined(w_hr), z)
+      .forward(input, w_ih, joined_biases(cell, b_ih, b_hh), {h0, or_undefined(c0), {}, {}});
   return results;
 }
 
@@ -264,8 +198,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> _rnn_linear_scan(
   if (gates.numel() == 0) {
     return results;
   }
-  GenericScan{to_mode(mode), reverse, w_hh, or_undefined(w_hr), as_sequences(results)}.linear(
-      given_sequences({u_h, u_c, u_gates, u_out}), {gates, or_undefined(carry)}, transpose);
+  const StepwiseScan scan(to_mode(mode), reverse, w_hh, or_undefined(w_hr), as_sequences(results));
+  const Sequences u = given_sequences({u_h, u_c, u_gates, u_out});
+  const StepInput point{gates, or_undefined(carry)};
+  transpose ? scan.adjoint(u, point) : scan.tangent(u, point);
   return results;
 }
 

@@ -14,7 +14,7 @@
 #endif
 
 // The operators of NOTE [ RNN scan operators ] on the CPU. Their Meta kernels check the arguments.
-// What the fused kernels do not take goes to the generic path.
+// What the fused kernels do not take goes step by step.
 
 namespace at::native {
 

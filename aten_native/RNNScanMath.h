@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-// The pieces of a recurrent step as differentiable tensor operations, for the scans' generic path
-// and their derivatives. Shapes are those of NOTE [ RNN scan operators ]. Throughout, an undefined
-// tensor stands for zero, both as an argument and as a result.
+// The pieces of a recurrent step as differentiable tensor operations, for the scans' derivatives
+// and for devices with no kernel. Shapes are those of NOTE [ RNN scan operators ]. Throughout, an
+// undefined tensor stands for zero, both as an argument and as a result.
 
 namespace at::native::rnn {
 

@@ -24,6 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=7, help="interleaved timings of each contestant")
     add("--threads", type=int, default=min(2, len(os.sched_getaffinity(0))), help="cores to use")
     add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--beside", nargs="+", choices=[*EVERYWHERE[1:], *RIVALS], help="only these contestants")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
     add("--wheel-python", metavar="PYTHON", help="what --wheel PATH sets up")
@@ -42,7 +43,9 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def contestants(case: str, ours: list[str]) -> list[str]:
+def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[str]:
+    if beside:
+        return [*ours, "loop", *beside]
     if case.startswith("scale"):
         return [*ours, "loop", "batched"]
     return [*ours, *EVERYWHERE, *([] if case.startswith("sweep") else RIVALS)]
@@ -55,19 +58,22 @@ def main() -> None:
     plan = {args.threads: chosen}
     if args.device == "cpu" and (sweeps := [case for case in chosen if case.startswith("sweep")]):
         plan.setdefault(1, sweeps)
+    with_jax = not args.beside or "jax" in args.beside
     results: report.Results = {}
     rates: dict[int, Any] = {}
     done, total = 0, sum(map(len, plan.values()))
     for threads, cases in plan.items():
         with ExitStack() as stack:
-            contest = Contest(stack, pythons, args.device, threads)
+            contest = Contest(stack, pythons, args.device, threads, with_jax)
             rates[threads] = {"flops": contest.gemm_rates, "bytes": contest.bandwidth}
             for case in cases:
                 done += 1
                 print(
                     f"[{done}/{total}] {case}: {CASES[case].summary}", file=sys.stderr, flush=True
                 )
-                reports = contest.run(case, contestants(case, ["overlay", *pythons]), args.rounds)
+                reports = contest.run(
+                    case, contestants(case, ["overlay", *pythons], args.beside), args.rounds
+                )
                 results.setdefault(threads, {})[case] = reports
                 if args.json:
                     record = {"device": args.device, "per_second": rates, "results": results}

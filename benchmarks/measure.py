@@ -53,13 +53,13 @@ class Contest:
     """The contestants' processes, on one device and number of threads."""
 
     def __init__(
-        self, stack: ExitStack, pythons: dict[str, str], device: str, threads: int
+        self, stack: ExitStack, pythons: dict[str, str], device: str, threads: int, with_jax: bool
     ) -> None:
         self.stack, self.pythons, self.device, self.threads = stack, pythons, device, threads
         self.workers: dict[tuple[str, bool], Worker] = {}
-        stock, jax = self._worker("stock"), self._worker("jax")
+        stock = self._worker("stock")
         self.bandwidth: float = stock.ask("bandwidth")
-        judges = (stock, jax) if device == "cpu" else (stock,)
+        judges = (stock, self._worker("jax")) if with_jax and device == "cpu" else (stock,)
         self.gemm_rates: dict[str, float] = {
             dtype: max(worker.ask("gemm_rate", dtype) for worker in judges)
             for dtype in ("float32", "float64")

@@ -57,7 +57,11 @@ def tables(results: Results) -> str:
     for threads, cases in results.items():
         names = list(dict.fromkeys(name for reports in cases.values() for name in reports))
         times = {name: of(name, _time) for name in names}
-        times |= {"vs stock": ratio("stock"), "vs JAX": ratio("jax")}
+        times |= {
+            "vs stock": ratio("stock"),
+            "vs JAX": ratio("jax"),
+            "vs batched": ratio("batched"),
+        }
         costs = {name: of(name, _memory) for name in names}
         costs["JAX's compile time (s)"] = of("jax", compile_time)
         parts += [

@@ -36,11 +36,16 @@ class Attention {
         scale_(
             call.scale.value_or(1 / std::sqrt(static_cast<double>(fixed_size(given_.query, -1))))),
         x_(widened(given_)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        call.dropout_p == 0,
+        "Fused attention with dropout has only a first derivative, in reverse mode. Run it under "
+        "torch.nn.attention.sdpa_kernel(SDPBackend.MATH).");
     auto S = x_.query.matmul(x_.key.mT()) * scale_;
     S = x_.mask.defined() ? S + x_.mask : S;
     if (call.is_causal) {
       const auto all = at::ones_symint(S.sym_sizes().slice(2), S.options().dtype(at::kBool));
-      S = S.masked_fill(all.triu(1), -INFINITY);
+      const auto first_unseen = call.ends_aligned ? fixed_size(S, -1) - fixed_size(S, -2) + 1 : 1;
+      S = S.masked_fill(all.triu(first_unseen), -INFINITY);
     }
     const auto blind = S.isneginf().all(-1, /*keepdim=*/true);
     P_ = S.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0);
@@ -52,7 +57,7 @@ class Attention {
   }
 
   Tensor scores_gradient(const Tensor& grad) const {
-    return through_softmax(P_, grad.to(type_).matmul(x_.value.mT()));
+    return for_mask(through_softmax(P_, grad.to(type_).matmul(x_.value.mT())));
   }
 
   // With G for the gradient of O: that of P is R = G V^T, and that of S is P (R - sum(P R)).
@@ -71,7 +76,7 @@ class Attention {
     return {
         ((dgS.matmul(x_.key) + gS.matmul(t.key)) * scale_).to(given_.query.dtype()),
         by_group((dgS.mT().matmul(x_.query) + gS.mT().matmul(t.query)) * scale_),
-        by_group(dP.mT().matmul(G) + P_.mT().matmul(dG)), given_.mask.defined() ? dgS : Tensor()};
+        by_group(dP.mT().matmul(G) + P_.mT().matmul(dG)), for_mask(dgS)};
   }
 
  private:
@@ -84,7 +89,14 @@ class Attention {
     const auto by_head = [&](const Tensor& t) {
       return group_size() > 1 ? t.to(type_).repeat_interleave(group_size(), 1) : t.to(type_);
     };
-    return {x.query.to(type_), by_head(x.key), by_head(x.value), x.mask};
+    // cuDNN takes a mask of three dimensions to have none for the heads.
+    const auto mask = x.mask.defined() && x.mask.dim() == 3 ? x.mask.unsqueeze(1) : x.mask;
+    return {x.query.to(type_), by_head(x.key), by_head(x.value), mask};
+  }
+
+  // Autograd sums it over the other dimensions along which the mask is broadcast.
+  Tensor for_mask(const Tensor& t) const {
+    return !given_.mask.defined() ? Tensor() : given_.mask.dim() == 3 ? t.sum(1) : t;
   }
 
   Tensor by_group(const Tensor& t) const {
@@ -123,6 +135,15 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward_jvp(
   return {t.query, t.key, t.value};
 }
 
+std::tuple<Tensor, Tensor, Tensor, Tensor> biased_attention_backward_jvp(
+    const AttentionCall& call,
+    const Tensor& grad_out,
+    const Tensor& grad_out_t,
+    const AttentionInputs& tangents) {
+  const auto t = Attention(call).gradient_tangents(grad_out, grad_out_t, tangents);
+  return {t.query, t.key, t.value, t.mask.defined() ? t.mask.to(call.inputs.mask.dtype()) : t.mask};
+}
+
 // The backward is the gradient of <grad_out, O>, whose Hessian is symmetric.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>
 attention_backward_vjp(const AttentionCall& call, const Tensor& grad_out, at::TensorList grads) {
@@ -131,10 +152,19 @@ attention_backward_vjp(const AttentionCall& call, const Tensor& grad_out, at::Te
     return g.defined() ? g : at::zeros_like(like);
   };
   const AttentionInputs u{
-      or_zero(grads[0], x.query), or_zero(grads[1], x.key), or_zero(grads[2], x.value), Tensor()};
+      or_zero(grads[0], x.query), or_zero(grads[1], x.key), or_zero(grads[2], x.value),
+      grads.size() > 3 ? grads[3] : Tensor()};
   const Attention attention(call);
   const auto h = attention.gradient_tangents(grad_out, at::zeros_like(grad_out), u);
   return {attention.output_tangent(u), h.query, h.key, h.value, h.mask};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> unbiased_attention_backward_vjp(
+    const AttentionCall& call,
+    const Tensor& grad_out,
+    at::TensorList grads) {
+  const auto [out, query, key, value, mask] = attention_backward_vjp(call, grad_out, grads);
+  return {out, query, key, value};
 }
 
 Tensor safe_softmax_jvp(const Tensor& result, const Tensor& self_t, int64_t dim) {

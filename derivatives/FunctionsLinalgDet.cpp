@@ -5,6 +5,8 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/util/irange.h>
 
+#include <cfloat>
+
 namespace torch::autograd::generated::details {
 
 using at::Tensor;
@@ -17,25 +19,53 @@ struct Cofactors {
   SavedLU saved;
   Tensor det;
   Tensor others;
+  // If defined, the matrices where `split` is true have the determinant det * rest.
+  Tensor split = {}, rest = {};
 };
+
+// For a device, where choosing a route by the values would stall the stream. Cofactors are
+// polynomials, so a zero pivot may be moved by a rounding error. The smallest pivot then stays with
+// A^-1, and cancels there.
+Cofactors without_reading_values(SavedLU saved, const Tensor& det, double tiny, double epsilon) {
+  const Tensor pivots = saved.LU.diagonal(0, -2, -1), zero = pivots.eq(0);
+  const Tensor largest = saved.A.abs().amax({-2, -1}).unsqueeze(-1);
+  const Tensor nudge = at::where(zero, largest, pivots.abs()).amin(-1, true) * epsilon;
+  const Tensor moved = at::where(zero, nudge.clamp_min(tiny / epsilon), pivots);
+  const Tensor smallest = moved.abs().argmin(-1, /*keepdim=*/true);
+  const Tensor unswapped = at::ones_like(saved.pivots).cumsum(-1);
+  const Tensor signs = at::where(saved.pivots.eq(unswapped), 1, -1);
+  const Tensor rest = moved.scatter(-1, smallest, 1).mul(signs).prod(-1);
+  const Tensor size = det.abs(), split = (size.ge(tiny) & size.isfinite()).logical_not();
+  saved.LU = saved.LU.diagonal_scatter(moved, 0, -2, -1);
+  return {saved, at::where(split, moved.gather(-1, smallest).squeeze(-1), det), {}, split, rest};
+}
+
+Tensor for_each_matrix(const Tensor& factor) {
+  return factor.unsqueeze(-1).unsqueeze(-1);
+}
 
 // The value of det(A) A^-1 needs only a determinant that is in range and not zero, but its
 // derivatives cancel, the worse the more the pivots differ in size.
 Cofactors cofactors_of(const SavedLU& saved, const Tensor& det, bool differentiated) {
   const Tensor& A = saved.A;
   const auto without_inverse = [&] { return Cofactors{saved, {}, cofactor_matrix(A)}; };
-  if (!at::isTensorSubclassLike(A) && (A.numel() == 0 || (A.size(-1) == 1 && !differentiated))) {
+  if (A.sym_size(-1) == 0 ||
+      (!at::isTensorSubclassLike(A) && (A.numel() == 0 || (A.size(-1) == 1 && !differentiated)))) {
     // The determinant is one, or the only element, whatever that is.
     return {saved, {}, at::ones_like(A)};
+  }
+  const bool single = c10::toRealValueType(A.scalar_type()) == at::kFloat;
+  const double tiny = single ? FLT_MIN : DBL_MIN;
+  // A dispatch mode may be recording the operators, to run them on other values.
+  const bool watched = at::isTensorSubclassLike(A) && !A.key_set().has(c10::DispatchKey::Python);
+  if (!differentiated && (!A.is_cpu() || watched)) {
+    return without_reading_values(saved, det, tiny, single ? FLT_EPSILON : DBL_EPSILON);
   }
   if (saved.is_transformed() || at::isTensorSubclassLike(A)) {
     return without_inverse();
   }
   const Tensor size = det.detach().abs();
   const auto [smallest, largest] = at::aminmax(size);
-  const bool single = size.scalar_type() == at::kFloat;
-  const double tiny =
-      single ? std::numeric_limits<float>::min() : std::numeric_limits<double>::min();
   if (smallest.item<double>() >= tiny && std::isfinite(largest.item<double>())) {
     if (differentiated) {
       const Tensor pivot = saved.LU.diagonal(0, -2, -1).abs().amin(-1);
@@ -89,6 +119,10 @@ Tensor cofactor_matrix(const Tensor& A) {
 
 Tensor det_jvp(const SavedLU& saved, const Tensor& dA, const Tensor& det) {
   const Cofactors c = cofactors_of(saved, det, !saved.serves_forward());
+  if (c.split.defined()) {
+    const Tensor solved = c.saved.solve_forward(dA * for_each_matrix(at::where(c.split, c.det, 1)));
+    return solved.diagonal(0, -2, -1).sum(-1) * at::where(c.split, c.rest, c.det);
+  }
   return sum_of(
       c.det.defined() ? c.saved.solve_forward(dA).diagonal(0, -2, -1).sum(-1) * c.det : Tensor(),
       c.others.defined() ? c.others.mul(dA).sum({-2, -1}) : Tensor());
@@ -100,10 +134,13 @@ Tensor det_vjp(const SavedLU& saved, const Tensor& grad, const Tensor& det) {
   }
   const at::NoTF32Guard disable_tf32;
   const Cofactors c = cofactors_of(saved, det, !saved.serves_backward());
-  return sum_of(
-      c.det.defined() ? c.saved.solve_backward(scaled_identity(grad * c.det.conj(), saved.A))
-                      : Tensor(),
-      c.others.defined() ? c.others.conj().mul(grad.unsqueeze(-1).unsqueeze(-1)) : Tensor());
+  const Tensor solved = c.det.defined()
+      ? c.saved.solve_backward(scaled_identity(grad * c.det.conj(), saved.A))
+      : Tensor();
+  if (c.split.defined()) {
+    return solved * for_each_matrix(at::where(c.split, c.rest, 1).conj());
+  }
+  return sum_of(solved, c.others.defined() ? c.others.conj() * for_each_matrix(grad) : Tensor());
 }
 
 // The operator is linear in each direction, and moving A adds one.

@@ -84,6 +84,44 @@
   logsumexp: non_differentiable
   grad_query, grad_key, grad_value: "attention_backward_jvp({{query_p, key_p, value_p, attn_mask_p}, is_causal, scale}, grad_out_p, grad_out_t, {query_t, key_t, value_t, attn_mask_t})"
 
+- name: _scaled_dot_product_flash_attention(Tensor query, Tensor key, Tensor value, float dropout_p=0.0, bool is_causal=False, bool return_debug_mask=False, *, float? scale=None) -> (Tensor output, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset, Tensor debug_attn_mask)
+  output: "attention_jvp({{query_p, key_p, value_p, {}}, is_causal, scale, dropout_p, /*ends_aligned=*/true}, {query_t, key_t, value_t, {}})"
+
+- name: _scaled_dot_product_flash_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor philox_seed, Tensor philox_offset, *, float? scale=None) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value)
+  grad_out, query, key, value: "unbiased_attention_backward_vjp({{query, key, value, {}}, is_causal, scale, dropout_p, /*ends_aligned=*/true}, grad_out, {grads[0], grads[1], grads[2]})"
+  out: non_differentiable
+  logsumexp: non_differentiable
+  cum_seq_q: non_differentiable
+  cum_seq_k: non_differentiable
+  philox_seed: non_differentiable
+  philox_offset: non_differentiable
+  grad_query, grad_key, grad_value: "attention_backward_jvp({{query_p, key_p, value_p, {}}, is_causal, scale, dropout_p, /*ends_aligned=*/true}, grad_out_p, grad_out_t, {query_t, key_t, value_t, {}})"
+
+- name: _scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, *, float? scale=None) -> (Tensor output, Tensor log_sumexp, Tensor philox_seed, Tensor philox_offset)
+  output: "attention_jvp({{query_p, key_p, value_p, attn_bias_p}, is_causal, scale, dropout_p}, {query_t, key_t, value_t, attn_bias_t})"
+
+- name: _scaled_dot_product_efficient_attention_backward(Tensor grad_out_, Tensor query, Tensor key, Tensor value, Tensor attn_bias, Tensor out, Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, float dropout_p, bool[4] grad_input_mask, bool is_causal=False, *, float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)
+  grad_out_, query, key, value, attn_bias: "attention_backward_vjp({{query, key, value, attn_bias}, is_causal, scale, dropout_p}, grad_out_, {grads[0], grads[1], grads[2], grads[3]})"
+  out: non_differentiable
+  logsumexp: non_differentiable
+  philox_seed: non_differentiable
+  philox_offset: non_differentiable
+  result0, result1, result2, result3: "biased_attention_backward_jvp({{query_p, key_p, value_p, attn_bias_p}, is_causal, scale, dropout_p}, grad_out__p, grad_out__t, {query_t, key_t, value_t, attn_bias_t})"
+
+- name: _scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, bool return_debug_mask=False, *, float? scale=None) -> (Tensor output, Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, Tensor philox_seed, Tensor philox_offset, Tensor debug_attn_mask)
+  attn_bias: "attention_mask_vjp({{query, key, value, attn_bias}, is_causal, scale, dropout_p}, grad)"
+  output: "attention_jvp({{query_p, key_p, value_p, attn_bias_p}, is_causal, scale, dropout_p}, {query_t, key_t, value_t, attn_bias_t})"
+
+- name: _scaled_dot_product_cudnn_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, Tensor attn_bias, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, *, float? scale=None) -> (Tensor, Tensor, Tensor)
+  grad_out, query, key, value, attn_bias: "attention_backward_vjp({{query, key, value, attn_bias}, is_causal, scale, dropout_p}, grad_out, {grads[0], grads[1], grads[2]})"
+  out: non_differentiable
+  logsumexp: non_differentiable
+  philox_seed: non_differentiable
+  philox_offset: non_differentiable
+  cum_seq_q: non_differentiable
+  cum_seq_k: non_differentiable
+  result0, result1, result2: "attention_backward_jvp({{query_p, key_p, value_p, attn_bias_p}, is_causal, scale, dropout_p}, grad_out_p, grad_out_t, {query_t, key_t, value_t, attn_bias_t})"
+
 - name:  _safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor
   result: safe_softmax_jvp(result, self_t, dim)
 

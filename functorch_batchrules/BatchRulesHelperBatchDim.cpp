@@ -51,7 +51,9 @@ bool is_tracked(const Tensor& t) {
 }
 
 void check_all(const Tensor& condition, const char* message) {
-  at::_assert_async(at::_is_all_true(condition), message);
+  // An assertion that fails on an accelerator cannot be caught, and ends its context.
+  const Tensor holds = at::_is_all_true(condition);
+  at::_assert_async(holds.is_meta() ? holds : holds.cpu(), message);
 }
 
 void check_updatable(const char* name, const Tensor& self, TensorList others) {

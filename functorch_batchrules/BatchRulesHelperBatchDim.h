@@ -17,7 +17,8 @@ bool is_mapped(const Tensor& t);
 // Whether a derivative may be taken through `t`, by a transform or by plain autograd.
 bool is_tracked(const Tensor& t);
 
-// Raises unless `condition` is true everywhere, in all samples of all enclosing vmaps.
+// Raises unless `condition` is true everywhere, in all samples of all enclosing vmaps. It waits for
+// the device.
 void check_all(const Tensor& condition, const char* message);
 
 // Raises if `self` is shared by all samples, yet is to be updated from tensors that are not.

@@ -31,6 +31,7 @@ void finish(const RuleCall& call, const char* name, const Results& results) {
 
 void inv_ex(const RuleCall& call) {
   const Tensor A = call[0].toTensor();
+  native::checkIsMatrix(A, "linalg.inv");
   if (!is_mapped(A) || !is_small(A)) {
     return call.run_rule();
   }

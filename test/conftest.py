@@ -1,28 +1,39 @@
+import contextlib
 import os
 import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 # BATCHRULES_TEST_STOCK=1 leaves the overlay off, to see which tests fail without it.
 if not os.environ.get("BATCHRULES_TEST_STOCK"):
     import torch_batchrules  # noqa: F401
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# tools/check_gpu.sh runs no property test, and does not ask for hypothesis.
+with contextlib.suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 torch._C._functorch._set_vmap_fallback_enabled(False)
 torch._C._debug_only_display_vmap_fallback_warnings(True)
 
 
 def pytest_addoption(parser):
     parser.addoption("--whole-gate", action="store_true", help="all of test/gate, not its slice")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.addoption("--device", default=default, help="where test/devices runs: cuda or cpu")
+
+
+@pytest.fixture
+def device(pytestconfig):
+    return pytestconfig.getoption("device")
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ from torchgen.utils import Target
 from torchgen.yaml_utils import YamlLoader
 
 import nodes
+import stand_ins
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGED = Path(torchgen.__file__).parent / "packaged"
@@ -154,8 +155,9 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
         ours[name] = ours.get(name, {}) | entry
     newer = entries(PACKAGE / "_releases/derivatives.yaml", "name")
     ours |= {name: entry for name, entry in newer.items() if releases.needs_entry(name, stock)}
-    present = {str(f.func.name) for f in functions}
-    ours = {name: entry for name, entry in ours.items() if name in present}
+    # Releases rename results and add arguments, so the schema is the installed torch's.
+    present = {str(f.func.name): {"name": str(f.func)} for f in functions}
+    ours = {name: entry | present[name] for name, entry in ours.items() if name in present}
     infos, changed = load_formulas(out, ours, stock, native)
     gen_variable_type.GRADIENT_IMPLEMENTED_FOR_COMPLEX.update(new_names)
     # An in-place operator shares the entry of its functional twin.
@@ -180,7 +182,7 @@ def generate_autograd(out: Path, functions: list[Any], new_names: set[str], nati
         "type_derived_method_definitions": lines(
             [
                 *(f"using generated::overlay::{n.info.op};" for n in changed),
-                part("type_derived_method_definitions"),
+                stand_ins.autograd_kernels(part("type_derived_method_definitions")),
             ]
         ),
         "wrapper_registrations": (
@@ -208,7 +210,7 @@ def main(out: Path) -> None:
     fragment = ROOT / "aten_native/native_functions.yaml"
     native = out / "native_functions.yaml"
     stock = (PACKAGED / "ATen/native/native_functions.yaml").read_text()
-    write(native, f"{stock}\n{fragment.read_text()}")
+    write(native, f"{stand_ins.native_functions(stock)}\n{fragment.read_text()}")
     parsed = gen.parse_native_yaml(str(native), TAGS)
     new_names = set(entries(fragment, "func"))
     new = [f for f in parsed.native_functions if str(f.func.name) in new_names]

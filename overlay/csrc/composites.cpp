@@ -26,9 +26,8 @@ Tensor poisson_loss(
     return native::poisson_nll_loss(input, target, log_input, full, eps, reduction);
   }
   auto loss = native::poisson_nll_loss(input, target, log_input, false, eps, Reduction::None);
-  // With these arguments the other terms are zero.
-  const auto k = target.masked_fill(target.le(1), 1);
-  loss += native::poisson_nll_loss(at::zeros_like(k), k, false, true, 1, Reduction::None);
+  const auto small = target.le(1), k = target.masked_fill(small, 1);
+  loss += (k * k.log() - k + (k * (2 * M_PI)).log() * 0.5).masked_fill(small, 0);
   return reduction == Reduction::Mean ? loss.mean()
       : reduction == Reduction::Sum   ? loss.sum()
                                       : loss;

@@ -1,6 +1,7 @@
 #include "registry.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/RNNCellPass.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <list>
@@ -70,6 +71,10 @@ bool defer(DispatchKey key, void (*block)(Registrar&)) {
 }
 
 } // namespace torch_batchrules
+
+extern "C" C10_EXPORT int torch_batchrules_has_cuda_kernels() {
+  return at::native::rnn_cell_pass_stub.is_device_supported(c10::kCUDA);
+}
 
 // `overrides` has a line "KEY OPERATOR" for each kernel that may be replaced. Returns a line
 // "OUTCOME KEY OPERATOR" for each of our kernels, or "error MESSAGE" with nothing registered.

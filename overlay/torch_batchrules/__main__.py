@@ -1,4 +1,4 @@
-"""Prints the torch version, the instruction set and the active rules, and runs a self-test."""
+"""Prints the torch version, the active rules and kernels, and runs a self-test."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ import torch
 
 from . import _hooks, _self_test, registrations
 from ._identity import is_patched
+from ._loader import has_cuda_kernels
 
 _OUTCOMES = {
     "added": "added",
@@ -29,12 +30,21 @@ def _print_rules() -> None:
         print(textwrap.indent(textwrap.fill(" ".join(sorted(operators)), 96), "    "))
 
 
+def _cuda_path() -> str:
+    if has_cuda_kernels():
+        return "fused kernels"
+    if torch.version.cuda:
+        return f"tensor operations; for fused kernels, build with nvcc {torch.version.cuda} on PATH"
+    return "none in this torch"
+
+
 def main() -> None:
     argparse.ArgumentParser(prog="python -m torch_batchrules", description=__doc__).parse_args()
     _print_rules()
     built_in = is_patched() and not registrations
     print(f"\ntorch:           {torch.__version__}")
     print(f"instruction set: {torch.backends.cpu.get_cpu_capability()}")
+    print(f"CUDA:            {_cuda_path()}")
     print(f"rules:           {'all built into torch' if built_in else 'active, from the overlay'}")
     unhooked = [f"this torch has no {target} to hook" for target in _hooks.missing]
     if failures := unhooked + _self_test.run():

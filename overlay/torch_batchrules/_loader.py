@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from . import _hooks
 from ._identity import is_patched, running_torch
 from ._nodes import adopt_stock_types
@@ -28,6 +30,7 @@ def _describe(identity: dict[str, Any]) -> str:
     return "torch {version} (commit {git_version:.12}, cxx11 ABI {cxx11_abi})".format(**identity)
 
 
+@functools.cache
 def _load() -> ctypes.CDLL:
     try:
         built_for = json.loads((_HERE / "built_for.json").read_text())
@@ -44,6 +47,10 @@ def _load() -> ctypes.CDLL:
         raise ImportError(
             f"torch_batchrules cannot load its library: {error}. {_REBUILD}"
         ) from None
+
+
+def has_cuda_kernels() -> bool:
+    return bool(torch.version.cuda if is_patched() else _load().torch_batchrules_has_cuda_kernels())
 
 
 @functools.cache

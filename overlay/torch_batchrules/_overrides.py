@@ -73,6 +73,13 @@ _FORMULAS = [
         "derives('fr', F.scaled_dot_product_attention, *rand(3, 1, 1, 2, 4))",
     ),
     Replacement(
+        "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward "
+        "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+        "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward",
+        "It has neither a forward nor a second derivative.",
+        "derives('rr' if 'backward' in str(op) else 'f', attending(op), *rand(3, 1, 1, 2, 4))",
+    ),
+    Replacement(
         "_safe_softmax",
         "The tangent has a gradient of NaN in a row that is masked entirely.",
         "derives('rf', lambda x: op(x - torch.inf, 0), rand(3))",
@@ -248,7 +255,7 @@ _RULES = [
     Replacement(
         "bmm",
         "It copies a shared operand for each sample.",
-        "w = rand(2, 9, 9); assert largest(vmap(lambda x: op(x, w)), rand(9, 2, 1, 9)) <= w.numel()",
+        "w = rand(2, 9, 9)\nassert largest(vmap(lambda x: op(x, w)), rand(9, 2, 1, 9)) <= 162",
     ),
     Replacement(
         "mm",

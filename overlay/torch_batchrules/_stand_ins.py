@@ -41,7 +41,9 @@ def at_any_out_dim(unwrap: Function) -> Function:
 
 
 def off_under_transforms(is_enabled: Function) -> Function:
-    return lambda: is_enabled() and not torch._C._are_functorch_transforms_active()
+    # Dynamo finds this function by its name, and then refuses to trace into stock's.
+    mha = torch.backends.mha
+    return lambda: mha._is_fastpath_enabled and not torch._C._are_functorch_transforms_active()
 
 
 def unless_transformed(flatten: Function) -> Function:

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from .calls import Call
 
-#: No CPU kernel, so no sample. test/rnn runs the rules of the recurrent ones on stand-ins.
+#: No CPU kernel, so no sample. test/rnn and test/devices run most of them on stand-ins.
 NEED_A_GPU = {
     "_cudnn_rnn_backward",
+    *(
+        f"_scaled_dot_product_{kernel}_attention{part}"
+        for kernel in ("cudnn", "efficient", "flash")
+        for part in ("", "_backward")
+    ),
     "_thnn_fused_gru_cell",
     "_thnn_fused_gru_cell_backward",
     "_thnn_fused_lstm_cell",
@@ -113,6 +118,11 @@ DELIBERATE = [
         "cholesky_inverse",
         r"^jvp precision; self \+",
         "Stock's formula is wrong in general, and less sensitive for this nearly singular factor.",
+    ),
+    Difference(
+        "*slogdet",
+        r"^jvp precision; A \+ 1e\+06",
+        "The offset leaves a condition number near 1 / epsilon, where neither error means much.",
     ),
     Difference(
         "_linalg_small_lu *slogdet linalg_solve* _rnn_scan lstm_cell cumprod cumprod_ "

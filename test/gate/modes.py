@@ -95,7 +95,8 @@ class Subject:
     sample: list
 
     def __call__(self, *operands):
-        return specified(self.probe.call, self.probe.call(*operands))
+        # An assertion has no result but that it lets its operand pass.
+        return specified(self.probe.call, self.probe.call(*operands)) or operands[:1]
 
     @functools.cached_property
     def _tracked_results(self):

@@ -17,12 +17,14 @@ from torch.func import grad, hessian, jvp, vjp, vmap  # noqa: F401
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+from helpers import gpu_attention
 from helpers.oracles import failure, loop, operators_of
 
 aten = torch.ops.aten
 NO_GPU = "needs a GPU"
 #: Made here, so that it is never fake.
 ONE_STEP = torch.tensor([1])
+STAND_INS = torch.library.Library("aten", "IMPL")
 
 
 def rand(*shape):
@@ -120,6 +122,12 @@ def normalising(op):
         return getattr(aten, name)(x, weight, weight, *statistics, *training, 0.1, 1e-5)
 
     return run
+
+
+def attending(op):
+    """The kernel that `op` is, or is the backward of. Stand-ins run it on the CPU."""
+    gpu_attention.register(STAND_INS)
+    return gpu_attention.KERNELS[_name(op).split("_")[4]]
 
 
 def loss_of(op):

@@ -51,5 +51,6 @@ def build_settings() -> dict[str, object]:
         "ROOT": root,
         "CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
         "CXX_STANDARD": max(re.findall(r"(?:CXX_STANDARD |cxx_std_)(\d+)", config), default=17),
+        "CUDA_VERSION": torch.version.cuda or "",
         "OPENMP": min(runtimes, key=lambda path: not path.startswith(str(root)), default="gomp"),
     }

@@ -131,7 +131,30 @@ def test_a_checkouts_submodules_come_along(project):
     assert store.read(tree, "third_party/fmt/CMakeLists.txt") == "project(x)\n"
 
 
-def test_upstreams_options_pass_only_with_submodules(monkeypatch, tmp_path):
+@pytest.fixture
+def picky_nvcc(monkeypatch, tmp_path):
+    """It accepts g++ alone."""
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text('#!/bin/sh\n[ "$2" = g++ ] || { echo "unsupported compiler" >&2; exit 1; }\n')
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDACXX", str(nvcc))
+    for name in ("CC", "CXX", "USE_CUDA", "LDFLAGS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_cuda_build_takes_a_compiler_that_nvcc_accepts(picky_nvcc, monkeypatch, tmp_path):
+    pin = Pin.load(ROOT)
+    options = build_options(pin, tmp_path, own_submodules=True)
+    assert (options["CC"], options["CXX"]) == ("gcc", "g++") and "LDFLAGS" not in options
+    monkeypatch.setenv("USE_CUDA", "0")
+    assert build_options(pin, tmp_path, own_submodules=True)["CXX"] == pin.build.cxx
+    monkeypatch.setenv("USE_CUDA", "1")
+    monkeypatch.setenv("CXX", "c++")
+    with pytest.raises(Refusal, match=r"(?s)accepts none of c\+\+.*unsupported compiler"):
+        build_options(pin, tmp_path, own_submodules=True)
+
+
+def test_upstreams_options_pass_only_with_submodules(picky_nvcc, monkeypatch, tmp_path):
     monkeypatch.setenv("USE_CUDA", "1")
     options = build_options(Pin.load(ROOT), tmp_path, own_submodules=True)
     assert options["USE_CUDA"] == "1" and "USE_MKLDNN" not in options

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from batchrules_tools.ci import junit, upstream_tests
-from batchrules_tools.ci.nightly_cli import run_stages
+from batchrules_tools.ci.stages import run_stages
 from batchrules_tools.ci.upstream_tests import UpstreamTests
 from batchrules_tools.common import Refusal
 
@@ -26,7 +26,7 @@ def test_a_failed_stage_fails_the_run_and_only_it_is_repeated(tmp_path):
     with pytest.raises(Refusal, match="failed: second"):
         run_stages(stages, [], tmp_path, "key")
     summary = (tmp_path / "summary.md").read_text()
-    assert "| second | failed | 0 | it broke |" in summary and "like this" in summary
+    assert "| second | failed | 0.0 | it broke |" in summary and "like this" in summary
     assert junit.read(tmp_path / "junit/second.xml")[0].result == "failed"
     broken.clear()
     run_stages(stages, [], tmp_path, "key")

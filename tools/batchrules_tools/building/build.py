@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +11,14 @@ from pathlib import Path
 from ..common import ROOT, Refusal, capture, current_text, read_text, say, write_if_changed
 from ..common.venvs import clean_environment
 from ..series.config import Pin
-from .machine import fast_allocator
+from .machine import fast_allocator, host_compiler, nvcc
 from .progress import run_logged
 from .wheel import bundle_libraries
 
 # What upstream's setup.py hands from the environment to CMake.
 _OPTION_PREFIXES = ("USE_", "BUILD_", "CMAKE_", "TORCH_CUDA_", "CUDA_", "CUDNN_", "BLAS", "ATEN_")
 _FLAGS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "DEBUG", "REL_WITH_DEB_INFO")
+_GNU = ("g++", "g++-13", "g++-12", "g++-11", "g++-10")
 # The generated sources in which our schemas and formulas end up.
 _GENERATED_FROM = {
     "native_functions.yaml": ("RegisterCPU", "RegisterCompositeExplicitAutograd", "RegisterMeta"),
@@ -24,11 +26,18 @@ _GENERATED_FROM = {
 }
 
 
-def compilers(pin: Pin) -> dict[str, str]:
-    return {
-        "CC": os.environ.get("CC") or pin.build.cc,
-        "CXX": os.environ.get("CXX") or pin.build.cxx,
-    }
+def _is_on(value: str) -> bool:
+    return value.upper() in ("1", "ON", "TRUE", "YES")
+
+
+def compilers(pin: Pin, own_submodules: bool) -> dict[str, str]:
+    """Upstream's build uses CUDA where it finds it, and hands nvcc its own C++ compiler."""
+    cc, cxx = pin.build.cc, pin.build.cxx
+    if own_submodules and _is_on(os.environ.get("USE_CUDA", "1")) and (found := nvcc()):
+        chosen = os.environ.get("CXX")
+        cxx = host_compiler(found, shlex.split(chosen)[-1:] if chosen else [*_GNU, cxx])
+        cc = cxx.replace("g++", "gcc") if cxx in _GNU else cc
+    return {"CC": os.environ.get("CC") or cc, "CXX": os.environ.get("CXX") or cxx}
 
 
 def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
@@ -43,14 +52,13 @@ def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
         "CMAKE_INCLUDE_PATH": str(venv / "include"),
         "CMAKE_LIBRARY_PATH": str(venv / "lib"),
     }
-    if not os.environ.get("CXX"):
+    chosen = compilers(pin, own_submodules)
+    if not os.environ.get("CXX") and chosen["CXX"] == pin.build.cxx:
         defaults["LDFLAGS"] = f"-fuse-ld={pin.build.linker} -Wl,--strip-all"
     users = {k: v for k, v in os.environ.items() if k.startswith(_OPTION_PREFIXES) or k in _FLAGS}
     forced = {}
     if not own_submodules:
-        if wanted := [
-            k for k in pin.build.off if users.get(k, "0").upper() in ("1", "ON", "TRUE", "YES")
-        ]:
+        if wanted := [k for k in pin.build.off if _is_on(users.get(k, "0"))]:
             raise Refusal(
                 f"{', '.join(wanted)} needs PyTorch's submodules: pass a recursive checkout of "
                 f"v{pin.version} with --source"
@@ -61,7 +69,7 @@ def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
             k: v for k, v in users.items() if not k.startswith(("CUDA_", "CUDNN_", "TORCH_CUDA_"))
         }
         forced["CMAKE_PREFIX_PATH"] = str(next(venv.glob("lib/*/site-packages/pybind11")))
-    return defaults | users | compilers(pin) | forced
+    return defaults | users | chosen | forced
 
 
 class Build:
@@ -100,7 +108,7 @@ class Build:
             self._run(self.venv / "bin/python", "setup.py", "build", "--cmake-only")
             write_if_changed(stamp, wanted)
         # Upstream globs for sources, and does not notice when one comes or goes.
-        sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.cpp"))
+        sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.c[pu]*"))
         stamp, wanted = self.folder / "sources.txt", "\n".join(sources)
         if current_text(stamp) != wanted:
             self._run(self.venv / "bin/cmake", "build")

@@ -67,7 +67,7 @@ def main() -> None:
         tree = source.with_debian_submodules(store, pin, patched, cache)
 
     install_packages(pin.build.apt)
-    compiler = machine.require_compiler(compilers(pin)["CXX"])
+    compiler = machine.require_compiler(compilers(pin, own_submodules)["CXX"])
     with locked(venv):
         ensure_venv(venv, pin.build.pip, pin.build.pip_without_dependencies)
     options = build_options(pin, venv, own_submodules)

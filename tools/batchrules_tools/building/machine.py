@@ -23,6 +23,29 @@ def require_compiler(command: str) -> str:
     return done.stdout.splitlines()[0]
 
 
+def nvcc() -> str | None:
+    """The one that PyTorch's build would find."""
+    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
+    folders = [*(f"{root}/bin" for root in roots if root), os.environ.get("PATH", "")]
+    path = os.pathsep.join([*folders, "/usr/local/cuda/bin"])
+    return os.environ.get("CUDACXX") or shutil.which("nvcc", path=path)
+
+
+def host_compiler(nvcc: str, candidates: list[str]) -> str:
+    """The first C++ compiler that this nvcc accepts."""
+    said = ""
+    for compiler in filter(shutil.which, candidates):
+        command = [nvcc, "-ccbin", compiler, "-x", "cu", "-c", os.devnull, "-o", os.devnull]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not done.returncode:
+            return compiler
+        said = (done.stderr or done.stdout).strip()
+    raise Refusal(
+        f"{nvcc} accepts none of {', '.join(candidates)} that are installed. Set CC and CXX to "
+        f"compilers that it does, or USE_CUDA=0.\n{said}".strip()
+    )
+
+
 def require_disk(folder: Path, gigabytes: float) -> Path:
     """Returns the folder, or the nearest path above it that exists."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())

@@ -71,7 +71,7 @@ def lint() -> None:
     """Runs ruff on all our Python, mypy on all but the tests, and clang-format on our C++."""
     parser = ArgumentParser("tools/lint.sh", description=lint.__doc__)
     parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's safe fixes")
-    fix, cpp = parser.parse_args().fix, project_files("*.cpp", "*.h")
+    fix, cpp = parser.parse_args().fix, project_files("*.cpp", "*.cu", "*.h")
     with stock_venv(STOCK_TORCH) as venv:
         pip_install(venv, *requirements("lint"))
         for tool, *args in (

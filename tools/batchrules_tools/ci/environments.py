@@ -6,17 +6,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..common import ROOT, current_text, say, sha256_of
-from ..common.venvs import active_venv, ensure_venv, pip_install, requirements, stock_venv
+from ..common import ROOT, capture, current_text, say, sha256_of
+from ..common.venvs import (
+    active_venv,
+    clean_environment,
+    ensure_venv,
+    pip_install,
+    requirements,
+    stock_venv,
+)
+
+
+def _install_overlay(venv: Path, torch_version: str, *settings: str) -> None:
+    say(f"Building the overlay for torch {torch_version}")
+    digest = hashlib.sha256(bytes(ROOT) + "".join(settings).encode()).hexdigest()
+    settings += (f"build-dir={venv / f'build-{digest[:8]}'}",)
+    pip_install(venv, "--no-build-isolation", *(f"--config-settings={s}" for s in settings), ROOT)
 
 
 @contextmanager
 def overlay(torch_version: str) -> Iterator[Path]:
     """Stock torch with this checkout's overlay, rebuilt as far as its sources have changed."""
     with stock_venv(torch_version) as venv:
-        say(f"Building the overlay for torch {torch_version}")
-        build = venv / f"build-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
-        pip_install(venv, "--no-build-isolation", f"--config-settings=build-dir={build}", ROOT)
+        _install_overlay(venv, torch_version)
+        yield venv
+
+
+@contextmanager
+def cuda_overlay(torch_version: str, architectures: str) -> Iterator[Path]:
+    """The same for a CUDA build of torch, with the nvcc of its CUDA release from the index."""
+    with stock_venv(torch_version) as venv:
+        release = "import torch; print(torch.version.cuda)"
+        cuda = capture([venv / "bin/python", "-c", release], env=clean_environment()).strip()
+        pip_install(venv, *(f"{name}=={cuda}.*" for name in requirements("nvcc")))
+        nvcc = next(venv.glob("lib/*/site-packages/nvidia/*/bin/nvcc"))
+        defines = {"COMPILER": nvcc, "ARCHITECTURES": architectures}
+        settings = [f"cmake.define.CMAKE_CUDA_{name}={value}" for name, value in defines.items()]
+        _install_overlay(venv, torch_version, *settings)
         yield venv
 
 

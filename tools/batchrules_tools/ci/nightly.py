@@ -1,6 +1,7 @@
 """The stages of the nightly run. Each returns its part of the summary, or refuses."""
 
 import json
+import re
 import subprocess
 from contextlib import ExitStack
 from datetime import date
@@ -8,14 +9,15 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from ..common import ROOT, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
-from ..common.venvs import stock_venv
+from ..common.venvs import clean_environment, stock_venv
 from ..series import allow_list, drift
 from ..series.patchset import Patchset
 from . import environments, junit, schemas, upstream_tests
 from .upstream_tests import UpstreamTests
 
 NEWEST_TORCH = "2.16.0"
-STAGES = ("wheel", "suite", "gate", "upstream", "schemas", "drift", "benchmarks")
+CUDA_TORCH = "2.14.1"
+STAGES = ("wheel", "suite", "gate", "upstream", "schemas", "drift", "cuda", "benchmarks")
 
 
 def _bullets(lines: list[str]) -> str:
@@ -115,6 +117,13 @@ class Nightly:
         moved = [v for v in verdicts if v.verdict != "still needed"]
         summary = f"on torch {version}, {len(verdicts) - len(moved)} patches are still needed\n"
         return summary + _bullets([f"{v.patch}: {v.verdict} ({v.evidence})" for v in moved])
+
+    def cuda(self) -> str:
+        with environments.cuda_overlay(CUDA_TORCH, "80;90") as venv:
+            said = capture([venv / "bin/python", "-m", "torch_batchrules"], env=clean_environment())
+        if not re.search(r"^CUDA: +fused kernels$", said, re.M):
+            raise Refusal(f"the overlay for torch {CUDA_TORCH} was built without its CUDA kernels")
+        return f"compiled for sm_80 and sm_90, linked and imported on torch {CUDA_TORCH}; not run"
 
     def benchmarks(self) -> str:
         record, plot = self.out / "benchmarks.json", self.out / "benchmarks.png"

@@ -13,7 +13,7 @@ from .store import Store
 
 BUILD_VARIABLES = "build_variables.bzl"
 _FRONT_MODE = "BatchRulesFrontMode"
-_SOURCE_SUFFIXES = (".cpp", ".h", ".py")
+_SOURCE_SUFFIXES = (".cpp", ".cu", ".h", ".py")
 
 
 @dataclass(frozen=True)

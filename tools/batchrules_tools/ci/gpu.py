@@ -1,0 +1,117 @@
+"""Builds the overlay, tests it on a GPU and times it there. It installs and fetches nothing.
+
+It needs torch, nvcc, CMake, pytest and NumPy; with JAX it times that too. See docs/gpu.md.
+"""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ..common import ROOT, Command, Refusal, capture, cores, locked, run
+from . import junit
+from .stages import run_stages
+
+STAGES = ("build", "tests", "sanitizer", "benchmarks")
+TESTS = ("test/devices", "test/rnn/test_cudnn.py", "test/rnn/test_fused_cells.py")
+KERNEL_TESTS = ("test/devices/test_rnn_steps.py", "-k", "test_against_the_fused_kernels")
+WORKLOADS = ("W1", "W2", "W3", "W4", "W8")
+_DESCRIBE = """
+import sys, torch
+if sys.argv[1] == "cuda" and not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} sees no GPU. --device cpu runs the stages without one.")
+name = torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "the CPU"
+print(f"torch {torch.__version__} on {name}", end="")
+"""
+
+
+def _require(program: str) -> str:
+    # A virtual environment that is not active has its programs beside its Python.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if not (found := shutil.which(program, path=path)):
+        raise Refusal(f"{program} is not on the PATH")
+    return found
+
+
+class Check:
+    def __init__(self, device: str, out: Path, folder: Path) -> None:
+        self.device, self.out, self.folder = device, out, folder
+        self.package = folder / "site/torch_batchrules"
+
+    def environment(self) -> dict[str, str]:
+        if not (self.package / "built_for.json").exists():
+            raise Refusal("there is no overlay: run the stage `build`")
+        return os.environ | {"PYTHONPATH": f"{self.package.parent}{os.pathsep}{ROOT}"}
+
+    def build(self) -> str:
+        cmake, objects = _require("cmake"), self.folder / "objects"
+        shutil.rmtree(self.package, ignore_errors=True)
+        run([cmake, "-S", ROOT, "-B", objects, f"-DPython_EXECUTABLE={sys.executable}"])
+        run([cmake, "--build", objects, "--parallel", str(cores())])
+        shutil.copytree(ROOT / "overlay/torch_batchrules", self.package)
+        run([cmake, "--install", objects, "--prefix", self.package.parent])
+        said = capture([sys.executable, "-m", "torch_batchrules"], env=self.environment())
+        state = said[said.rindex("\ntorch:") :]
+        if self.device == "cuda" and "tensor operations" in state:
+            raise Refusal(f"the CUDA kernels were not built\n```{state}```")
+        return f"the self-test passes\n```{state}```"
+
+    def pytest(self, stage: str, launcher: Command, *options: str, **variables: str) -> str:
+        report = self.out / f"junit/{stage}-tests.xml"
+        report.unlink(missing_ok=True)
+        command = [*launcher, sys.executable, "-m", "pytest", "-q", f"--junitxml={report}"]
+        command += [f"--device={self.device}", *options]
+        status = subprocess.run(command, cwd=ROOT, env=self.environment() | variables).returncode
+        if not report.exists():
+            raise Refusal(f"the tests did not finish, but exited with {status}")
+        outcomes = junit.read(report)
+        failed = "".join(f"\n- `{o.name}`: {o.reason}" for o in outcomes if o.result == "failed")
+        if status:
+            raise Refusal(f"{junit.counts(outcomes)}; exit status {status}\n{failed}")
+        return junit.counts(outcomes)
+
+    def tests(self) -> str:
+        workers = ["-n", str(min(cores(), 8))] if importlib.util.find_spec("xdist") else []
+        return self.pytest("tests", [], *TESTS, *workers)
+
+    def sanitizer(self) -> str:
+        if self.device == "cpu":
+            return self.pytest("sanitizer", [], *KERNEL_TESTS) + ", without compute-sanitizer"
+        log = self.out / "sanitizer.log"
+        launcher: Command = [_require("compute-sanitizer"), "--error-exitcode=9", "--log-file", log]
+        # Or a write beyond a tensor would land inside one of the allocator's blocks.
+        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        try:
+            return self.pytest("sanitizer", launcher, *KERNEL_TESTS, **uncached) + ", and no error"
+        except Refusal as error:
+            found = log.read_text()[:3000] if log.exists() else ""
+            raise Refusal(f"{error}\n```\n{found}\n```") from None
+
+    def benchmarks(self) -> str:
+        rivals = ["stock", "batched", *(["jax"] if importlib.util.find_spec("jax") else [])]
+        command = [sys.executable, "-m", "benchmarks", *WORKLOADS, "--device", self.device]
+        command += ["--threads", str(min(cores(), 8)), "--json", str(self.out / "benchmarks.json")]
+        tables = capture([*command, "--beside", *rivals], cwd=ROOT, env=self.environment())
+        return f"all match plain autograd; timed beside {', '.join(rivals)}\n{tables}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/check_gpu.sh", description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=f"only these, of {', '.join(STAGES)}")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the script itself")
+    add("--out", type=Path, metavar="DIR", default=ROOT / "dist/gpu", help="the report (dist/gpu)")
+    add("--build", type=Path, metavar="DIR", default=ROOT / "build/gpu", help="(build/gpu)")
+    args = parser.parse_args()
+    if unknown := [name for name in args.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]}; the stages are {', '.join(STAGES)}")
+    if missing := [m for m in ("torch", "pytest", "numpy") if not importlib.util.find_spec(m)]:
+        raise Refusal(f"{sys.executable} lacks {', '.join(missing)}; set PYTHON to one that has")
+    title = capture([sys.executable, "-c", _DESCRIBE, args.device])
+    check = Check(args.device, args.out.resolve(), args.build.resolve())
+    with locked(check.folder):
+        stages = {name: getattr(check, name) for name in STAGES}
+        run_stages(stages, args.stages or list(STAGES), check.out, key=title, title=title)
