@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/native/Differentiation.h>
 
 namespace torch::autograd::generated::details {
 
@@ -9,6 +10,11 @@ namespace torch::autograd::generated::details {
 // which does whenever the other operand has no dimensions either.
 inline at::Tensor in_type_of(const at::Tensor& output, const at::Tensor& tangent) {
   return output.dim() == 0 ? tangent.to(output.scalar_type()) : tangent;
+}
+
+// A tangent's graph saves the quotient, which many backward formulas go on to mask in place.
+inline at::Tensor safe_to_save(const at::Tensor& quotient, const at::Tensor& other_t) {
+  return at::native::is_differentiated(other_t) ? quotient.clone() : quotient;
 }
 
 inline at::Tensor scaled_by(const at::Scalar& alpha, const at::Tensor& t) {

@@ -261,7 +261,27 @@
   result: in_type_of(result, other_t * self_p + self_t * other_p)
 
 - name: div.Tensor(Tensor self, Tensor other) -> Tensor
-  result: in_type_of(result, (self_t - other_t * result) / other_p)
+  result: in_type_of(result, (self_t - other_t * safe_to_save(result, other_t)) / other_p)
 
 - name: div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor
   result: "in_type_of(result, rounding_mode.has_value() ? result.new_zeros_symint(result.sym_sizes()) : self_t / other_p - other_t * (self_p / other_p) / other_p)"
+
+- name: _ctc_loss(Tensor log_probs, Tensor targets, int[] input_lengths, int[] target_lengths, int blank=0, bool zero_infinity=False) -> (Tensor, Tensor)
+  log_probs: "may_be_differentiated() ? ctc_vjp(grad, log_probs, targets, input_lengths, target_lengths, result0, result1, blank, zero_infinity) : _ctc_loss_backward(grad, log_probs, targets, input_lengths, target_lengths, result0, result1, blank, zero_infinity)"
+
+- name: _ctc_loss.Tensor(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank=0, bool zero_infinity=False) -> (Tensor, Tensor)
+  log_probs: "may_be_differentiated() ? ctc_vjp(grad, log_probs, targets, input_lengths, target_lengths, result0, result1, blank, zero_infinity) : _ctc_loss_backward(grad, log_probs, targets, input_lengths, target_lengths, result0, result1, blank, zero_infinity)"
+
+- name: multi_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, Scalar p, Scalar margin, Tensor? weight=None, int reduction=Mean) -> Tensor
+  grad_output: margin_scale_vjp(grad, multi_margin_loss_backward(at::ones_like(grad_output), self, target, p, margin, weight, reduction), grad_output)
+  self: margin_scores_vjp(grad, grad_output, self, target, p, margin, weight, reduction)
+  target: non_differentiable
+
+- name: multilabel_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, Tensor is_target) -> Tensor
+  grad_output: margin_scale_vjp(grad, multilabel_margin_loss_backward(at::ones_like(grad_output), self, target, reduction, is_target), grad_output)
+  self: zeros_like(grad)
+  target: non_differentiable
+  is_target: non_differentiable
+
+- name: segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor
+  data: "may_be_differentiated() ? segment_reduce_vjp(grad, result, data, reduce, lengths, offsets, axis, initial) : _segment_reduce_backward(grad, result, data, reduce, lengths, offsets, axis, initial)"

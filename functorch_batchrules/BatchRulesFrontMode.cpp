@@ -67,6 +67,15 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   // grad wraps both tensors before they are compared, so that they always seem to be alike.
   row({"_has_compatible_shallow_copy_type"}, may_assign_data, Autocast::Whole);
 
+  // grad and jvp cannot wrap a CSR or CSC matrix, which has no strides. Forward formulas cannot
+  // take any sparse one, nor kernels one whose values are mapped.
+  row({"_sparse_addmm", "_sparse_mm", "addmm", "matmul", "mm", "mv"}, product_with_sparse,
+      Autocast::ByRule);
+
+  // After autocast the input is narrower than the weight, which their batch rules cannot take.
+  row({"native_batch_norm_backward", "native_group_norm_backward", "native_layer_norm_backward"},
+      norm_backward_in_float, Autocast::ByRule);
+
   // Further rows go above this line.
 }
 

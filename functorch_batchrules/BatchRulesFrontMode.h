@@ -4,6 +4,13 @@
 
 // The kernels that BatchRulesFrontMode.cpp puts at the front of the transform stack.
 
+namespace at::functorch {
+
+// What an operator with no row gets. A kernel that takes only some calls leaves it the rest.
+void dynamicLayerFrontFallback(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+} // namespace at::functorch
+
 namespace at::functorch::front_mode {
 
 void recurrent_layers(const c10::OperatorHandle& op, torch::jit::Stack* stack);
@@ -60,6 +67,10 @@ Tensor vander(const Tensor& x, std::optional<int64_t> N, bool increasing);
 void stft(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 bool may_assign_data(const Tensor& self, const Tensor& from);
+
+void product_with_sparse(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+void norm_backward_in_float(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 // Further kernels go above this line.
 } // namespace at::functorch::front_mode

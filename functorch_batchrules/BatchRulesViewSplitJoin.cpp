@@ -61,6 +61,10 @@ Tensor repeat_interleave(const Tensor& repeats, std::optional<c10::SymInt> outpu
   return with_batch_dim(run, repeats);
 }
 
+Tensor neg_view(const Tensor& self) {
+  return with_batch_dim([](const Tensor& all) { return all._neg_view(); }, self);
+}
+
 } // namespace
 
 std::vector<Tensor> front_mode::tensor_split(const Tensor& self, const Tensor& where, int64_t dim) {
@@ -94,6 +98,7 @@ Tensor front_mode::pad_sequence(
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("_neg_view", like_eager(neg_view));
   for (const char* name :
        {"_conj_copy", "detach_copy", "permute_copy", "select_copy.int", "slice_copy.Tensor",
         "split_copy.Tensor", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims", "t_copy",

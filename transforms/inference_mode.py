@@ -21,3 +21,24 @@ def outside_inference_mode(transform: Callable[..., Any]) -> Callable[..., Any]:
             return transform(*args, **kwargs)
 
     return run
+
+
+def on_ordinary_tensors(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+    """For torch.autograd.functional, where autograd itself must be able to save the arguments."""
+
+    def ordinary(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(ordinary, x))
+        return x.clone() if isinstance(x, torch.Tensor) and x.is_inference() else x
+
+    @outside_inference_mode
+    def on_copies(args: Any, kwargs: dict[str, Any]) -> Any:
+        return differentiate(*ordinary(args), **{k: ordinary(x) for k, x in kwargs.items()})
+
+    @wraps(differentiate)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return differentiate(*args, **kwargs)
+        return on_copies(args, kwargs)
+
+    return run

@@ -6,6 +6,12 @@
 - name: _linalg_eigh(Tensor A, str UPLO="L", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)
   eigenvalues, eigenvectors: eigenpairs_jvp(A_t, eigenvalues, eigenvectors, /*hermitian=*/true)
 
+- name: _log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor
+  result: self_t - logsumexp_tangent(self_p, self_t, {dim}, true)
+
+- name: _softmax(Tensor self, int dim, bool half_to_float) -> Tensor
+  result: result * (self_t - logsumexp_tangent(self_p, self_t, {dim}, true))
+
 - name: cholesky_inverse(Tensor self, bool upper=False) -> Tensor
   result: inverse_of_cholesky_jvp(self_p, self_t, result, upper)
 
@@ -24,6 +30,9 @@
 
 - name: logit(Tensor self, float? eps=None) -> Tensor
   self: logit_vjp(grad, self, eps)
+
+- name: logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor
+  result: logsumexp_tangent(self_p, self_t, dim, keepdim)
 
 - name: mish(Tensor self) -> Tensor
   self: mish_vjp(grad, self)

@@ -127,6 +127,13 @@ inline Tensor logit_vjp(const Tensor& grad, const Tensor& x, std::optional<doubl
   return at::where(inside, grad / (p * (1 - p)), eps ? 0.0 : NAN);
 }
 
+// The mean of the tangent, weighted by the exponentials.
+inline Tensor
+logsumexp_tangent(const Tensor& x, const Tensor& dx, at::IntArrayRef dim, bool keepdim) {
+  const auto weights = (x.sym_numel() > 0 ? x - at::real(x).amax(dim, true) : x).exp();
+  return (weights * dx).sum(dim, keepdim) / weights.sum(dim, keepdim);
+}
+
 inline Tensor mish_vjp(const Tensor& grad, const Tensor& x) {
   if (!at::GradMode::is_enabled()) {
     return at::mish_backward(grad, x);

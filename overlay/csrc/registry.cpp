@@ -94,6 +94,7 @@ extern "C" C10_EXPORT const char* torch_batchrules_activate(const char* override
       block(s.registrars.emplace_back(key));
     }
     install_allocator();
+    install_forward_fallback();
   } catch (const std::exception& error) {
     s.registrars.clear();
     s.operators.reset();

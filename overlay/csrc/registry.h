@@ -28,6 +28,7 @@ class Registrar {
 bool defer(c10::DispatchKey key, void (*block)(Registrar&));
 
 void install_allocator();
+void install_forward_fallback();
 
 // Generated.
 void define_operators(torch::Library& m);

@@ -1,71 +1,176 @@
-"""The series' edits to torch's Python files, made to a stock torch by wrapping named functions."""
+"""The series' edits to torch's Python files, made to a stock torch by hooking named functions."""
 
 import ctypes
 import functools
+import gc
+import inspect
 import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch._functorch
 
-from . import _releases, _stand_ins
+from . import _in_place, _releases, _stand_ins
 
 Function = Callable[..., Any]
-#: A target, as "module:name", and its decorator.
-Hook = tuple[str, Callable[[Function], Function]]
 
 #: The targets that the running torch lacks.
 missing: list[str] = []
 
-
-def _table(library: ctypes.CDLL) -> list[Hook]:
-    """A later row wraps an earlier one."""
-    from torch._functorch.inference_mode import outside_inference_mode
-
-    huge_pages = functools.partial(_stand_ins.with_huge_pages, library)
-    rows: list[Hook] = [
-        ("torch._functorch.eager_transforms:_autograd_grad", outside_inference_mode),
-        ("torch._functorch.eager_transforms:_jvp_with_argnums", outside_inference_mode),
-        ("torch._functorch.eager_transforms:_jvp_with_argnums", huge_pages),
-        ("torch._functorch.eager_transforms:_vjp_with_argnums", outside_inference_mode),
-        ("torch._functorch.eager_transforms:_vjp_with_argnums", huge_pages),
-        ("torch._functorch.eager_transforms:grad_and_value_impl", outside_inference_mode),
-        ("torch._functorch.eager_transforms:grad_and_value_impl", huge_pages),
-        ("torch._functorch.vmap:_flat_vmap", huge_pages),
-        ("torch._functorch.vmap:_maybe_remove_batch_dim", _stand_ins.at_any_out_dim),
-        ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
-        ("torch.nn.functional:gaussian_nll_loss", _stand_ins.checking_all_variances),
-        ("torch.nn.modules.rnn:RNNBase.flatten_parameters", _stand_ins.unless_transformed),
-        ("torch.nn.modules.transformer:_detect_is_causal_mask", _stand_ins.comparing_all_masks),
-    ]
-    unneeded = outside_inference_mode if _releases.LEAVES_INFERENCE_MODE else None
-    return [row for row in rows if row[1] is not unneeded]
+_TRANSFORMS = "torch._functorch.eager_transforms"
+_WITH_GRAD = f"{_TRANSFORMS}:_vjp_with_argnums {_TRANSFORMS}:grad_and_value_impl"
+_WITH_LEVELS = f"{_WITH_GRAD} {_TRANSFORMS}:_jvp_with_argnums torch._functorch.vmap:_flat_vmap"
 
 
-def _wrap(target: str, decorator: Callable[[Function], Function]) -> None:
-    owner, _, name = target.replace(":", ".").rpartition(".")
+def _each(owner: str, names: str) -> str:
+    return " ".join(owner + name for name in names.split())
+
+
+#: Targets, as "module:name", and their decorator. A later row wraps an earlier one. A decorator
+#: that is text is in transforms/.
+_DECORATED: list[tuple[str, Any]] = [
+    (_WITH_GRAD, "saved_tensor_hooks:ignoring_saved_tensor_hooks"),
+    (_WITH_LEVELS, "levels:with_exits"),
+    (_WITH_LEVELS, _stand_ins.with_huge_pages),
+    (
+        ""
+        if _releases.LEAVES_INFERENCE_MODE
+        else f"{_WITH_GRAD} {_TRANSFORMS}:_jvp_with_argnums {_TRANSFORMS}:_autograd_grad",
+        "inference_mode:outside_inference_mode",
+    ),
+    (f"{_TRANSFORMS}:_undo_create_differentiable", _stand_ins.passing_other_leaves),
+    (f"{_TRANSFORMS}:lazy_dynamo_disallow", _stand_ins.folding_around_writes),
+    (f"{_TRANSFORMS}:jacfwd", "jacobians:with_chunks_and_any_aux"),
+    (f"{_TRANSFORMS}:jacfwd {_TRANSFORMS}:jacrev", "jacobians:beside_complex_constants"),
+    ("torch._functorch.functional_call:stack_module_state", _stand_ins.of_parametrized_modules),
+    ("torch._functorch.vmap:_concat_chunked_outputs", _stand_ins.keeping_unmapped_outputs),
+    ("torch._functorch.vmap:_maybe_remove_batch_dim", _stand_ins.at_any_out_dim),
+    ("torch._functorch.vmap:lazy_load_decompositions", "foreach_rules:with_foreach_rules"),
+    ("torch._library.autograd:make_autograd_impl", "custom_operators:making_it_for_every_mode"),
+    ("torch._vmap_internals:_vmap", _stand_ins.for_batched_gradients),
+    ("torch.autograd.functional:_jacfwd", "batched_gradients:through_jacfwd"),
+    (
+        _each("torch.autograd.functional:", "hessian hvp jacobian jvp vhp vjp"),
+        "inference_mode:on_ordinary_tensors",
+    ),
+    ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
+    ("torch.nn.functional:gaussian_nll_loss", _stand_ins.checking_all_variances),
+    ("torch.nn.modules.rnn:RNNBase.flatten_parameters", _stand_ins.unless_transformed),
+    ("torch.nn.modules.transformer:_detect_is_causal_mask", _stand_ins.comparing_all_masks),
+    (
+        "torch.nn.utils._named_member_accessor:NamedMemberAccessor.swap_tensors_dict",
+        _stand_ins.once_for_each_layer,
+    ),
+]
+
+_DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
+
+#: Targets that have a handler under transforms, as diversion.under_transforms gives in the series.
+_DIVERTED: list[tuple[str, Any]] = [
+    (_each("torch:Tensor.", _DRAWS), "sampling:draw_in_place"),
+    ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", "scripted:call"),
+    ("torch:Tensor.numpy", "host_values:numpy"),
+    ("torch:Tensor.register_hook", "gradient_hooks:register_hook"),
+    ("torch:Tensor.requires_grad", (_stand_ins.get_requires_grad, _stand_ins.set_requires_grad)),
+    ("torch:Tensor.requires_grad_", "inner_autograd:requires_grad_"),
+    ("torch:Tensor.retain_grad", "inner_autograd:retain_grad"),
+    ("torch:Tensor.tolist", "host_values:tolist"),
+    (
+        "torch._functorch.autograd_function:generate_single_level_function",
+        "custom_functions:with_outer_tangents",
+    ),
+    ("torch.autograd:Function.apply", "custom_functions:apply"),
+    ("torch.autograd:backward", _stand_ins.backward),
+    ("torch.autograd.graph:_engine_run_backward", "inner_autograd:run_backward"),
+    ("torch.distributions.gamma:_standard_gamma", "sampling:standard_gamma"),
+    ("torch.nn:Module.__getattr__", "buffers:read_attribute"),
+    ("torch.nn.functional:batch_norm", "buffers:batch_norm"),
+    ("torch.nn.functional:instance_norm", "buffers:instance_norm"),
+    ("torch.nn.functional:normalize", "buffers:normalize"),
+    ("torch.utils.checkpoint:checkpoint", "checkpointing:checkpoint"),
+    ("torch.utils.hooks:BackwardHook._apply_on_tensors", "gradient_hooks:pass_through_hook"),
+]
+
+
+def _resolve(given: Any) -> Any:
+    return pkgutil.resolve_name(f"torch._functorch.{given}") if isinstance(given, str) else given
+
+
+def _replace(target: str, hooked: Any) -> None:
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
     stock = pkgutil.resolve_name(target)
-    hooked = functools.wraps(stock)(decorator(stock))
-    # TorchScript compiles stock's function.
-    vars(hooked).setdefault("__prepare_scriptable__", lambda: stock)
-    setattr(pkgutil.resolve_name(owner), name, hooked)
-    # Whoever has already imported it by name gets the hook too.
-    for module in list(sys.modules.values()):
-        if type(module) is ModuleType and vars(module).get(name) is stock:
-            setattr(module, name, hooked)
+    setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, hooked)
+    # Whoever has already imported a function by name gets the hook too.
+    for other in list(sys.modules.values()) if isinstance(stock, FunctionType) else ():
+        if type(other) is ModuleType and vars(other).get(name) is stock:
+            setattr(other, name, hooked)
+
+
+def _decorate(target: str, decorator: Any) -> None:
+    stock = pkgutil.resolve_name(target)
+    hooked = _resolve(decorator)(stock)
+    if callable(stock):
+        vars(functools.wraps(stock)(hooked)).setdefault("__prepare_scriptable__", lambda: stock)
+    _replace(target, hooked)
+
+
+def _divert(target: str, handler: Any) -> None:
+    from torch._functorch.diversion import under_transforms
+
+    def hook(stock: Function) -> Function:
+        run = _resolve(handler)
+        return lambda *args, **kwargs: (
+            stock(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling()
+            else run(stock, *args, **kwargs)
+        )
+
+    found = pkgutil.resolve_name(target)
+    if isinstance(handler, tuple):
+        _in_place.divert_attribute(_stand_ins.library, found, *handler)
+    elif isinstance(found, MethodDescriptorType):
+        _in_place.divert_method(_stand_ins.library, found, hook)
+    elif isinstance(function := getattr(found, "__func__", found), FunctionType):
+        _in_place.divert_function(function, hook)
+    else:
+        _replace(target, under_transforms(handler)(found))
+
+
+def _divert_custom_operators(make: Any) -> None:
+    """Those that were defined before this import. The dispatcher holds their kernels."""
+    wrap = _resolve("custom_operators:for_every_mode")
+    codes = [c for c in make.__code__.co_consts if isinstance(c, CodeType)]
+    code = next(c for c in codes if c.co_name == "autograd_impl")
+    for kernel in gc.get_referrers(code):
+        if isinstance(kernel, FunctionType):
+            generated = inspect.getclosurevars(kernel).nonlocals["Generated"]
+            forward = inspect.getclosurevars(generated.forward).nonlocals
+            forward = inspect.getclosurevars(
+                forward.get("orig_forward", generated.forward)
+            ).nonlocals
+            hook = functools.partial(wrap, forward["op"], forward["info"])
+            _in_place.divert_function(kernel, hook, when=lambda: True)
 
 
 def install(library: ctypes.CDLL) -> None:
     # The modules of transforms/ get the names that they have in a patched torch.
     torch._functorch.__path__.append(str(Path(__file__).parent / "transforms"))
-    for target, decorator in _table(library):
+    _stand_ins.library = library
+    earlier = "torch._library.autograd:make_autograd_impl"
+    rows = [
+        (earlier, lambda target, _: _divert_custom_operators(pkgutil.resolve_name(target)), None)
+    ]
+    rows += [(t, _decorate, hook) for targets, hook in _DECORATED for t in targets.split()]
+    rows += [(t, _divert, hook) for targets, hook in _DIVERTED for t in targets.split()]
+    for target, apply, hook in rows:
         try:
-            _wrap(target, decorator)
-        except (AttributeError, ImportError):
+            apply(target, hook)
+        except (AttributeError, ImportError, KeyError, StopIteration):
             missing.append(target)
     if missing:
         warnings.warn(f"torch_batchrules found nothing to hook at {missing}", stacklevel=2)

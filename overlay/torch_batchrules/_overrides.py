@@ -52,6 +52,32 @@ _FORMULAS = [
         "derives('fr', lambda x: loss_of(op)(x, tensor([1, -1])), rand(2))",
     ),
     Replacement(
+        "_ctc_loss _ctc_loss.Tensor",
+        "It has neither a forward nor a second derivative.",
+        "n = (lambda k: ids(k)) if 'Tensor' in str(op) else (lambda k: [k])\n"
+        "derives('fr', lambda x: op(x.log_softmax(2), ids([1]), n(3), n(1)), rand(3, 1, 2))",
+    ),
+    Replacement(
+        "multi_margin_loss_backward",
+        "It has no derivative.",
+        "derives('rr', lambda x: F.multi_margin_loss(x, ids(0), p=2), rand(1, 3))",
+    ),
+    Replacement(
+        "multilabel_margin_loss_backward",
+        "It has no derivative.",
+        "derives('rr', lambda x: F.multilabel_margin_loss(x * x, ids([0, -1])), rand(1, 2))",
+    ),
+    Replacement(
+        "segment_reduce",
+        "It has neither a forward nor a second derivative.",
+        "derives('rr', lambda x: op(x * x, 'mean', lengths=ids(1, 2)), rand(3))",
+    ),
+    Replacement(
+        "_log_softmax _softmax logsumexp",
+        "The tangent overwrites an exponential that its own graph has saved.",
+        "tangent_has_gradient(lambda x: op(x, 0, False))",
+    ),
+    Replacement(
         "masked_scatter_backward",
         "The tangent has the shape of the argument, not that of the result.",
         "derives('f', lambda g: op(g, tensor([1, 0, 1]) > 0, [2]), rand(3))",

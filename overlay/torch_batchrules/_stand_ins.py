@@ -1,20 +1,25 @@
-"""Decorators for _hooks.py, where the series edits a line in the middle of a function.
+"""Decorators and handlers for _hooks.py, where the series edits a line in the middle of a function.
 
 Each gives stock's function only arguments that it gets right.
 """
 
-import ctypes
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils._pytree import _broadcast_to_and_flatten, tree_map_only
 
 Function = Callable[..., Any]
 
+#: The compiled overlay, once it is loaded.
+library: Any = None
 
-def with_huge_pages(library: ctypes.CDLL, transform: Function) -> Function:
+
+def with_huge_pages(transform: Function) -> Function:
     guard = library.torch_batchrules_guard_huge_pages
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -77,3 +82,116 @@ def checking_all_variances(loss: Function) -> Function:
 
 def comparing_all_masks(is_causal: Function) -> Function:
     return lambda mask, *args, **kwargs: is_causal(_AllSamples.of(mask), *args, **kwargs)
+
+
+def passing_other_leaves(unwrap: Function) -> Function:
+    def run(tree: Any, level: int | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return unwrap(tree, level)
+        try:
+            return unwrap(tree, level)
+        except RuntimeError:
+            return tree_map_only(Tensor, lambda x: unwrap(x, level), tree)
+
+    return run
+
+
+def folding_around_writes(disallow: Function) -> Function:
+    """linearize passes the function that folds its constants through this one."""
+    from torch._functorch.linearization import fold_constants
+
+    return lambda f: fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
+
+
+def of_parametrized_modules(stack: Function) -> Function:
+    """Each has a class of its own, so stock is shown things of one class."""
+
+    def run(models: Any) -> Any:
+        if len(set(map(type_before_parametrizations, models))) == 1 < len(set(map(type, models))):
+            names = "training", "named_parameters", "named_buffers"
+            models = [SimpleNamespace(**{n: getattr(m, n) for n in names}) for m in models]
+        return stack(models)
+
+    return run
+
+
+def keeping_unmapped_outputs(concatenate: Function) -> Function:
+    def run(out_dims: Any, spec: Any, chunks: list[Any]) -> Any:
+        dims = _broadcast_to_and_flatten(out_dims, spec)
+        if dims is None or None not in dims:
+            return concatenate(out_dims, spec, chunks)
+        return [c[0] if d is None else torch.cat(c, d) for c, d in zip(chunks, dims, strict=True)]
+
+    return run
+
+
+def for_batched_gradients(older_vmap: Function) -> Function:
+    from torch._functorch.batched_gradients import vmap_gradients
+
+    def run(func: Function, *args: Any, **kwargs: Any) -> Any:
+        older = older_vmap(func, *args, **kwargs)
+        is_ours = getattr(func, "__module__", None) == "torch.autograd"
+        return (lambda seeds: vmap_gradients(func, older, seeds)) if is_ours else older
+
+    return run
+
+
+def once_for_each_layer(swap: Function) -> Function:
+    """Under its second name, a layer that is used twice seems to have held the new tensor."""
+
+    def run(accessor: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        before, absent = swap(accessor, tensors, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return before, absent
+        if len(set(map(id, accessor.memo.values()))) < len(accessor.memo):
+            first: dict[tuple[int, str], Any] = {}
+            for name, tensor in before.items():
+                path, _, attribute = name.rpartition(".")
+                before[name] = first.setdefault(
+                    (id(accessor.get_submodule(path)), attribute), tensor
+                )
+        return before, absent
+
+    return run
+
+
+def get_requires_grad(get: Function, tensor: Tensor) -> Any:
+    if not is_batchedtensor(tensor):
+        return get(tensor)
+    from torch._functorch.inner_autograd import get_requires_grad
+
+    return get_requires_grad(tensor)
+
+
+def set_requires_grad(set: Function, tensor: Tensor, value: Any = None) -> None:
+    if is_batchedtensor(tensor) and isinstance(value, bool):
+        tensor.requires_grad_(value)
+    else:
+        set(tensor, value)
+
+
+def backward(
+    refusing: Function,
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    grad_variables: Any = None,
+    inputs: Any = None,
+) -> None:
+    """Stock's refuses before it does anything else."""
+    autograd: Any = torch.autograd
+    outputs, inputs = (
+        tuple(x.values() if isinstance(x, dict) else x)
+        if isinstance(x, list | tuple | dict)
+        else (x,)
+        for x in (tensors, () if inputs is None else inputs)
+    )
+    given = grad_variables if grad_tensors is None else grad_tensors
+    if torch.overrides.has_torch_function(outputs):
+        options = given, retain_graph, create_graph, None, inputs or None
+        return torch.overrides.handle_torch_function(autograd.backward, outputs, outputs, *options)  # type: ignore[no-any-return]
+    seeds = autograd._tensor_or_tensors_to_tuple(given, len(outputs))
+    seeds = autograd._make_grads(outputs, seeds, is_grads_batched=False)
+    keep = create_graph if retain_graph is None else retain_graph
+    autograd._engine_run_backward(outputs, seeds, keep, create_graph, inputs, True, True)

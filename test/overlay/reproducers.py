@@ -75,6 +75,12 @@ def derives(modes, f, *xs):
     assert_close(got, (ends[0] - ends[1]) / (2 * h), rtol=1e-4, atol=1e-6)
 
 
+def tangent_has_gradient(f):
+    x = rand(3).requires_grad_()
+    with forward_ad.dual_level():
+        forward_ad.unpack_dual(f(forward_ad.make_dual(x, rand(3)))).tangent.sum().backward()
+
+
 def maps(f, *xs):
     """vmap gives what a loop does, or the same type of error."""
     try:

@@ -1,0 +1,141 @@
+"""Modules with a state."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, grad, jacfwd, jacrev, stack_module_state, vmap
+from torch.nn.utils import parametrizations
+
+from helpers.oracles import assert_close, loop, plain_grad, plain_jacobian
+from helpers.programs import is_plain, mlp
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("in_place", "assigned"):
+            self.register_buffer(name, torch.ones(4))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        self.in_place.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
+        self.assigned = 0.5 * self.assigned + x.detach().std(0)
+        return (x - self.in_place) / self.assigned
+
+
+class Workspace(nn.Module):
+    """The derivative passes through its buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(5, 4))
+
+    def forward(self, x):
+        self.rows[1:] = x[1:].sin()
+        return self.rows * x
+
+
+STATEFUL = {
+    "batch": lambda: nn.BatchNorm1d(4),
+    "cumulative": lambda: nn.BatchNorm1d(4, momentum=None),
+    "instance": lambda: nn.InstanceNorm1d(5, track_running_stats=True),
+    "spectral": lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "older spectral": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "averaging": Averaging,
+    "workspace": Workspace,
+}
+
+
+def assert_same_state(net, twin):
+    assert all(map(is_plain, net.buffers()))
+    assert_close(net.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda f: jacfwd(jacrev(f))], ids="rfh")
+@pytest.mark.parametrize("layer", STATEFUL.values(), ids=STATEFUL)
+def test_buffers_end_as_eager_leaves_them(layer, transform):
+    net = mlp(layer())
+    twin, x = copy.deepcopy(net), torch.randn(5, 3)
+    got = transform(lambda x: net(x).square().sum())(x)
+    oracle = plain_jacobian(lambda x: twin(x).square().sum())
+    assert_close(got, (oracle if got.dim() == 2 else plain_jacobian(oracle))(x))
+    assert_same_state(net, twin)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("inner", [lambda f: f, grad], ids=["vmap", "vmap grad"])
+@pytest.mark.parametrize("layer", ["batch", "cumulative", "instance"])
+def test_shared_statistics_take_each_sample_in_turn(layer, inner, depth):
+    net = mlp(STATEFUL[layer]())
+    twin, x = copy.deepcopy(net), torch.randn(*[3, 2][:depth], 5, 3)
+    tested, oracle = (lambda x, m=m: m(x).square().sum() for m in (net, twin))
+    tested, oracle = (grad(tested), plain_grad(oracle)) if inner is grad else (tested, oracle)
+    for _ in range(depth):
+        tested, oracle = vmap(tested, chunk_size=2), loop(oracle)
+    for _ in range(2):
+        assert_close(tested(x), oracle(x))
+    if depth == 1 or layer == "cumulative":
+        assert_same_state(net, twin)
+
+
+def test_nested_vmaps_take_the_samples_in_a_loops_order():
+    net, x = nn.BatchNorm1d(4), torch.randn(3, 2, 5, 4)
+    twin = copy.deepcopy(net)
+    vmap(vmap(net))(x), loop(loop(twin))(x)
+    assert_same_state(net, twin)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(STATEFUL[name] for name in ("batch", "spectral", "averaging")),
+        lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
+        lambda: parametrizations.orthogonal(nn.Linear(4, 4)),
+    ],
+)
+def test_an_ensemble_keeps_a_state_for_each_member(layer):
+    nets, x = [layer() for _ in range(3)], torch.randn(5, 4)
+    params, buffers = stack_module_state(nets)
+
+    def member(params, buffers):
+        state = params | buffers
+        return functional_call(nets[0], state, x * 1), {name: state[name] for name in buffers}
+
+    got, after = vmap(member)(params, buffers)
+    assert_close(got, torch.stack([net(x) for net in nets]))
+    assert_close(after, stack_module_state(nets)[1])
+
+
+def test_a_mapped_value_is_not_left_in_a_shared_buffer():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return x
+
+    net = Remembering()
+    with pytest.warns(UserWarning, match="keeps the old one"):
+        vmap(net)(torch.ones(3, 2))
+    assert is_plain(net.total) and not net.total.any()
+
+
+def test_a_failed_transform_leaves_no_wrapper():
+    net = mlp(Averaging())
+    with pytest.raises(ZeroDivisionError):
+        jacfwd(jacrev(lambda x: (net(x), 1 / 0)))(torch.randn(5, 3))
+    assert all(map(is_plain, net.buffers())) and net[1].calls == 1
+
+
+def test_a_layer_that_is_used_twice_gets_its_weights_back():
+    layer = nn.Linear(3, 3)
+    net, x, own = nn.Sequential(layer, nn.Tanh(), layer), torch.randn(3), layer.weight
+    given = {name: torch.randn_like(p) for name, p in net.named_parameters()}
+    w, b = given.values()
+    assert_close(functional_call(net, given, x), w @ (w @ x + b).tanh() + b)
+    assert layer.weight is own and given["0.weight"] is w

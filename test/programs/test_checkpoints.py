@@ -1,0 +1,187 @@
+"""torch.utils.checkpoint, and hooks for saved tensors."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, jacrev, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+from helpers.oracles import assert_close, normal, plain_grad
+from helpers.programs import check, mlp, two_orders, with_weights
+
+
+def directly(f, *args, use_reentrant=None, **kwargs):
+    return f(*args, **kwargs)
+
+
+class Blocks(nn.Module):
+    def __init__(self, *blocks):
+        super().__init__()
+        self.blocks, self.through, self.reentrant = nn.ModuleList(blocks), checkpoint, False
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.through(block, x, use_reentrant=self.reentrant)
+        return x
+
+    def plain(self):
+        twin = copy.deepcopy(self)
+        twin.through = directly
+        return twin
+
+
+@two_orders
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_weights_that_only_the_module_knows(stack, reentrant):
+    net = Blocks(mlp(nn.ReLU()), nn.Linear(2, 2))
+    net.reentrant = reentrant
+    f, makers = with_weights(net)
+    check(stack, f, normal(3), *makers, oracle=with_weights(net.plain())[0])
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, *unseen):
+        ctx.save_for_backward(x)
+        ctx.count = len(unseen)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g * ctx.saved_tensors[0] ** 2, *[None] * ctx.count
+
+
+def writes(x, w):
+    y = x * w
+    view = y[0]
+    y[1] = x[0].sin()
+    y.mul_(2)
+    return view * y, y.argmax()
+
+
+def without_gradient(x, w):
+    with torch.no_grad():
+        sign = x.sign()
+    return {"y": (x * sign * w.detach()).exp() * w, "same": x}
+
+
+def hooked(x, w):
+    y = x * w
+    if y.requires_grad:
+        y.register_hook(lambda g: 1 * g)
+    return y.sin()
+
+
+BODIES = {
+    "writes": writes,
+    "no_grad": without_gradient,
+    "hook": hooked,
+    "function": lambda x, w: Cube.apply(Cube.apply(x * w).tanh(), object()).sin(),
+    "vmap": lambda x, w: vmap(torch.sin)(x * w).exp(),
+    "nested": lambda x, w: checkpoint(torch.mul, x.exp(), w, use_reentrant=False).sin(),
+}
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp", "vjp vmap", "jvp vjp", "vjp vjp"])
+@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
+def test_what_a_body_may_do(stack, body):
+    def floats(result):
+        return [y * 1.0 for y in tree_leaves(result) if y.is_floating_point()]
+
+    def f(x, w):
+        return floats(checkpoint(body, x, w=w, use_reentrant=False))
+
+    oracle = (lambda x, w: (x * w).sin().exp()) if body is BODIES["vmap"] else body
+    check(stack, f, normal(2, 3), normal(2, 3), oracle=lambda x, w: floats(oracle(x, w)))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        grad,
+        jacrev,
+        lambda f: jacrev(grad(f)),
+        lambda f: vmap(grad(f), randomness="different"),
+        lambda f: vmap(jacrev(f), randomness="same"),
+        lambda f: grad(lambda x: vmap(f, randomness="different")(x).sum()),
+        lambda f: jacrev(vmap(f, randomness="different")),
+    ],
+)
+def test_dropout_has_the_same_mask_again(transform):
+    def block(x):
+        return F.dropout(F.dropout(x.sin(), 0.3).exp() + torch.rand(6), 0.3)
+
+    def run(through):
+        torch.manual_seed(0)
+        x = torch.randn(4, 6)
+        found = transform(lambda x: through(block, x, use_reentrant=False).square().sum())(x)
+        return found, torch.rand(())
+
+    assert_close(run(checkpoint), run(directly))
+
+
+def test_running_statistics_are_updated_once():
+    net = Blocks(mlp(nn.BatchNorm1d(4)))
+    twin, x = net.plain(), torch.randn(5, 3)
+    assert_close(
+        grad(lambda x: net(x).square().sum())(x), plain_grad(lambda x: twin(x).square().sum())(x)
+    )
+    assert_close(net.state_dict(), twin.state_dict())
+
+
+def test_autocast_and_checkpoint_sequential():
+    net, x = mlp().float(), torch.randn(5, 3, dtype=torch.float32)
+
+    def gradient(f):
+        return grad(lambda x: torch.autocast("cpu")(f)(x).float().square().sum())(x)
+
+    assert_close(
+        gradient(lambda x: checkpoint_sequential(net, 2, x, use_reentrant=False)), gradient(net), 0
+    )
+
+
+class PeakBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = {}, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for t in tree_leaves(result):
+            if isinstance(t, torch.Tensor) and t.numel() > 100:
+                storage = t.untyped_storage()
+                reference = torch.multiprocessing.reductions.StorageWeakRef(storage)
+                self.storages[reference] = storage.nbytes()
+        self.storages = {ref: size for ref, size in self.storages.items() if not ref.expired()}
+        self.peak = max(self.peak, sum(self.storages.values()))
+        return result
+
+
+def test_it_saves_memory():
+    def block():
+        return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Dropout(), nn.GELU(), nn.Linear(64, 4))
+
+    def peak(net):
+        params = {name: p.detach() for name, p in net.named_parameters()}
+        loss = lambda params, x: functional_call(net, params, x).square().sum()  # noqa: E731
+        with PeakBytes() as watch:
+            vmap(grad(loss), (None, 0), randomness="different")(params, torch.randn(3, 200, 4))
+        return watch.peak
+
+    net = Blocks(*(block() for _ in range(12)))
+    assert peak(net) < peak(net.plain()) / 4
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp", "vjp vjp"])
+def test_hooks_for_saved_tensors_change_nothing(stack):
+    def f(x):
+        with torch.autograd.graph.save_on_cpu():
+            return x.sin().exp()
+
+    with torch.autograd.graph.save_on_cpu():
+        check(stack, f, normal(3))

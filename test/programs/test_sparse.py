@@ -1,0 +1,69 @@
+"""A sparse matrix times dense features."""
+
+import pytest
+import torch
+from torch.func import grad, vmap
+
+from helpers.oracles import assert_close, loop, normal, operators_of, plain_grad
+from helpers.programs import check, two_orders
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+PRODUCTS = {
+    "matmul": torch.matmul,
+    "mm": torch.mm,
+    "sparse.mm": torch.sparse.mm,
+    "mv": lambda a, x: a @ x[:, 0],
+    "addmm": lambda a, x: torch.addmm(x[:4], a, x, beta=0.5, alpha=2),
+    "sparse.addmm": lambda a, x: torch.sparse.addmm(x[:4], a, x, beta=0.5, alpha=2),
+}
+INDICES = torch.tensor([[0, 0, 1, 3, 3, 2], [4, 1, 1, 0, 2, 2]])
+
+
+def matrix(values):
+    return torch.sparse_coo_tensor(INDICES, values, (4, 5))
+
+
+@two_orders
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=["coo", "csr"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_derivatives_in_the_features(stack, layout, name):
+    dense, product = matrix(torch.randn(6)).to_dense(), PRODUCTS[name]
+    a, same = dense.to_sparse(layout=layout), PRODUCTS[name.removeprefix("sparse.")]
+    check(
+        stack, lambda x: product(a, x).tanh(), normal(5, 2), oracle=lambda x: same(dense, x).tanh()
+    )
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_it_is_one_product(name):
+    a = matrix(torch.randn(6)).coalesce()
+    f = vmap(grad(lambda x: PRODUCTS[name](a, x).tanh().sum()))
+    assert operators_of(f, torch.randn(2, 5, 2)) == operators_of(f, torch.randn(7, 5, 2))
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp", "vjp vmap", "vmap", "vmap vmap vjp"])
+@pytest.mark.parametrize("coalesce", [False, True])
+@pytest.mark.parametrize("name", ["matmul", "sparse.mm"])
+def test_derivatives_in_the_values(stack, coalesce, name):
+    def f(values, x):
+        a = matrix(values)
+        return PRODUCTS[name](a.coalesce() if coalesce else a, x).tanh()
+
+    def oracle(values, x):
+        return (torch.zeros(4, 5).index_put(tuple(INDICES), values) @ x).tanh()
+
+    check(stack, f, normal(6), normal(5, 2), oracle=oracle)
+
+
+def test_forward_mode_in_the_values_is_refused():
+    with pytest.raises(NotImplementedError, match="Use reverse mode"):
+        torch.func.jvp(lambda values: matrix(values).to_dense(), *[(torch.ones(6),)] * 2)
+
+
+def test_the_gradient_of_a_sparse_argument():
+    a, x = matrix(torch.randn(6)).coalesce(), torch.randn(3, 5, 2)
+
+    def loss(a, over):
+        return over(lambda x: torch.sparse.mm(a, x).tanh())(x).sum()
+
+    assert_close(grad(loss)(a, vmap).to_dense(), plain_grad(loss)(a, loop).to_dense())

@@ -1,0 +1,284 @@
+"""An autograd.Function that lacks something which a transform needs.
+
+Its forward runs as any other code does under the transforms, with derivatives off. Then the results
+get its backward as their derivative. A body that needs plain tensors runs on those, one by one.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.autograd_function import CtxWithSavedTensors
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from . import attach, levels, samples
+from .function_context import Context, Like, Place, Places, Record, materialized, spread
+from .levels import JVP, VMAP
+from .samples import Tensors
+
+_ONCE = once_differentiable(print).__code__
+_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+
+
+def _overrides(function: Any, name: str) -> bool:
+    return getattr(function, name) is not getattr(Function, name)
+
+
+def _needs_plain_tensors(error: Exception) -> bool:
+    # A loop would hide that vmap was told to refuse random numbers.
+    return not isinstance(error, torch.OutOfMemoryError) and "randomness error" not in str(error)
+
+
+def _decorated(f: Any) -> Iterator[Any]:
+    while f is not None:
+        yield f
+        f = getattr(f, "__wrapped__", None)
+
+
+def _without_once(backward: Any) -> Any:
+    """None if it is not once_differentiable. Of other decorators, only autocast's may be lost."""
+    droppable = True
+    for f in _decorated(backward):
+        code = getattr(f, "__code__", None)
+        if code is _ONCE:
+            return f.__wrapped__ if droppable else backward
+        droppable &= code is not None and code.co_filename == torch.amp.autocast_mode.__file__
+    return None
+
+
+def _is_simple(value: Any) -> bool:
+    return all(isinstance(leaf, (*_SIMPLE, Place)) for leaf in tree_leaves(value))
+
+
+class _Call:
+    """One call of `apply`. It outlives the forward, so it keeps no tensor that has a history."""
+
+    def __init__(self, function: Any, args: Sequence[Any]) -> None:
+        self.function, self.name = function, function.__name__
+        self.backward = function.vjp if _overrides(function, "vjp") else function.backward
+        self.args = [Like.of(arg) for arg in args]
+        self.inputs = [i for i, arg in enumerate(args) if levels.is_inexact(arg)]
+        self.needs = tuple(levels.is_inexact(x) and attach.is_differentiated([x]) for x in args)
+        #: One, unless the samples ran apart and left different things. Then a constant chooses.
+        self.records: list[Record] = []
+        self.choice: int | None = None
+        self.saved: list[int] = []
+
+    def run(self, args: Sequence[Any], kwargs: Any, stock: Any = None) -> tuple[Context, list[Any]]:
+        ctx = Context(self.needs)
+        if not _overrides(self.function, "setup_context"):
+            result = self.function.forward(ctx, *args, **kwargs)
+        else:
+            if stock and _overrides(self.function, "vmap"):
+                detached = [x.detach() if isinstance(x, Tensor) else x for x in args]
+                result = stock(self.function, *detached)
+            else:
+                result = self.function.forward(*args)
+            self.function.setup_context(ctx, tuple(args), result)
+        self.is_tuple = isinstance(result, tuple)
+        results = list(result) if self.is_tuple else [result]
+        self.results = [Like.of(y) for y in results]
+        self.outputs = [
+            i
+            for i, y in enumerate(results)
+            if levels.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
+        ]
+        #: By a result's position, that of the argument which it is.
+        self.dirty = {
+            i: next(k for k, x in enumerate(args) if x is y)
+            for i, y in enumerate(results)
+            if any(y is t for t in ctx.dirty_tensors)
+        }
+        return ctx, results
+
+    def places(self, args: Sequence[Any], results: Sequence[Any], ctx: Context) -> Places:
+        inputs, outputs = [args[i] for i in self.inputs], [results[i] for i in self.outputs]
+        return Places(inputs, outputs, ctx.dirty_tensors)
+
+    def in_batches(self, args: Sequence[Any], kwargs: Any, stock: Any) -> tuple[Any, list[Tensor]]:
+        """Returns the results and the constants."""
+        ctx, results = self.run(args, kwargs, stock)
+        places = self.places(args, results, ctx)
+        self.records, self.saved = [Record.of(ctx, places)], sorted(places.used)
+        return results, places.constants
+
+    def one_by_one(self, args: Sequence[Any], kwargs: Any) -> tuple[Any, list[Tensor]]:
+        leaves, spec = tree_flatten((tuple(args), kwargs))
+        where = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        used: set[int] = set()
+        others: list[Any] = []
+
+        def on_sample(*tensors: Tensor) -> Tensors:
+            given = dict(zip(where, tensors, strict=True))
+            args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], spec)
+            ctx, results = self.run(args, kwargs)
+            places = self.places(args, results, ctx)
+            self.records.append(Record.of(ctx, places.if_known))
+            used.update(places.used)
+            others.append([None if isinstance(y, Tensor) else y for y in results])
+            tensors_only = [y if isinstance(y, Tensor) else None for y in results]
+            return *tensors_only, torch.tensor(len(self.records) - 1, device="cpu")
+
+        *results, choice = samples.one_by_one(on_sample, [leaves[i] for i in where], self.name)
+        if len(others) > 1 and not (_is_simple(others) and all(o == others[0] for o in others)):
+            raise RuntimeError(f"vmap: {self.name} returns what is no tensor, and not one value")
+        results = [other if y is None else y for y, other in zip(results, others[0], strict=True)]
+        for i, k in self.dirty.items():
+            results[i] = args[k]
+        self.saved = sorted(used)
+        simple = _is_simple([list(vars(record).values()) for record in self.records])
+        if len(self.records) == 1 or (simple and all(r == self.records[0] for r in self.records)):
+            del self.records[1:]
+            return results, []
+        self.choice = len(self.inputs) + len(self.outputs)
+        self.saved.append(self.choice)
+        return results, [choice]  # type: ignore[list-item]
+
+    def record(self, saved: Sequence[Tensor]) -> tuple[Record, dict[int, Tensor]]:
+        tensors = dict(zip(self.saved, saved, strict=False))
+        return self.records[0 if self.choice is None else int(tensors[self.choice])], tensors
+
+    def pull(self, backward: Any, saved: Any, seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
+        record, tensors = self.record(saved)
+        needs = tuple(map(bool, spread(wanted[: len(self.inputs)], self.inputs, len(self.args))))
+        given = spread(seeds, self.outputs, len(self.results))
+        given = materialized(given, self.results) if record.materialize_grads else given
+        found = backward(record.context(tensors, needs), *given)
+        found = found if isinstance(found, tuple) else (found,)
+        if len(found) < len(self.args) or any(g is not None for g in found[len(self.args) :]):
+            raise RuntimeError(
+                f"function {self.name}Backward returned an incorrect number of gradients "
+                f"(expected {len(self.args)}, got {len(found)})"
+            )
+        likes: Any = self.args
+        gradients = [
+            likes[i].as_gradient(found[i]) if needs[i] and found[i] is not None else None
+            for i in self.inputs
+        ]
+        return gradients + [None] * (len(wanted) - len(gradients))
+
+    def push(self, saved: Any, tangents: Tensors) -> Tensors:
+        record, tensors = self.record(saved)
+        given = spread(tangents[: len(self.inputs)], self.inputs, len(self.args))
+        given = materialized(given, self.args) if record.materialize_grads else given
+        for k in self.dirty.values():
+            given[k] = given[k] if given[k] is None else given[k].clone()
+        found = self.function.jvp(record.context(tensors, self.needs, for_forward=True), *given)
+        return [(found if isinstance(found, tuple) else (found,))[i] for i in self.outputs]
+
+    def anyhow(self, f: Callable[..., Tensors], saved: Any, given: Tensors, *rest: Any) -> Tensors:
+        """Runs a backward or a jvp under the transforms, or else on plain tensors."""
+        if self.choice is None:
+            try:
+                return f(saved, given, *rest)
+            except (RuntimeError, TypeError) as error:
+                if not _needs_plain_tensors(error):
+                    raise
+        count, what = len(saved), f"the derivative of {self.name}"
+        with levels.without_derivatives():
+            results = samples.one_by_one(
+                lambda *ts: f(ts[:count], ts[count:], *rest), [*saved, *given], what
+            )
+        message = f"{what} needs plain tensors, so it has no derivative. Write it in torch."
+        return attach.refusing_derivatives(results, [*saved, *given], message)
+
+    def derivative(self, outputs: Sequence[Tensor], once: Any) -> attach.Derivative:
+        """If `once`, there is one more input, which is saved last and depends on the others."""
+        twice = (
+            "trying to differentiate twice a function that was marked with @once_differentiable: "
+            + self.name
+        )
+
+        def backward(saved: Any, seeds: Tensors, wanted: Any, f: Any = self.backward) -> Tensors:
+            return self.anyhow(lambda *args: self.pull(f, *args), saved, seeds, wanted)
+
+        def backward_once(saved: Any, seeds: Tensors, wanted: Any) -> Tensors:
+            with levels.without_derivatives():
+                gradients = backward(saved, seeds, wanted)
+            return attach.refusing_derivatives(gradients, [saved[-1], *seeds], twice)
+
+        count = len(self.inputs)
+        saved = [i + (i >= count) for i in self.saved] + [count] if once else self.saved
+        has_jvp = _overrides(self.function, "jvp")
+        return attach.Derivative(
+            self.name,
+            saved,
+            backward_once if once else backward,
+            forward=(lambda *args: self.anyhow(self.push, *args)) if has_jvp else None,
+            linear=(lambda *args: backward(*args, once)) if once else None,  # type: ignore[call-arg]
+            slow_forward=attach.by_rows(backward_once if once else backward, outputs),
+            only_once=twice if once and not has_jvp else "",
+        )
+
+
+def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    if _overrides(function, "setup_context"):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    call = _Call(function, args)
+    inputs = [args[i] for i in call.inputs]
+    tensors = [levels.plain(x) for x in args if isinstance(x, Tensor)]
+    versions = [t.is_inference() or t._version for t in tensors]
+    with levels.without_derivatives():
+        try:
+            results, constants = call.in_batches(args, kwargs, stock)
+        except (RuntimeError, TypeError) as error:
+            has_written = versions != [t.is_inference() or t._version for t in tensors]
+            if has_written or not _needs_plain_tensors(error):
+                raise
+            results, constants = call.one_by_one(args, kwargs)
+    if call.outputs and attach.is_differentiated(inputs):
+        outputs = [results[i].clone() if i in call.dirty else results[i] for i in call.outputs]
+        # Their tangents may be saved, and are about to be overwritten.
+        inputs = [args[k].clone() if k in call.dirty.values() else args[k] for k in call.inputs]
+        if once := _without_once(call.backward):
+            inputs.append(sum(x.flatten()[:1].real.sum().float() for x in inputs))
+        attached = attach.attach(call.derivative(outputs, once), inputs, outputs, constants)
+        for i, y in zip(call.outputs, attached, strict=True):
+            results[i] = results[i].copy_(y) if i in call.dirty else y
+    for i, y in enumerate(results):
+        # An argument that comes back unchanged must not pass its own history on.
+        if i not in call.dirty and isinstance(y, Tensor) and any(y is x for x in args):
+            results[i] = y.detach()
+    return tuple(results) if call.is_tuple else results[0]
+
+
+def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Function.apply."""
+    mode: Any = torch.overrides._get_current_function_mode()
+    if hasattr(mode, "as_one_call"):
+        is_pure = all(isinstance(x, (Tensor, *_SIMPLE)) for x in tree_leaves((args, kwargs)))
+        return mode.as_one_call(function.apply, args, kwargs, is_pure)
+    if _overrides(function, "setup_context"):
+        kinds = {level.kind for level in levels.stack()}
+        can_map = function.generate_vmap_rule or _overrides(function, "vmap")
+        lacks_jvp = levels.in_forward_mode() and not _overrides(function, "jvp")
+        is_once = _without_once(function.backward)
+        if (can_map or VMAP not in kinds) and not lacks_jvp and not is_once:
+            return stock(function, *args, **kwargs)
+    return _apply(stock, function, args, kwargs)
+
+
+def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
+    """Autograd runs a Function's jvp with forward mode off, which outer jvps need on."""
+    generated = generate(interpreter, function)
+    if interpreter.key() != JVP or sum(level.kind == JVP for level in levels.stack()) < 2:
+        return generated
+    inner = generated.jvp
+
+    def primal(t: Any) -> Any:
+        return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = tuple(map(primal, ctx.saved_tensors))
+            found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
+            return tuple(map(primal, found)) if isinstance(found, tuple) else primal(found)
+
+    generated.jvp = staticmethod(jvp)
+    return generated

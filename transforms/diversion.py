@@ -1,0 +1,40 @@
+"""Lets a function of torch have a handler for when a transform is running.
+
+It imports nothing that imports those functions, and the handler's module only on first use.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+
+@functools.cache
+def handler(name: str) -> Function:
+    """`name` is "module:function", in this package."""
+    found: Function = pkgutil.resolve_name(f"torch._functorch.{name}")
+    return found
+
+
+def under_transforms(name: str) -> Callable[[Function], Function]:
+    """The handler gets the undecorated function, and then its arguments."""
+
+    def decorate(usual: Function) -> Function:
+        @functools.wraps(usual)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if (
+                torch.compiler.is_dynamo_compiling()
+                or not torch._C._are_functorch_transforms_active()
+            ):
+                return usual(*args, **kwargs)
+            return handler(name)(usual, *args, **kwargs)
+
+        # TorchScript compiles the undecorated one.
+        vars(run)["__prepare_scriptable__"] = lambda: usual
+        return run
+
+    return decorate

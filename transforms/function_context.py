@@ -1,0 +1,149 @@
+"""The `ctx` of a user's forward and backward, with the tensors on it found and taken out.
+
+Each level has its own wrappers around them, so a backward gets a ctx that is put together anew.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_any, tree_map_only
+
+from .samples import Tensors
+
+
+class Context:
+    """As much of torch.autograd.function.FunctionCtx as a Function may use."""
+
+    # What the user sets lies apart from these, in __dict__.
+    __slots__ = (
+        *("__dict__", "dirty_tensors", "materialize_grads", "needs_input_grad"),
+        *("non_differentiable", "saved_for_forward", "saved_tensors"),
+    )
+
+    def __init__(self, needs_input_grad: Any) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.materialize_grads = True
+        self.saved_tensors: Tensors = ()
+        self.saved_for_forward: Tensors = ()
+        self.dirty_tensors: Sequence[Tensor] = ()
+        self.non_differentiable: Sequence[Tensor] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        for i, tensor in enumerate(tensors):
+            if tensor is not None and not isinstance(tensor, Tensor):
+                kind = type(tensor).__name__
+                raise TypeError(f"save_for_backward takes tensors, but argument {i} is a {kind}")
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        self.saved_for_forward = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self.dirty_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+    @property
+    def saved_variables(self) -> Tensors:
+        return self.saved_tensors
+
+
+@dataclass(frozen=True)
+class Place:
+    """Stands for a tensor, by its position among the inputs, the outputs and the constants."""
+
+    position: int
+
+
+def _replaced(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
+    """A container with nothing to replace stays the user's own, and may be written to."""
+    found = tree_any(lambda leaf: isinstance(leaf, kind), value)
+    return tree_map_only(kind, by, value) if found else value
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a forward has left on its ctx."""
+
+    attributes: dict[str, Any]
+    for_backward: Any
+    for_forward: Any
+    materialize_grads: bool
+
+    @staticmethod
+    def of(ctx: Context, place: Callable[[Tensor], Place | Tensor]) -> "Record":
+        attributes = {name: _replaced(value, Tensor, place) for name, value in vars(ctx).items()}
+        saved = _replaced((ctx.saved_tensors, ctx.saved_for_forward), Tensor, place)
+        return Record(attributes, saved[0], saved[1], ctx.materialize_grads)
+
+    def context(self, tensors: dict[int, Tensor], needs: Any, for_forward: bool = False) -> Context:
+        def filled(value: Any) -> Any:
+            return _replaced(value, Place, lambda place: tensors[place.position])
+
+        ctx = Context(needs)
+        vars(ctx).update({name: filled(value) for name, value in self.attributes.items()})
+        ctx.saved_tensors = filled(self.for_forward if for_forward else self.for_backward)
+        return ctx
+
+
+class Places:
+    """Gives each tensor on a ctx its place. One that is no input or output becomes a constant."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], dirty: Any = ()
+    ) -> None:
+        self._count = len(inputs) + len(outputs)
+        self._known = {id(y): len(inputs) + i for i, y in enumerate(outputs)}
+        self._known |= {id(x): i for i, x in enumerate(inputs) if not any(x is t for t in dirty)}
+        self.constants: list[Tensor] = []
+        self.used: set[int] = set()
+
+    def if_known(self, tensor: Tensor) -> Place | Tensor:
+        return self(tensor) if id(tensor) in self._known else tensor
+
+    def __call__(self, tensor: Tensor) -> Place:
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = self._count + len(self.constants)
+            self.constants.append(tensor)
+        self.used.add(self._known[id(tensor)])
+        return Place(self._known[id(tensor)])
+
+
+@dataclass(frozen=True)
+class Like:
+    """A tensor's shape and type."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(value: object) -> "Like | None":
+        return Like(value.shape, value.dtype, value.device) if isinstance(value, Tensor) else None
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def as_gradient(self, gradient: Tensor) -> Tensor:
+        """Autograd sums a broadcast gradient and converts it, but only after all levels."""
+        if gradient.shape != self.shape:
+            gradient = gradient.sum_to_size(self.shape)
+        return gradient if gradient.dtype == self.dtype else gradient.to(self.dtype)
+
+
+def spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list[Any]:
+    """The values at those positions, with None between them."""
+    given = dict(zip(positions, values, strict=True))
+    return [given.get(i) for i in range(count)]
+
+
+def materialized(values: Sequence[Any], likes: Sequence[Like | None]) -> list[Any]:
+    pairs = zip(values, likes, strict=True)
+    return [like.zeros() if value is None and like else value for value, like in pairs]

@@ -1,0 +1,172 @@
+"""The stack of running transforms, and the wrappers that its levels put around a tensor."""
+
+import contextlib
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+C: Any = torch._C._functorch
+GRAD, JVP, VMAP = C.TransformType.Grad, C.TransformType.Jvp, C.TransformType.Vmap
+
+
+class Level(NamedTuple):
+    #: From 1, for the outermost.
+    number: int
+    kind: Any
+    size: int = 0
+    randomness: str = ""
+
+
+def _describe(interpreter: Any) -> Level:
+    if interpreter.key() != VMAP:
+        return Level(interpreter.level(), interpreter.key())
+    vmap = C.CVmapInterpreterPtr(interpreter)
+    return Level(vmap.level(), VMAP, vmap.batchSize(), vmap.randomness().name.lower())
+
+
+def stack() -> list[Level]:
+    return [_describe(interpreter) for interpreter in C.get_interpreter_stack() or ()]
+
+
+def innermost() -> Level | None:
+    interpreter = C.peek_interpreter_stack()
+    return interpreter and _describe(interpreter)
+
+
+@contextlib.contextmanager
+def outside(count: int | None = None) -> Iterator[list[Any]]:
+    """Leaves so many of the innermost levels, or all, for a while. Yields them, outermost first."""
+    count = (C.maybe_current_level() or 0) if count is None else count
+    left = [C.pop_dynamic_layer_stack() for _ in range(count)][::-1]
+    try:
+        yield left
+    finally:
+        for layer in left:
+            C.push_dynamic_layer_stack(layer)
+
+
+def is_being_compiled() -> bool:
+    """The compiler runs real levels around fake tensors, and has its own handling of them."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what each of its wrappers holds."""
+    yield tensor
+    while C.is_batchedtensor(tensor) or C.is_gradtrackingtensor(tensor):
+        yield (tensor := C.get_unwrapped(tensor))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return [*layers(tensor)][-1]
+
+
+def mapping_levels(tensor: Tensor) -> set[int]:
+    return {C.maybe_get_level(t) for t in layers(tensor) if C.is_batchedtensor(t)}
+
+
+def is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether it requires a gradient at any level."""
+    return any(t.requires_grad for t in layers(tensor))
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+@contextlib.contextmanager
+def without_derivatives() -> Iterator[None]:
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        yield
+
+
+def report_loop(what: str, cause: BaseException | None = None) -> None:
+    """As vmap's fallback does: it warns, or raises if it has been turned off."""
+    if not C._is_vmap_fallback_enabled():
+        raise RuntimeError(f"{what}, but the vmap fallback is off") from cause
+    warnings.warn(f"There is a performance drop because {what}.", stacklevel=3)
+
+
+def random_states(tensors: Iterable[Tensor]) -> dict[torch.device, Tensor]:
+    """Of the default generators on the CPU, and on the tensors' devices."""
+    devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
+    states = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
+    return states | {torch.device("cpu"): torch.get_rng_state()}
+
+
+def set_random_states(states: dict[torch.device, Tensor]) -> None:
+    with outside():
+        for device, state in states.items():
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+
+def has_drawn(since: dict[torch.device, Tensor], tensors: Iterable[Tensor]) -> bool:
+    now = random_states(tensors)
+    with outside():
+        return not all(torch.equal(state, now[device]) for device, state in since.items())
+
+
+class _Exits(threading.local):
+    def __init__(self) -> None:
+        self.by_level: dict[int, list[Callable[[], object]]] = {}
+
+
+_exits = _Exits()
+
+
+def at_exit(level: int, callback: Callable[[], object]) -> None:
+    """Calls it once that level has ended, in any way. The last to be added is called first."""
+    _exits.by_level.setdefault(level, []).append(callback)
+
+
+def with_exits(transform: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(transform)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return transform(*args, **kwargs)
+        try:
+            return transform(*args, **kwargs)
+        finally:
+            while _exits.by_level and max(_exits.by_level) > (C.maybe_current_level() or 0):
+                for callback in reversed(_exits.by_level.pop(max(_exits.by_level))):
+                    callback()
+
+    return run
+
+
+def can_rebind(tensor: Tensor) -> bool:
+    """Whether only Python refers to it, so that it can be made to stand for another tensor."""
+    return type(tensor) is Tensor and tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def rebind(tensor: Tensor, other: Tensor) -> None:
+    """For a method that must change a tensor's wrappers in place. `other` becomes the old one."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def rebind_until_exit(
+    tensor: Tensor, other: Tensor, level: int, settle: Callable[[Tensor, Tensor], object]
+) -> None:
+    """If it outlives the level, it becomes the old tensor again, after settle(old, new)."""
+    rebind(tensor, other)
+    alive = weakref.ref(tensor)
+
+    def restore() -> None:
+        if (survivor := alive()) is not None and can_rebind(survivor):
+            rebind(survivor, other)
+            settle(survivor, other)
+
+    at_exit(level, restore)

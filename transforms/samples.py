@@ -1,0 +1,115 @@
+"""Turns vmap's levels into dimensions and back, and runs what cannot be mapped sample by sample.
+
+A layout names each dimension of an unwrapped tensor: one of a sample by its position, and that of
+a level by minus the level's number.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from . import levels
+from .levels import VMAP, C, Level
+
+Layout = list[int]
+Tensors = Sequence[Tensor | None]
+
+
+def peel(tensor: Tensor, above: int = 0, through_grad: bool = False) -> tuple[Tensor, Layout]:
+    """Takes off the wrappers of the vmaps above a level. It runs no operator."""
+    layout = list(range(tensor.dim()))
+    for tensor in levels.layers(tensor):  # noqa: B020
+        if C.is_batchedtensor(tensor) and C.maybe_get_level(tensor) > above:
+            layout.insert(C.maybe_get_bdim(tensor), -C.maybe_get_level(tensor))
+        elif not through_grad:
+            break
+    return tensor, layout
+
+
+def arrange(tensor: Tensor, layout: Layout, wanted: Layout, sizes: dict[int, int]) -> Tensor:
+    """A view in another layout. A level that it lacks is expanded to its size in `sizes`."""
+    for name in set(wanted) - set(layout):
+        tensor, layout = tensor.expand(sizes[-name], *tensor.shape), [name, *layout]
+    return tensor if layout == wanted else tensor.permute([layout.index(n) for n in wanted])
+
+
+def wrap(tensor: Tensor, layout: Layout, names: Sequence[int] | None = None) -> Tensor:
+    """Undoes `peel`, for all levels or for those named. It runs no operator."""
+    layout = list(layout)
+    for name in sorted((n for n in layout if n < 0) if names is None else names, reverse=True):
+        tensor = C._add_batch_dim(tensor, layout.index(name), -name)
+        layout.remove(name)
+    return tensor
+
+
+def numbers(level: Level) -> Tensor:
+    """Each sample's own."""
+    with levels.outside():
+        return wrap(torch.arange(level.size, device="cpu"), [-level.number])
+
+
+def take_apart(tensors: Tensors, level: Level) -> tuple[list[Any], list[bool]]:
+    """For use outside that level: the tensors with their samples first, and which are mapped."""
+    pairs = [(t, None) if t is None else C._unwrap_batched(t, level.number) for t in tensors]
+    return [t.movedim(d, 0) if d else t for t, d in pairs], [d is not None for _, d in pairs]
+
+
+def map_again(
+    f: Callable[..., Tensors], tensors: Tensors, mapped: Sequence[bool], level: Level
+) -> list[Tensor | None]:
+    """A new vmap like that level's. Arguments and results may be None, and none need be mapped."""
+    count = 0
+
+    def without_nones(*args: Tensor | None) -> dict[int, Tensor]:
+        nonlocal count
+        count = len(results := f(*args))
+        return {i: y for i, y in enumerate(results) if y is not None}
+
+    flat, spec = tree_flatten(tuple(tensors))
+    dims = [0 if m and t is not None else None for t, m in zip(flat, mapped, strict=True)]
+    vmap: Any = torch._functorch.vmap
+    found = vmap._flat_vmap(without_nones, level.size, dims, flat, spec, 0, level.randomness)
+    return [found.get(i) for i in range(count)]
+
+
+def _stack(results: list[Tensors], what: str) -> list[Tensor | None]:
+    stacked = []
+    for ys in zip(*results, strict=True):
+        given = [y for y in ys if y is not None]
+        if len(shapes := {tuple(y.shape) for y in given}) > 1:
+            raise RuntimeError(f"vmap: {what} gives results of different shapes, {sorted(shapes)}")
+        filled = [torch.zeros_like(given[0]) if y is None and given else y for y in ys]
+        stacked.append(torch.stack(filled) if given else None)
+    return stacked
+
+
+def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[Tensor | None]:
+    """Calls `f` outside all transforms, on plain tensors. The results have no derivatives."""
+    if (level := levels.innermost()) is None:
+        return list(f(*tensors))
+    if level.kind != VMAP:
+        inner = [t if t is None else C._unwrap_for_grad(t, level.number) for t in tensors]
+        with levels.outside(1):
+            results = one_by_one(f, inner, what)
+        return [y if y is None else C._wrap_for_grad(y, level.number) for y in results]
+    with levels.outside(1):
+        inner, mapped = take_apart(tensors, level)
+        if not any(mapped):
+            return one_by_one(f, inner, what)
+        if not level.size:
+            raise RuntimeError(f"vmap: {what} must run for each sample, but there are none")
+        levels.report_loop(f"{what} cannot be mapped, and must run once for each sample")
+        given = [t for t in inner if t is not None]
+        start, rows = levels.random_states(given), []
+        for i in range(level.size):
+            if level.randomness == "same":
+                levels.set_random_states(start)
+            sample = [t[i] if m else t for t, m in zip(inner, mapped, strict=True)]
+            rows.append(one_by_one(f, sample, what))
+        if level.randomness == "error" and levels.has_drawn(start, given):
+            raise RuntimeError(f"vmap: {what} draws random numbers, so pass vmap a `randomness`")
+        results = _stack(rows, what)
+    return [y if y is None else C._add_batch_dim(y, 0, level.number) for y in results]
