@@ -8,20 +8,36 @@
 namespace at::functorch {
 namespace {
 
-Tensor sparse_addmm(
-    const Tensor& self,
-    const Tensor& sparse,
-    const Tensor& dense,
-    const Scalar& beta,
-    const Scalar& alpha) {
-  TORCH_CHECK(
-      !is_mapped(sparse) && sparse.dim() == 2 && dense.dim() == 2 && dense.layout() == kStrided &&
-          self.layout() == kStrided && self.dtype() == dense.dtype() &&
-          is_expandable_to(self.sym_sizes(), {sparse.sym_size(0), dense.sym_size(1)}),
-      "vmap: sparse.addmm expects one sparse matrix for all samples, and dense ones that fit it");
+// Whether the innermost vmap maps it, but not its pattern.
+bool has_one_pattern(const Tensor& t) {
+  const auto* batched = maybeGetBatchedImpl(t);
+  return is_mapped(t) && t.is_sparse() && batched->bdim() == t.dim() &&
+      batched->bdim() >= batched->value().sparse_dim();
+}
+
+// The samples of a mapped tensor along its last dimension.
+Tensor samples_last(const Tensor& logical) {
+  const auto* batched = maybeGetBatchedImpl(logical);
+  const auto& all = batched->value();
+  return batched->bdim() == logical.dim() ? all : all.movedim(batched->bdim(), -1);
+}
+
+void map_last_dim(IValue& result) {
+  const Tensor all = result.toTensor();
+  result = makeBatched(all, all.dim() - 1, maybeCurrentDynamicLayer()->layerId());
+}
+
+void sparse_addmm(const RuleCall& call) {
+  const Tensor self = call[0].toTensor(), sparse = call[1].toTensor(), dense = call[2].toTensor();
+  if (is_mapped(sparse) || sparse.dim() != 2 || dense.dim() != 2 || dense.layout() != kStrided ||
+      self.layout() != kStrided || self.dtype() != dense.dtype() ||
+      !(is_mapped(self) || is_mapped(dense)) ||
+      !is_expandable_to(self.sym_sizes(), {sparse.sym_size(0), dense.sym_size(1)})) {
+    return call.run_rule();
+  }
+  const Scalar beta = call[3].toScalar(), alpha = call[4].toScalar();
   const auto times = [&](const Tensor& columns) {
-    const auto none = at::zeros({}, columns.options());
-    return at::_sparse_addmm(none, sparse, columns, 0, alpha);
+    return at::_sparse_addmm(at::zeros({}, columns.options()), sparse, columns, 0, alpha);
   };
   const auto side_by_side = [&](const Tensor& all) {
     return times(all.transpose(0, 1).flatten(1))
@@ -30,77 +46,67 @@ Tensor sparse_addmm(
         .contiguous();
   };
   const Tensor product = is_mapped(dense) ? with_batch_dim(side_by_side, dense) : times(dense);
+  torch::jit::drop(*call.stack, 5);
   // A factor of zero hides even a NaN.
-  return beta.toComplexDouble() == 0.0 ? product : product.add(self, beta);
+  call.stack->emplace_back(beta.toComplexDouble() == 0.0 ? product : product.add(self, beta));
 }
 
-// The samples of a mapped tensor along its last dimension.
-Tensor samples_last(const Tensor& logical, int64_t level) {
-  const auto [value, bdim] = unwrapTensorAtLevel(logical, level);
-  return *bdim == value.dim() - 1 ? value : value.movedim(*bdim, -1);
-}
-
-Tensor sparse_mask(const Tensor& self, const Tensor& mask) {
-  TORCH_CHECK(
-      mask.is_sparse() && self.sym_sizes() == mask.sym_sizes(),
-      "vmap: sparse_mask expects a COO mask with the shape of a sample");
-  // Only its pattern counts, which the samples share.
+void sparse_mask(const RuleCall& call) {
+  const Tensor self = call[0].toTensor(), mask = call[1].toTensor();
+  const bool mapped = is_mapped(self);
+  if (!mask.is_sparse() || self.sym_sizes() != mask.sym_sizes() ||
+      (is_mapped(mask) ? !has_one_pattern(mask) : !mapped) ||
+      (mapped && self.layout() != kStrided && !has_one_pattern(self))) {
+    return call.run_rule();
+  }
   const Tensor places = mask._indices();
   const bool is_coalesced = mask.is_coalesced();
   auto entries = mask._values().sym_sizes().vec();
-  TORCH_CHECK(!is_mapped(places), "vmap: sparse_mask expects one pattern for all samples");
-  const auto level = maybeCurrentDynamicLayer()->layerId();
-  const bool mapped = is_mapped(self);
   const c10::impl::ExcludeDispatchKeyGuard below(DispatchKey::FuncTorchBatched);
-  const Tensor all = mapped ? samples_last(self, level) : self;
+  const Tensor all = mapped ? samples_last(self) : self;
   if (mapped) {
     entries.push_back(all.sym_size(-1));
   }
-  const Tensor result = all.sparse_mask(at::_sparse_coo_tensor_unsafe_symint(
+  torch::jit::drop(*call.stack, 2);
+  call.stack->emplace_back(all.sparse_mask(at::_sparse_coo_tensor_unsafe_symint(
       places, at::ones_symint(entries, mask.options().layout(kStrided)), all.sym_sizes(),
-      mask.options(), is_coalesced));
-  return mapped ? makeBatched(result, all.dim() - 1, level) : result;
-}
-
-bool has_one_pattern(const BatchedTensorImpl& batched) {
-  return batched.value().is_sparse() && batched.bdim() == batched.value().dim() - 1 &&
-      batched.bdim() >= batched.value().sparse_dim();
+      mask.options(), is_coalesced)));
+  if (mapped) {
+    map_last_dim(call.stack->back());
+  }
 }
 
 // Runs the operator on all samples of its first argument. kKeeps: its result has their dimension.
 template <bool kKeeps>
-void on_all_samples(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  auto& self = torch::jit::peek(*stack, 0, op.schema().arguments().size());
-  const auto level = maybeCurrentDynamicLayer()->layerId();
+void on_all_samples(const RuleCall& call) {
+  const bool mapped = is_mapped(call[0].toTensor());
+  if (mapped && !has_one_pattern(call[0].toTensor())) {
+    return call.run_rule();
+  }
   const c10::impl::ExcludeDispatchKeyGuard below(DispatchKey::FuncTorchBatched);
-  const auto* batched = maybeGetBatchedImpl(self.toTensor());
-  TORCH_CHECK(
-      has_one_pattern(*batched), "vmap: ", op.schema().name(),
-      " expects samples with one sparsity pattern");
-  self = Tensor(batched->value());
-  op.callBoxed(stack);
-  if constexpr (kKeeps) {
-    const Tensor result = torch::jit::pop(*stack).toTensor();
-    stack->emplace_back(makeBatched(result, result.dim() - 1, level));
+  if (mapped) {
+    call[0] = samples_last(call[0].toTensor());
+  }
+  call.op.callBoxed(call.stack);
+  if (kKeeps && mapped) {
+    map_last_dim(call.stack->back());
   }
 }
 
-void from_values(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const RuleCall call{op, {}, stack};
-  TORCH_CHECK(
-      !is_mapped(call.find("indices")->toTensor()),
-      "vmap: the samples of a sparse tensor must have the same indices");
-  const auto level = maybeCurrentDynamicLayer()->layerId();
+void from_values(const RuleCall& call) {
+  auto& values = *call.find("values");
+  if (is_mapped(call.find("indices")->toTensor()) || !is_mapped(values.toTensor())) {
+    return call.run_rule();
+  }
   const c10::impl::ExcludeDispatchKeyGuard below(DispatchKey::FuncTorchBatched);
-  const Tensor values = samples_last(call.find("values")->toTensor(), level);
+  const Tensor all = samples_last(values.toTensor()).contiguous();
   auto sizes = call.find("size")->toSymIntVector();
-  sizes.push_back(values.sym_size(-1));
-  *call.find("values") = values.contiguous();
+  sizes.push_back(all.sym_size(-1));
+  values = all;
   *call.find("size") = sizes;
-  *call.find("dense_dim") = values.dim() - 1;
-  op.callBoxed(stack);
-  const Tensor result = torch::jit::pop(*stack).toTensor();
-  stack->emplace_back(makeBatched(result, result.dim() - 1, level));
+  *call.find("dense_dim") = all.dim() - 1;
+  call.op.callBoxed(call.stack);
+  map_last_dim(call.stack->back());
 }
 
 bool has_mapped_values(const Tensor& t) {
@@ -187,15 +193,16 @@ void front_mode::product_with_sparse(const c10::OperatorHandle& op, torch::jit::
   stack->emplace_back(std::move(result));
 }
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("_sparse_addmm", like_eager(sparse_addmm));
-  m.impl("sparse_mask", like_eager(sparse_mask));
-  m.impl("_sparse_coo_tensor_with_dims_and_tensors", like_eager(from_values));
+// Samples with their own patterns are left to vmap's fallback.
+TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
+  m.impl("_sparse_addmm", before_rule<sparse_addmm>());
+  m.impl("_sparse_coo_tensor_with_dims_and_tensors", before_rule<from_values>());
+  m.impl("sparse_mask", before_rule<sparse_mask>());
   for (const char* name : {"_coalesce", "_to_dense", "_values", "values"}) {
-    m.impl(name, like_eager(on_all_samples<true>));
+    m.impl(name, before_rule<on_all_samples<true>>());
   }
   for (const char* name : {"_indices", "indices", "is_coalesced", "sparse_dim"}) {
-    m.impl(name, like_eager(on_all_samples<false>));
+    m.impl(name, before_rule<on_all_samples<false>>());
   }
 }
 

@@ -59,10 +59,9 @@ def _watch(module: Any, level: int) -> None:
     levels.at_exit(level, clean)
 
 
-def read_attribute(stock: Any, module: Any, name: str) -> Any:
-    """Module.__getattr__."""
-    value = stock(module, name)
-    if type(value) is not Tensor or name not in module._buffers or levels.is_being_compiled():
+def read_buffer(module: Any, value: Any) -> Any:
+    """For Module.__getattr__."""
+    if type(value) is not Tensor or levels.is_being_compiled():
         return value
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         return value

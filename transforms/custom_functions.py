@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.autograd_function import CtxWithSavedTensors
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from . import attach, levels, samples
 from .function_context import Context, Like, Place, Places, Record, materialized, spread
-from .levels import JVP, VMAP
+from .levels import VMAP
 from .samples import Tensors
 
 _ONCE = once_differentiable(print).__code__
@@ -262,23 +261,3 @@ def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         if (can_map or VMAP not in kinds) and not lacks_jvp and not is_once:
             return stock(function, *args, **kwargs)
     return _apply(stock, function, args, kwargs)
-
-
-def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
-    """Autograd runs a Function's jvp with forward mode off, which outer jvps need on."""
-    generated = generate(interpreter, function)
-    if interpreter.key() != JVP or sum(level.kind == JVP for level in levels.stack()) < 2:
-        return generated
-    inner = generated.jvp
-
-    def primal(t: Any) -> Any:
-        return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
-
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):
-            saved = tuple(map(primal, ctx.saved_tensors))
-            found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
-            return tuple(map(primal, found)) if isinstance(found, tuple) else primal(found)
-
-    generated.jvp = staticmethod(jvp)
-    return generated

@@ -27,8 +27,8 @@ def under_transforms(name: str) -> Callable[[Function], Function]:
         @functools.wraps(usual)
         def run(*args: Any, **kwargs: Any) -> Any:
             if (
-                torch.compiler.is_dynamo_compiling()
-                or not torch._C._are_functorch_transforms_active()
+                not torch._C._are_functorch_transforms_active()
+                or torch.compiler.is_dynamo_compiling()
             ):
                 return usual(*args, **kwargs)
             return handler(name)(usual, *args, **kwargs)

@@ -155,6 +155,15 @@ def once_for_each_layer(swap: Function) -> Function:
     return run
 
 
+def read_attribute(get: Function, module: Any, name: str) -> Any:
+    value = get(module, name)
+    if type(value) is not Tensor or name not in module._buffers:
+        return value
+    from torch._functorch.buffers import read_buffer
+
+    return read_buffer(module, value)
+
+
 def get_requires_grad(get: Function, tensor: Tensor) -> Any:
     if not is_batchedtensor(tensor):
         return get(tensor)

@@ -120,6 +120,11 @@ DELIBERATE = [
         "Stock's formula is wrong in general, and less sensitive for this nearly singular factor.",
     ),
     Difference(
+        "_ctc_loss* ctc_loss*",
+        r"^(forward ad|jvp|jvp\(vjp\)|double backward);.*result 0 has.*stock raises",
+        "Forward mode is the transpose of stock's backward, which assumes a log_softmax before it.",
+    ),
+    Difference(
         "*slogdet",
         r"^jvp precision; A \+ 1e\+06",
         "The offset leaves a condition number near 1 / epsilon, where neither error means much.",
@@ -144,6 +149,11 @@ DELIBERATE = [
         "embedding_bag*",
         r"in offsets.*but eager IndexError",
         "The kernel trusts its offsets, so the rule checks them and does not ask it.",
+    ),
+    Difference(
+        "_grouped_mm",
+        r"; non-contiguous;.*accepts what eager refuses with RuntimeError: Invalid strides",
+        "The rule copies its operands into the layout that the kernel wants.",
     ),
     Difference(
         "addmm_ lstm_cell segment_reduce",

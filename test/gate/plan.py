@@ -120,7 +120,7 @@ def _whole(name, keys, samples, is_ours):
     dense = [
         call for call in samples.valid if all(x.layout == torch.strided for x in call.operands)
     ]
-    for vary in variations.HARMLESS + variations.NEED_CHECKS:
+    for vary in variations.HARMLESS + variations.NEED_CHECKS if dense else ():
         drawn = dense[:1] + rng.choices(dense, k=DRAWS - 1)
         for sample in dense if vary in variations.ON_EVERY_SAMPLE else drawn:
             if is_ours or sample.is_public or vary in variations.HARMLESS:

@@ -78,6 +78,37 @@ def _assertions():
         yield aten._assert_async.msg, x, "it failed"
 
 
+@reaches(
+    "_coalesce _indices _sparse_addmm _sparse_coo_tensor_unsafe _to_dense _values coalesce indices "
+    "_sparse_coo_tensor_with_dims_and_tensors is_coalesced sparse_coo_tensor sparse_dim values"
+)
+def _sparse():
+    places, options = torch.tensor([[0, 2, 0], [1, 0, 1]]), {"layout": torch.sparse_coo}
+    options |= {"dtype": torch.float64, "device": torch.device("cpu")}
+    a = torch.sparse_coo_tensor(places, rand(3), (3, 2))
+    yield aten._sparse_addmm, leaf(3, 4), a, leaf(2, 4)
+    for op in (aten.sparse_coo_tensor.indices_size, aten._sparse_coo_tensor_unsafe):
+        yield functools.partial(op, **options), places, rand(3), [3, 2]
+    with_dims = functools.partial(aten._sparse_coo_tensor_with_dims_and_tensors, **options)
+    yield with_dims, 2, 0, [3, 2], places, rand(3)
+    for op in (aten._coalesce, aten._indices, aten._to_dense, aten._values, aten.coalesce):
+        yield op, a
+    for op in (aten.indices, aten.is_coalesced, aten.sparse_dim, aten.values):
+        yield op, a.coalesce()
+
+
+@reaches("_grouped_mm")
+def _grouped():
+    for a, b in (((8, 8), (2, 8, 8)), ((2, 8, 8), (8, 8)), ((2, 8, 8), (2, 8, 8))):
+        ends = None if len(a) == len(b) else torch.tensor([4, 8], dtype=torch.int32)
+        yield aten._grouped_mm, rand(*a, dtype=torch.float32), rand(*b, dtype=torch.float32), ends
+
+
+@reaches("_neg_view")
+def _negative():
+    yield aten._neg_view, leaf(2, 3)
+
+
 @reaches("_batch_norm_no_update _native_batch_norm_legit_no_training batch_norm_backward")
 def _batch_norms():
     for shape in ((4, 3), (2, 3, 4)):

@@ -144,7 +144,7 @@ def test_the_backward_of_a_norm_after_autocast(norm):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda a, b: torch._foreach_norm([a.flatten(), b.flatten()]),
+        lambda a, b: torch._foreach_sin([a, b]),
         lambda a, b: torch._foreach_addcmul([a, b], [a, b], [b, a], [0.5, 2.0]),
         lambda a, b: torch._foreach_mul([a, b], 2.0),
         lambda a, b: (torch._foreach_add_(sums := [a * b, a + b], [a, b]), sums)[1],

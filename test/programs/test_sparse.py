@@ -55,6 +55,12 @@ def test_derivatives_in_the_values(stack, coalesce, name):
     check(stack, f, normal(6), normal(5, 2), oracle=oracle)
 
 
+def test_samples_with_their_own_patterns_loop(loops):
+    dense, x = torch.randn(2, 3, 3).relu(), torch.randn(2, 3, 2)
+    got = vmap(lambda a, x: (a.to_dense(), torch.sparse.mm(a, x)))(dense.to_sparse(), x)
+    assert_close(got, (dense, dense @ x))
+
+
 def test_forward_mode_in_the_values_is_refused():
     with pytest.raises(NotImplementedError, match="Use reverse mode"):
         torch.func.jvp(lambda values: matrix(values).to_dense(), *[(torch.ones(6),)] * 2)

@@ -1,0 +1,30 @@
+"""Forward mode over forward mode, through the jvp of an autograd.Function."""
+
+from typing import Any
+
+from torch import Tensor
+from torch._functorch.autograd_function import CtxWithSavedTensors
+from torch.autograd import forward_ad
+
+from . import levels
+from .levels import JVP
+
+
+def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
+    """Autograd runs a Function's jvp with forward mode off, which outer jvps need on."""
+    generated = generate(interpreter, function)
+    if interpreter.key() != JVP or sum(level.kind == JVP for level in levels.stack()) < 2:
+        return generated
+    inner = generated.jvp
+
+    def primal(t: Any) -> Any:
+        return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = tuple(map(primal, ctx.saved_tensors))
+            found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
+            return tuple(map(primal, found)) if isinstance(found, tuple) else primal(found)
+
+    generated.jvp = staticmethod(jvp)
+    return generated
