@@ -89,7 +89,7 @@ def by_rows(backward: Backward, outputs: Sequence[Tensor]) -> Forward:
         def slope(output: int, element: int, unit: complex) -> Tensor:
             shape, dtype, device = shapes[output]
             seed = torch.zeros(shape.numel(), dtype=dtype, device=device)
-            seed[element] = unit
+            seed[element].fill_(unit)
             seeds = [seed.view(shape) if i == output else None for i in range(len(shapes))]
             row = backward(saved, seeds, [t is not None for t in tangents])
             pairs = zip(row, tangents, strict=True)

@@ -116,7 +116,7 @@ def _with_shared_statistics(
         return run(*statistics, momentum)
     # With a momentum of one, new statistics are left holding each sample's own.
     zero = input.new_zeros((), dtype=given[0].dtype)
-    fresh = [s if s is None else torch.zeros_like(s) + zero for s in statistics]
+    fresh: Any = [s if s is None else torch.zeros_like(s) + zero for s in statistics]
     result = run(*fresh, 1.0)
     shared = [level for level in levels.stack() if level.kind == VMAP and level.number in mapped]
     owner = _owner(given[0]) if counts else None

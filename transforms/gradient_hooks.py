@@ -85,6 +85,7 @@ def pass_through_hook(stock: Any, owner: Any, register: Any, args: Any) -> tuple
     if not torch.is_grad_enabled() or not any(levels.is_recorded(args[i]) for i in where):
         return args, None
     register(junction := _Junction())
-    passed = dict(zip(where, _Through.apply(junction, *(args[i] for i in where)), strict=True))
+    through: Any = _Through.apply
+    passed = dict(zip(where, through(junction, *(args[i] for i in where)), strict=True))
     values = [passed.get(i, arg) for i, arg in enumerate(args)]
     return tuple(values) if type(args) is tuple else type(args)(*values), where

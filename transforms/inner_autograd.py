@@ -166,7 +166,8 @@ class _Pass:
         return samples.wrap(inner, [name if name < 0 else layout[name] for name in own])
 
     def gradients(self, seeds: Any, keep: bool, create: bool, inputs: Any, unused: bool) -> Any:
-        pairs, found = [self.peel(x) for x in inputs], {}
+        pairs = [self.peel(x) for x in inputs]
+        found: dict[int, Tensor | None] = {}
         groups = sorted({self.lacking(layout) for _, layout in pairs}, key=len, reverse=True)
         for shared in groups:
             group = [i for i, (_, layout) in enumerate(pairs) if self.lacking(layout) == shared]

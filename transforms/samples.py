@@ -53,7 +53,7 @@ def numbers(level: Level) -> Tensor:
 
 def take_apart(tensors: Tensors, level: Level) -> tuple[list[Any], list[bool]]:
     """For use outside that level: the tensors with their samples first, and which are mapped."""
-    pairs = [(t, None) if t is None else C._unwrap_batched(t, level.number) for t in tensors]
+    pairs: Any = [(t, None) if t is None else C._unwrap_batched(t, level.number) for t in tensors]
     return [t.movedim(d, 0) if d else t for t, d in pairs], [d is not None for _, d in pairs]
 
 
@@ -75,7 +75,7 @@ def map_again(
     return [found.get(i) for i in range(count)]
 
 
-def _stack(results: list[Tensors], what: str) -> list[Tensor | None]:
+def _stack(results: Sequence[Tensors], what: str) -> list[Tensor | None]:
     stacked = []
     for ys in zip(*results, strict=True):
         given = [y for y in ys if y is not None]

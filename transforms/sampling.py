@@ -69,4 +69,5 @@ class _Gamma(torch.autograd.Function):
 def standard_gamma(stock: Any, concentration: Tensor) -> Any:
     mapped = levels.mapping_levels(concentration)
     same = any(level.randomness == "same" and level.number in mapped for level in levels.stack())
-    return _Gamma.apply(concentration) if same else stock(concentration)
+    draw: Any = _Gamma.apply if same else stock
+    return draw(concentration)

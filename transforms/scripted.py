@@ -25,5 +25,5 @@ def call(stock: Any, scripted: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         return stock(scripted, *args, **kwargs)  # It says what is wrong with them.
     values += [kwargs.get(a.name, a.default_value) for a in rest]
-    with torch.jit.optimized_execution(False):
+    with torch.jit._fuser.optimized_execution(False):
         return scripted._unoptimised(*values)

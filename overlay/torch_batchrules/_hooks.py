@@ -141,9 +141,9 @@ def _divert(target: str, handler: Any) -> None:
         _replace(target, under_transforms(handler)(found))
 
 
-def _divert_custom_operators(make: Any) -> None:
-    """Those that were defined before this import. The dispatcher holds their kernels."""
-    wrap = _resolve("custom_operators:for_every_mode")
+def _divert_kernels(target: str, decorator: str) -> None:
+    """Those of custom operators from before this import, which the dispatcher already holds."""
+    make, wrap = pkgutil.resolve_name(target), _resolve(decorator)
     codes = [c for c in make.__code__.co_consts if isinstance(c, CodeType)]
     code = next(c for c in codes if c.co_name == "autograd_impl")
     for kernel in gc.get_referrers(code):
@@ -161,9 +161,12 @@ def install(library: ctypes.CDLL) -> None:
     # The modules of transforms/ get the names that they have in a patched torch.
     torch._functorch.__path__.append(str(Path(__file__).parent / "transforms"))
     _stand_ins.library = library
-    earlier = "torch._library.autograd:make_autograd_impl"
-    rows = [
-        (earlier, lambda target, _: _divert_custom_operators(pkgutil.resolve_name(target)), None)
+    rows: list[tuple[str, Function, Any]] = [
+        (
+            "torch._library.autograd:make_autograd_impl",
+            _divert_kernels,
+            "custom_operators:for_every_mode",
+        )
     ]
     rows += [(t, _decorate, hook) for targets, hook in _DECORATED for t in targets.split()]
     rows += [(t, _divert, hook) for targets, hook in _DIVERTED for t in targets.split()]

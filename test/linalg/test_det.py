@@ -130,11 +130,11 @@ def test_cofactors_in_range_need_no_svd_where_det_is_not(dtype, n, end):
         assert_close(got.to(want.dtype) / scale ** (n - 1), expected, 1e-4)
 
 
-@pytest.mark.parametrize("scale", [1e-90, 1e90])
+@pytest.mark.parametrize("scale", [1e-120, 1e120])
 def test_higher_derivatives_where_det_is_out_of_range(scale):
-    Q = linalg.qr(torch.randn(4, 4).double()).Q
+    Q = linalg.qr(torch.randn(3, 3).double()).Q
     f, oracle = grad(linalg.det), plain_grad(leibniz)
-    for degree in (2, 1):
+    for degree in (1, 0):
         f, oracle = jacfwd(f), plain_jacobian(oracle)
         got, svds = with_svd_count(f, Q * scale)
         assert svds == 0
