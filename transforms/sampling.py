@@ -1,6 +1,5 @@
 """Draws that vmap's rules refuse: in place into an unmapped tensor, and the same from a gamma."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from .levels import VMAP, C, Level
 
 
 def _has_memory_to_itself(tensor: Tensor) -> bool:
-    inner = levels.plain(tensor)
-    # The storage's Python object is the second user.
-    users: Callable[[int], int] = torch._C._storage_Use_Count
-    return inner.layout == torch.strided and users(inner.untyped_storage()._cdata) == 2
+    if (inner := levels.plain(tensor)).layout != torch.strided:
+        return False
+    # This object is the second user.
+    storage = inner.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def become_mapped(tensor: Tensor, level: Level) -> bool:

@@ -46,11 +46,12 @@ TWO_ORDERS = {
 }
 FIRST_ORDER = {
     "segment prod": (segments("prod"), normal(5, 2)),
-    "grid_sample": (
+}
+if torch.__version__ >= "2.13":
+    FIRST_ORDER["grid_sample"] = (
         lambda x, grid: F.grid_sample(x, grid.tanh(), align_corners=False),
         *(normal(1, 2, 4, 4), normal(1, 2, 3, 2)),
-    ),
-}
+    )
 
 
 def differences(f, xs, vs, h=1e-6):

@@ -265,8 +265,12 @@ def test_the_wrong_number_of_gradients():
         grad(lambda x: Short.apply(x, x))(torch.ones(()))
 
 
-@torch.library.custom_op("batchrules_test::scaled", mutates_args=())
-def scaled(xs: list[torch.Tensor], w: torch.Tensor, *, power: int = 2) -> list[torch.Tensor]:
+@torch.library.custom_op(
+    "batchrules_test::scaled",
+    mutates_args=(),
+    schema="(Tensor[] xs, Tensor w, *, int power=2) -> Tensor[]",
+)
+def scaled(xs, w, *, power=2):
     return [x**power * w for x in xs]
 
 
