@@ -76,6 +76,11 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   row({"native_batch_norm_backward", "native_group_norm_backward", "native_layer_norm_backward"},
       norm_backward_in_float, Autocast::ByRule);
 
+  // They, or the backward, would read more of a mapped tensor than the result depends on.
+  row({"is_nonzero"}, is_nonzero, Autocast::ByRule);
+  row({"one_hot"}, one_hot, Autocast::ByRule);
+  row({"index_put_"}, put_under_mask, Autocast::ByRule);
+
   // Further rows go above this line.
 }
 

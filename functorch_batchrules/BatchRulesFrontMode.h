@@ -72,5 +72,9 @@ void product_with_sparse(const c10::OperatorHandle& op, torch::jit::Stack* stack
 
 void norm_backward_in_float(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+void is_nonzero(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void one_hot(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void put_under_mask(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
 // Further kernels go above this line.
 } // namespace at::functorch::front_mode

@@ -27,8 +27,14 @@ torch._C._debug_only_display_vmap_fallback_warnings(True)
 
 def pytest_addoption(parser):
     parser.addoption("--whole-gate", action="store_true", help="all of test/gate, not its slice")
+    parser.addoption("--libraries", action="store_true", help="also test/libraries")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=default, help="where test/devices runs: cuda or cpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent.name == "libraries" and not config.getoption("libraries"):
+        return True
 
 
 @pytest.fixture

@@ -20,9 +20,13 @@ def vmap_gradients(backward: Callable[..., Any], older: Callable[..., Any], seed
     if len(sizes) != 1 or levels.is_being_compiled():
         return older(seeds)
     level = levels.Level(0, levels.VMAP, sizes.pop(), "error")
-    inner_autograd.state.keep_graph = True
+
+    def keeping_graph(*gradients: Tensor) -> Any:
+        inner_autograd.state.keep_graph = True
+        return backward(gradients)
+
     try:
-        return tuple(samples.map_again(lambda *gs: backward(gs), seeds, [True] * len(seeds), level))
+        return tuple(samples.map_again(keeping_graph, seeds, [True] * len(seeds), level))
     except RuntimeError:
         if torch._C._are_functorch_transforms_active():
             raise

@@ -4,7 +4,6 @@ grad and jvp refuse a write into a tensor that they have only captured. So a buf
 their wrappers, as if it were an argument. Those share its memory, and a write goes through.
 """
 
-import math
 import threading
 import warnings
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import levels, samples
+from . import levels, samples, vmap_runs
 from .levels import GRAD, JVP, VMAP, C
 
 
@@ -84,26 +83,77 @@ def _owner(statistic: Tensor) -> Any:
     return None
 
 
+class _Updates:
+    """Of one running statistic, by the samples of the vmaps that share it."""
+
+    def __init__(self, running: Tensor, counter: Tensor | None, cumulative: bool) -> None:
+        self.running, self.counter, self.cumulative = running, counter, cumulative
+        #: Each has its samples' places in the loop, their values and a momentum.
+        self.calls: list[tuple[Tensor, Tensor, float]] = []
+
+    def __call__(self) -> None:
+        """Applies them in the loop's order. A cumulative momentum is the first sample's."""
+        if not self.calls:
+            return
+        _before_write(self.running)
+        with levels.outside(), levels.without_derivatives():
+            order = torch.cat([places for places, _, _ in self.calls]).argsort(stable=True)
+            values = torch.cat([values for _, values, _ in self.calls])
+            rates = [torch.full(p.shape, m, dtype=torch.float64) for p, _, m in self.calls]
+            weights = torch.cat(rates)[order]
+            if self.cumulative:
+                weights.fill_(1 / (1 / float(weights[0]) - 1 + len(order)))
+            else:
+                weights[:-1] *= (1 - weights[1:]).flip(0).cumprod(0).flip(0)
+            wide = torch.promote_types(values.dtype, torch.float32)
+            weights = weights[order.argsort()].to(values.device, wide)
+            added = (weights.view(-1, *[1] * self.running.dim()) * values).sum(0)
+            # As the kernel does, it leaves the version alone: a backward may have saved the buffer.
+            self.running.data.copy_(self.running * (1 - weights.sum()) + added)
+            if self.counter is not None:
+                self.counter.add_(len(order))
+
+
+def _before_write(plain: Tensor) -> None:
+    runs = vmap_runs.running()
+    with levels.outside(), levels.without_derivatives():
+        for run in runs:
+            run.before_write(plain)
+
+
 def _in_sequence(
-    running: Tensor, fresh: Tensor, shared: list[levels.Level], momentum: float, cumulative: bool
+    running: Tensor,
+    fresh: Tensor,
+    shared: list[levels.Level],
+    momentum: float,
+    counter: Tensor | None,
+    cumulative: bool,
 ) -> None:
-    """Updates it with each sample of those vmaps in turn. A cumulative momentum is the first's."""
+    """Updates it with each sample of those vmaps in turn: now, or once all groups have run."""
     inner, layout = samples.peel(running, through_grad=True)
     values, own = samples.peel(fresh, through_grad=True)
-    count = math.prod(level.size for level in shared)
-    wanted = [-level.number for level in shared] + layout
     sizes = {level.number: level.size for level in levels.stack()}
+    runs: Any = [vmap_runs.run_at(level.number) for level in shared]
     with levels.outside(), levels.without_derivatives():
-        values = samples.arrange(values, own, wanted, sizes).reshape(count, *inner.shape)
-        if cumulative:
-            weights = torch.full((count,), 1 / (1 / momentum - 1 + count), dtype=torch.float64)
-        else:
-            ages = torch.arange(count - 1, -1, -1, dtype=torch.float64)
-            weights = momentum * (1 - momentum) ** ages
-        weights = weights.to(values.device, torch.promote_types(values.dtype, torch.float32))
-        added = (weights.view(-1, *[1] * inner.dim()) * values).sum(0)
-        # As the kernel does, it leaves the version alone: a backward may have saved the buffer.
-        inner.data.copy_(inner * (1 - weights.sum()) + added)
+        places = torch.zeros((), dtype=torch.long)
+        for level, run in zip(shared, runs, strict=True):
+            rows, size = (run.rows, run.call.size) if run and run.call else (None, level.size)
+            places = places[..., None] * size + (torch.tensor(rows) if rows else torch.arange(size))
+        values = samples.arrange(values, own, [-level.number for level in shared] + layout, sizes)
+        call = places.flatten(), values.reshape(places.numel(), *inner.shape), momentum
+        if counter is not None:
+            # The module has counted the whole batch as one.
+            counter.sub_(1)
+    updates = _Updates(inner, counter, cumulative)
+    if not (split := next((run for run in runs if run and run.call), None)):
+        updates.calls.append(call)
+        return updates()
+    calls = split.call.effects.setdefault(id(inner), updates).calls
+    calls.append(call)
+    for run in vmap_runs.running():
+        run.undos.append(
+            lambda: calls.__setitem__(slice(None), [c for c in calls if c is not call])
+        )
 
 
 def _with_shared_statistics(
@@ -124,10 +174,8 @@ def _with_shared_statistics(
     cumulative = counter is not None and getattr(owner, "momentum", 0) is None
     for running, values in zip(statistics, fresh, strict=True):
         if running is not None:
-            _in_sequence(running, values, shared, momentum, cumulative)
-    if counter is not None:
-        with levels.outside():
-            levels.plain(counter).add_(math.prod(level.size for level in shared) - 1)
+            counted = levels.plain(counter) if counter is not None and running is given[0] else None
+            _in_sequence(running, values, shared, momentum, counted, cumulative)
     return result
 
 
@@ -177,6 +225,7 @@ def normalize(stock: Any, *args: Any, out: Tensor | None = None, **kwargs: Any) 
         return stock(*args, **kwargs, **({} if out is None else {"out": out}))
     result = stock(*args, **kwargs)
     if C.maybe_get_level(out) < 0 and not levels.mapping_levels(result):
+        _before_write(out)
         with levels.outside():
             return out.copy_(levels.plain(result))
     return out.copy_(result)

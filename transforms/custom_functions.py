@@ -14,7 +14,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from . import attach, levels, samples
+from . import attach, levels, samples, vmap_runs
 from .function_context import Context, Like, Place, Places, Record, materialized, spread
 from .levels import VMAP
 from .samples import Tensors
@@ -173,7 +173,8 @@ class _Call:
         """Runs a backward or a jvp under the transforms, or else on plain tensors."""
         if self.choice is None:
             try:
-                return f(saved, given, *rest)
+                with vmap_runs.refusing_loops():
+                    return f(saved, given, *rest)
             except (RuntimeError, TypeError) as error:
                 if not _needs_plain_tensors(error):
                     raise
@@ -225,7 +226,8 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     versions = [t.is_inference() or t._version for t in tensors]
     with levels.without_derivatives():
         try:
-            results, constants = call.in_batches(args, kwargs, stock)
+            with vmap_runs.refusing_loops():
+                results, constants = call.in_batches(args, kwargs, stock)
         except (RuntimeError, TypeError) as error:
             has_written = versions != [t.is_inference() or t._version for t in tensors]
             if has_written or not _needs_plain_tensors(error):

@@ -1,4 +1,4 @@
-"""Tensor.numpy and tolist, which need memory that the wrappers of grad and jvp do not have."""
+"""Tensor.numpy and tolist, which need memory that the wrappers of a transform do not have."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import levels
+from . import levels, samples, vmap_runs
 from .levels import JVP, C
 
 
@@ -20,14 +20,31 @@ def _has_tangent(tensor: Tensor) -> bool:
     return False
 
 
-def _on_the_host(stock: Any, tensor: Tensor, **kwargs: Any) -> Any:
-    if levels.mapping_levels(tensor):
-        raise RuntimeError(
-            "vmap: a mapped tensor has a value for each sample, so NumPy and Python cannot read "
-            "it. Do that after vmap, or inside an autograd.Function, which then loops."
-        )
+def _one_sample(tensor: Tensor, shares_memory: bool) -> Tensor:
+    """The plain value, on which the samples must agree. Memory that is lent must be one's own."""
+    inner, layout = samples.peel(tensor, through_grad=True)
+    for name in sorted((name for name in layout if name < 0), reverse=True):
+        run = vmap_runs.run_at(-name)
+        with levels.outside():
+            rows = inner.detach().movedim(layout.index(name), 0)
+            if shares_memory:
+                keys = torch.arange(len(rows), device="cpu")
+            else:
+                values = rows.resolve_conj().resolve_neg().unsqueeze(-1).flatten(1)
+                keys = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            if not len(rows) or not keys.eq(keys[0]).all():
+                if run and len(rows):
+                    run.give_up(keys)
+                raise RuntimeError("vmap: the samples have no one value for Python to read")
+            inner = rows[0]
+        layout.remove(name)
+    return inner
+
+
+def _on_the_host(stock: Any, tensor: Tensor, shares_memory: bool, **kwargs: Any) -> Any:
+    inner = _one_sample(tensor, shares_memory)
     with levels.outside():
-        return stock(levels.plain(tensor).detach(), **kwargs)
+        return stock(inner.detach(), **kwargs)
 
 
 def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
@@ -38,10 +55,10 @@ def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
         )
-    return _on_the_host(stock, tensor, force=force)
+    return _on_the_host(stock, tensor, True, force=force)
 
 
 def tolist(stock: Any, tensor: Tensor) -> Any:
     if not C.is_functorch_wrapped_tensor(tensor) or levels.is_being_compiled():
         return stock(tensor)
-    return _on_the_host(stock, tensor)
+    return _on_the_host(stock, tensor, False)

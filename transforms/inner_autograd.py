@@ -4,6 +4,7 @@ They act at the innermost level that is no vmap, or on plain tensors if there is
 a mapped tensor is that of the whole batch, in which each sample has a part of its own.
 """
 
+import functools
 import itertools
 import math
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import levels, samples, sampling
+from . import levels, samples, sampling, vmap_runs
 from .levels import VMAP, C, Level
 from .samples import Layout
 
@@ -204,6 +205,10 @@ class _Pass:
         leaves = list(_leaves_of(self.outputs))
         for leaf in leaves:
             _reveal(leaf)
+            for run in vmap_runs.running():
+                with levels.outside(self.idle):
+                    before = None if leaf.grad is None else leaf.grad.clone()
+                run.undos.append(functools.partial(setattr, leaf, "grad", before))
         self.run(seeds, keep, create, tuple(self.peel(x)[0] for x in inputs), True, True)
         for batch, layout, alive in state.leaves.values():
             if batch.grad is not None and not self.lacking(layout) and (t := alive()) is not None:
@@ -252,7 +257,11 @@ def run_backward(
 
     def engine(*args: Any) -> Any:
         targets = tuple(map(_as_edge, args[4])) if args[6] else args[4]
-        return stock(*args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6])
+        # A vmap's run is known only on its own thread.
+        on_device = any(isinstance(y, Tensor) and not y.is_cpu for y in args[0])
+        apart = torch._C._is_multithreading_enabled() and not (on_device and vmap_runs.running())
+        with torch.autograd.set_multithreading_enabled(apart):
+            return stock(*args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6])
 
     def is_mapped(t: object) -> bool:
         return isinstance(t, Tensor) and C.is_batchedtensor(t)

@@ -2,7 +2,7 @@
 // that they get right. They miscount the dimensions that a mask leaves, and line up the values of
 // an assignment wrongly unless the indexed dimensions come first.
 
-#include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/BatchRulesValues.h>
 
 namespace at::functorch {
 namespace {
@@ -84,6 +84,9 @@ class IndexedFirst {
 
 // These schemas begin with self and the indices, and then have the values, if any.
 void indexed_first(const RuleCall& call) {
+  if (took_mapped_masks(call)) {
+    return;
+  }
   const Tensor self = call[0].toTensor();
   call[1] = with_flat_masks(self, call[1].toOptionalTensorList());
   const IndexedFirst view(self, call[1].toOptionalTensorList());

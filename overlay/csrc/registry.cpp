@@ -95,6 +95,7 @@ extern "C" C10_EXPORT const char* torch_batchrules_activate(const char* override
     }
     install_allocator();
     install_forward_fallback();
+    install_front_fallback();
   } catch (const std::exception& error) {
     s.registrars.clear();
     s.operators.reset();

@@ -29,6 +29,7 @@ bool defer(c10::DispatchKey key, void (*block)(Registrar&));
 
 void install_allocator();
 void install_forward_fallback();
+void install_front_fallback();
 
 // Generated.
 void define_operators(torch::Library& m);

@@ -1,29 +1,12 @@
 // Functions of PyTorch's that the sources call, but that its libraries do not export.
 
-#include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <torch/csrc/autograd/FunctionsManual.h>
 #include <torch/csrc/autograd/generated/VariableType.h>
 
 #include "differences.h"
 
-// Only a TypedOperatorHandle may read an operator's table.
-template <>
-class c10::TypedOperatorHandle<torch_batchrules::Registrar> {
- public:
-  static const KernelFunction& kernel(const OperatorHandle& op, DispatchKeySet keys) {
-    return op.operatorDef_->op.lookup(keys);
-  }
-};
-
 namespace at::functorch {
-
-void dynamicLayerFrontFallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  constexpr DispatchKeySet kFront(DispatchKey::FuncTorchDynamicLayerFrontMode);
-  static const auto with_no_row = c10::Dispatcher::singleton().findSchemaOrThrow("aten::sin", "");
-  c10::TypedOperatorHandle<torch_batchrules::Registrar>::kernel(with_no_row, kFront)
-      .callBoxed(op, kFront, stack);
-}
 
 using torch_batchrules::releases::TensorToMove;
 

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
+from types import CodeType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import torch._functorch
@@ -35,6 +35,8 @@ def _each(owner: str, names: str) -> str:
 _DECORATED: list[tuple[str, Any]] = [
     (_WITH_GRAD, "saved_tensor_hooks:ignoring_saved_tensor_hooks"),
     (_WITH_LEVELS, "levels:with_exits"),
+    ("torch._functorch.vmap:_flat_vmap", "splitting:with_reruns"),
+    ("torch._functorch.vmap:_chunked_vmap", "splitting:over_all_chunks"),
     (_WITH_LEVELS, _stand_ins.with_huge_pages),
     (
         ""
@@ -73,6 +75,9 @@ _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
 _DIVERTED: list[tuple[str, Any]] = [
     (_each("torch:Tensor.", _DRAWS), "sampling:draw_in_place"),
     ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", "scripted:call"),
+    ("torch:Tensor.__getitem__", "mapped_indices:get_item"),
+    ("torch:Tensor.__setitem__", "mapped_indices:set_item"),
+    ("torch:Tensor.data", ("tensor_data:get_data", "tensor_data:set_data")),
     ("torch:Tensor.numpy", "host_values:numpy"),
     ("torch:Tensor.register_hook", "gradient_hooks:register_hook"),
     ("torch:Tensor.requires_grad", (_stand_ins.get_requires_grad, _stand_ins.set_requires_grad)),
@@ -83,11 +88,15 @@ _DIVERTED: list[tuple[str, Any]] = [
         "torch._functorch.autograd_function:generate_single_level_function",
         "nested_tangents:with_outer_tangents",
     ),
+    ("torch._higher_order_ops.cond:cond", "control_flow:cond"),
+    ("torch._higher_order_ops.scan:scan", "control_flow:scan"),
+    ("torch._higher_order_ops.while_loop:while_loop", "control_flow:while_loop"),
     ("torch.autograd:Function.apply", "custom_functions:apply"),
     ("torch.autograd:backward", _stand_ins.backward),
     ("torch.autograd.graph:_engine_run_backward", "inner_autograd:run_backward"),
     ("torch.distributions.gamma:_standard_gamma", "sampling:standard_gamma"),
     ("torch.nn:Module.__getattr__", _stand_ins.read_attribute),
+    ("torch.nn.attention.flex_attention:flex_attention", "flexible_attention:flex_attention"),
     ("torch.nn.functional:batch_norm", "buffers:batch_norm"),
     ("torch.nn.functional:instance_norm", "buffers:instance_norm"),
     ("torch.nn.functional:normalize", "buffers:normalize"),
@@ -132,7 +141,9 @@ def _divert(target: str, handler: Any) -> None:
 
     found = pkgutil.resolve_name(target)
     if isinstance(handler, tuple):
-        _in_place.divert_attribute(_stand_ins.library, found, *handler)
+        _in_place.divert_attribute(_stand_ins.library, found, *map(_resolve, handler))
+    elif isinstance(found, WrapperDescriptorType):
+        _in_place.divert_indexing(_stand_ins.library, found, _resolve(handler))
     elif isinstance(found, MethodDescriptorType):
         _in_place.divert_method(_stand_ins.library, found, hook)
     elif isinstance(function := getattr(found, "__func__", found), FunctionType):
@@ -172,7 +183,8 @@ def install(library: ctypes.CDLL) -> None:
     rows += [(t, _divert, hook) for targets, hook in _DIVERTED for t in targets.split()]
     for target, apply, hook in rows:
         try:
-            apply(target, hook)
+            if target.partition(":")[0] not in _releases.UNHOOKED:
+                apply(target, hook)
         except (AttributeError, ImportError, KeyError, StopIteration):
             missing.append(target)
     if missing:

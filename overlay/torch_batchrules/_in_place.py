@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 Handler = Callable[..., Any]
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
-_WITH_KEYWORDS, _WITHOUT_ARGUMENTS, _SETTER = range(3)
+_WITH_KEYWORDS, _WITHOUT_ARGUMENTS, _SETTER, _GET_ITEM, _SET_ITEM = range(5)
 _METH_NOARGS, _METH_WITH_KEYWORDS = 4, 3
 #: What C now points to.
 _kept: list[object] = []
@@ -85,12 +85,14 @@ def _definition(descriptor: Any, kind: Any, maker: str) -> tuple[Any, Any]:
 
 
 def _stand_in(library: ctypes.CDLL, kind: int, stock: int, hook: Function) -> int:
-    names = "PyMethod_New", "PyObject_Call", "PyObject_CallFunctionObjArgs", "Py_DecRef"
-    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
+    names = "PyMethod_New PyObject_Call PyObject_CallFunctionObjArgs Py_DecRef"
+    names += " PyObject_IsInstance PyTuple_Size PyTuple_GetItem"
+    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names.split()]
+    objects = tuple, torch._C.TensorBase, NotImplemented
     make = library.torch_batchrules_stand_in
     make.restype = ctypes.c_void_p
     _kept.append(hook)
-    table = (ctypes.c_void_p * len(names))(*functions)
+    table = (ctypes.c_void_p * (len(functions) + len(objects)))(*functions, *map(id, objects))
     if not (address := make(table, kind, ctypes.c_void_p(stock), ctypes.py_object(hook))):
         raise AttributeError(hook)
     return int(address)
@@ -112,3 +114,23 @@ def divert_attribute(library: ctypes.CDLL, attribute: Any, get: Handler, set: Ha
     getter, setter = functools.partial(get, stock.__get__), functools.partial(set, stock.__set__)
     definition.get = _stand_in(library, _WITHOUT_ARGUMENTS, definition.get, getter)
     definition.set = _stand_in(library, _SETTER, definition.set, setter)
+
+
+def divert_indexing(library: ctypes.CDLL, method: Any, handler: Function) -> None:
+    """For Tensor's __getitem__ and __setitem__. The handler may return NotImplemented."""
+    name, slots = method.__name__, {"__getitem__": (_GET_ITEM, 5), "__setitem__": (_SET_ITEM, 3)}
+    kind, slot = slots[name]
+    # After the fields that all descriptors have come its slot's description, and its function.
+    field = ctypes.c_void_p.from_address(id(method) + object.__basicsize__ + 4 * _POINTER)
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    stock = get_slot(("PyType_GetSlot", ctypes.pythonapi))(method.__objclass__, slot)
+    if field.value != stock:
+        raise AttributeError(method)
+    field.value = _stand_in(library, kind, stock, handler)
+    # That makes Python fill in the slots of Tensor and its subclasses anew. Deleting an item has
+    # the slot of setting one, and both must name the same function.
+    if kind == _SET_ITEM:
+        deleting = id(vars(method.__objclass__)["__delitem__"]) - id(method)
+        ctypes.c_void_p.from_address(ctypes.addressof(field) + deleting).value = field.value
+    setattr(torch.Tensor, name, method)
+    delattr(torch.Tensor, name)

@@ -1,5 +1,8 @@
 """What the tests of whole programs share."""
 
+import contextlib
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -44,3 +47,25 @@ def with_weights(net):
 
 def is_plain(tensor):
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+class Counted:
+    def __init__(self, f):
+        self.f, self.calls = f, 0
+
+    def __call__(self, *args):
+        self.calls += 1
+        return self.f(*args)
+
+
+@contextlib.contextmanager
+def fallback_on(quiet=True):
+    """With so few samples, a split is nearly a loop. A missing rule is still an error."""
+    torch._C._functorch._set_vmap_fallback_enabled(True)
+    try:
+        with warnings.catch_warnings():
+            if quiet:
+                warnings.filterwarnings("ignore", "There is a performance drop .* run apart")
+            yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_enabled(False)

@@ -106,6 +106,9 @@ def test_numpy_and_lists_of_what_has_no_derivative(transform):
         transform(lambda x: x * (2 * x).numpy().max())(x)
 
 
-def test_numpy_of_a_mapped_tensor_is_refused():
-    with pytest.raises(RuntimeError, match="a value for each sample"):
-        vmap(lambda x: x.numpy())(torch.ones(2, 3))
+def test_the_tangent_of_group_norm_with_its_channels_last():
+    def f(x):
+        return torch.nn.functional.group_norm(x.permute(0, 3, 1, 2), 2)
+
+    x, v = torch.randn(2, 2, 3, 3, 4)
+    assert_close(jvp(f, (x,), (v,))[1], (f(x + 1e-6 * v) - f(x - 1e-6 * v)) / 2e-6, 1e-6)

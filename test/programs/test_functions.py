@@ -242,7 +242,7 @@ class Noisy(Function):
 
 
 class NoisyLoop(Function):
-    forward = staticmethod(lambda ctx, x: float(x.sum()) + torch.randn(3))
+    forward = staticmethod(lambda ctx, x: x.numpy().sum() + torch.randn(3))
 
 
 @pytest.mark.parametrize("function", [Noisy, NoisyLoop])

@@ -127,11 +127,11 @@ def test_a_tensor_from_outside_ends_with_the_last_draw():
     assert is_plain(noise) and noise.data_ptr() == address and torch.equal(noise, draws[-1])
 
 
-def test_a_tensor_with_views_is_refused():
+def test_a_tensor_with_views():
     def draw(x):
-        noise = torch.empty(2, 2)
+        noise = torch.zeros(2, 2)
         noise[0].normal_()
         return noise + x
 
-    with pytest.raises(RuntimeError, match="inplace randomness"):
-        vmap(draw, randomness="different")(torch.zeros(3))
+    noise = vmap(draw, randomness="different")(torch.zeros(3))
+    assert len(noise[:, 0].unique()) == 6 and not noise[:, 1].any()

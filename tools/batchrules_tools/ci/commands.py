@@ -45,6 +45,8 @@ def test() -> None:
             stock = stack.enter_context(stock_venv(Pin.load(ROOT).version))
             os.environ["BATCHRULES_STOCK_PYTHON"] = str(stock / "bin/python")
         with environments.patched(wheel) if wheel else environments.overlay(torch) as venv:
+            if "--libraries" in rest:
+                pip_install(venv, *requirements("libraries"))
             _run_python(venv, "-m", "pytest", "-q", *rest)
 
 

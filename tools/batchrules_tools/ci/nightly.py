@@ -17,7 +17,17 @@ from .upstream_tests import UpstreamTests
 
 NEWEST_TORCH = "2.16.0"
 CUDA_TORCH = "2.14.1"
-STAGES = ("wheel", "suite", "gate", "upstream", "schemas", "drift", "cuda", "benchmarks")
+STAGES = (
+    "wheel",
+    "suite",
+    "gate",
+    "libraries",
+    "upstream",
+    "schemas",
+    "drift",
+    "cuda",
+    "benchmarks",
+)
 
 
 def _bullets(lines: list[str]) -> str:
@@ -53,11 +63,11 @@ class Nightly:
             run([ROOT / "tools/build_patched.sh", *options])
         return f"`{self.wheel_file().name}`, SHA-256 {sha256_of(self.wheel_file())[:16]}"
 
-    def run_tests(self, stage: str, *options: str) -> str:
+    def run_tests(self, stage: str, *options: str, on_wheel: bool = True) -> str:
         report = self.out / f"junit/{stage}-tests.xml"
         report.unlink(missing_ok=True)
-        command = [ROOT / "tools/test.sh", "--wheel", self.wheel_file(), *options]
-        status = subprocess.run([*map(str, command), f"--junitxml={report}"]).returncode
+        command = [ROOT / "tools/test.sh", *(["--wheel", self.wheel_file()] if on_wheel else [])]
+        status = subprocess.run([*map(str, command), *options, f"--junitxml={report}"]).returncode
         if not report.exists():
             raise Refusal("the tests did not start")
         outcomes = junit.read(report)
@@ -71,6 +81,10 @@ class Nightly:
 
     def gate(self) -> str:
         return self.run_tests("gate", "test/gate", "--whole-gate")
+
+    def libraries(self) -> str:
+        """On the overlay, since their current releases need a newer torch than the pin."""
+        return self.run_tests("libraries", "test/libraries", "--libraries", on_wheel=False)
 
     def upstream(self) -> str:
         wheel = self.wheel_file()

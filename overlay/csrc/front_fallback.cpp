@@ -1,0 +1,42 @@
+// Stands in for the series' call of VmapRuns.h, in the fallback at the front of the transform
+// stack.
+
+#include <ATen/functorch/BatchRulesFrontMode.h>
+#include <ATen/functorch/VmapRuns.h>
+
+namespace torch_batchrules {
+namespace {
+
+constexpr auto kFront = c10::DispatchKey::FuncTorchDynamicLayerFrontMode;
+
+const c10::KernelFunction* stock = nullptr;
+
+} // namespace
+} // namespace torch_batchrules
+
+// Only a TypedOperatorHandle may read an operator's table, or take a fallback away.
+template <>
+class c10::TypedOperatorHandle<torch_batchrules::Registrar> {
+ public:
+  static KernelFunction take_fallback(DispatchKey key) {
+    const auto with_no_row = Dispatcher::singleton().findSchemaOrThrow("aten::sin", "");
+    auto kernel = with_no_row.operatorDef_->op.lookup(DispatchKeySet(key));
+    Dispatcher::singleton().deregisterFallback_(key);
+    return kernel;
+  }
+};
+
+void at::functorch::dynamicLayerFrontFallback(
+    const c10::OperatorHandle& op,
+    torch::jit::Stack* stack) {
+  watch_call(op, stack, [](const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    torch_batchrules::stock->callBoxed(op, DispatchKeySet(torch_batchrules::kFront), stack);
+  });
+}
+
+void torch_batchrules::install_front_fallback() {
+  stock = new c10::KernelFunction(c10::TypedOperatorHandle<Registrar>::take_fallback(kFront));
+  (new torch::Library(torch::Library::IMPL, "_", kFront, __FILE__, __LINE__))
+      ->fallback(
+          torch::CppFunction::makeFromBoxedFunction<&at::functorch::dynamicLayerFrontFallback>());
+}

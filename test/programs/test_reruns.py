@@ -1,0 +1,173 @@
+"""Running a function again changes neither what it writes nor what it draws."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import distributions as D
+from torch import nn
+from torch.func import functional_call, grad, stack_module_state, vmap
+from torch.utils.checkpoint import checkpoint
+
+from helpers.oracles import assert_close, loop
+from helpers.programs import fallback_on, mlp
+
+
+def either(x):
+    return x.sin() if x.sum() > 0 else x.cos()
+
+
+def test_an_argument_is_written_once():
+    def f(x):
+        x += 1
+        y = either(x)
+        x[0] *= 2
+        return y
+
+    xs = torch.randn(3, 8) - 1
+    twin = xs.clone()
+    assert_close(vmap(f, 1)(xs), loop(f, 1)(twin))
+    assert_close(xs, twin)
+
+
+def test_a_shared_tensor_is_written_once_as_without_a_split():
+    count, seen = torch.zeros(()), torch.zeros(2)
+
+    def f(x):
+        count.add_(1)
+        seen[int(x > 0)] = 1
+        return x * count
+
+    xs = torch.randn(8)
+    assert_close(vmap(f)(xs), xs)
+    assert count == 1 and seen.all()
+
+
+def test_writes_that_have_no_one_answer_raise():
+    xs, shared = torch.tensor([1.0, -1, 2]), torch.zeros(())
+    with pytest.raises(RuntimeError, match="different values into a tensor that they share"):
+        vmap(lambda x: x + shared.fill_(1 if x > 0 else 2))(xs)
+    with pytest.raises(RuntimeError, match="cannot be undone"):
+        vmap(lambda x: either(x.mul_(2)))(xs[:, None].repeat(1, 1 << 17))
+    with pytest.raises(RuntimeError, match="shares its memory"):
+        vmap(lambda x, y: either(x.mul_(2)) + y)(xs, xs.view(3))
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+@pytest.mark.parametrize("shape", [(7,), (2, 4)])
+@pytest.mark.parametrize("differentiate", [False, True])
+def test_running_statistics_take_the_samples_in_order(momentum, shape, differentiate):
+    norm, xs = nn.BatchNorm1d(3, momentum=momentum), torch.randn(*shape, 5, 3)
+    twin = copy.deepcopy(norm)
+
+    def f(x):
+        return (norm(x) * either(x)).sum()
+
+    f = grad(f) if differentiate else f
+    for _ in shape:
+        f = vmap(f)
+    with fallback_on():
+        f(xs)
+    for x in xs.view(-1, 5, 3):
+        twin(x)
+    assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_an_ensembles_own_buffers():
+    nets, x = [mlp(nn.BatchNorm1d(4)) for _ in range(6)], torch.randn(5, 3)
+    state = stack_module_state(nets)
+    got = vmap(lambda s: either(functional_call(nets[0], s, x)))(state)
+    assert_close(got, torch.stack([either(net(x)) for net in nets]))
+    assert_close(state[1], stack_module_state(nets)[1])
+
+
+def test_backward_adds_each_sample_once():
+    w, xs = torch.ones(3, requires_grad=True), torch.randn(8, 3)
+
+    def f(x):
+        (w * x).sum().backward()
+        return either(x)
+
+    vmap(f)(xs)
+    assert_close(w.grad, xs.sum(0))
+
+
+DRAWS = {
+    "rand": lambda x, g: torch.rand(()),
+    "generator": lambda x, g: torch.rand((), generator=g),
+    "in place": lambda x, g: x.clone().uniform_(),
+    "dropout": lambda x, g: F.dropout(x.expand(20) + 1, 0.5).eq(0)[3] * 1.0,
+    "bernoulli": lambda x, g: torch.bernoulli(x + 0.5),
+    "gamma": lambda x, g: (-torch._standard_gamma(x + 1)).exp(),
+    "multinomial": lambda x, g: torch.multinomial(x.expand(2) + 1, 1)[0] * 1.0,
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_sample_keeps_the_draw_that_chose_its_branch(draw):
+    def f(x):
+        u = draw(x, generator)
+        return u, u + 1 if u > 0.5 else u - 1
+
+    xs, generator = torch.zeros(64), torch.Generator()
+    # The second call remembers that it must record its draws.
+    for seed in range(2):
+        torch.manual_seed(seed), generator.manual_seed(seed)
+        want = vmap(lambda x: draw(x, generator), randomness="different")(xs)
+        torch.manual_seed(seed), generator.manual_seed(seed)
+        u, y = vmap(f, randomness="different")(xs)
+        assert torch.equal(u, want) and torch.equal(y > u, u > 0.5)
+
+
+@pytest.mark.parametrize("shape", [(4000,), (2, 2000)])
+def test_later_draws_are_new_and_a_stopping_time_is_geometric(shape):
+    def f(x):
+        count = 0
+        while count < 4 and torch.rand(()) < 0.5:
+            count += 1
+        return x + count, torch.rand(count + 1)[-1]
+
+    for _ in shape:
+        f = vmap(f, randomness="different")
+    counts, later = f(torch.zeros(shape))
+    shares = counts.long().flatten().bincount() / 4000
+    assert_close(shares, torch.tensor([8, 4, 2, 1, 1]) / 16, 0.025)
+    assert len(torch.cat([later.flatten(), torch.rand(4000)]).unique()) == 8000
+
+
+def test_the_same_draws_in_every_group():
+    ys = vmap(lambda x: (torch.rand(2), either(x), torch.rand(2)), randomness="same")(
+        torch.randn(8)
+    )
+    assert (ys[0] == ys[0][0]).all() and (ys[2] == ys[2][0]).all() and (ys[0] != ys[2]).all()
+
+
+@pytest.mark.parametrize("around", [lambda f, x: f(x), checkpoint], ids=["plain", "checkpoint"])
+def test_dropouts_gradient_has_the_mask_of_its_result(around):
+    def loss(x):
+        y = around(lambda x: F.dropout(x, 0.5), x)
+        z = around(lambda x: F.dropout(x, 0.5), y) * (1 if y.sum() > 0 else -1)
+        return z.sum(), z
+
+    xs = torch.randn(12, 6)
+    gradients, zs = vmap(grad(loss, has_aux=True), randomness="different")(xs)
+    assert_close(gradients * xs, zs)
+
+
+def test_draws_that_cannot_be_repeated_raise():
+    def f(x):
+        torch.rand(())
+        torch.manual_seed(5)
+        return either(x + torch.rand(()))
+
+    with pytest.raises(RuntimeError, match="cannot be repeated"):
+        vmap(f, randomness="different")(torch.tensor([-3.0, 3]))
+
+
+def test_wishart():
+    scales = torch.eye(2).expand(2000, 2, 2)
+    draws = vmap(lambda s: D.Wishart(torch.tensor(5.0), s).rsample(), randomness="different")(
+        scales
+    )
+    assert_close(draws.mean(0), 5 * torch.eye(2), 0.2)
