@@ -30,7 +30,8 @@ int64_t fixed_size(const Tensor& t, int64_t dim) {
 
 class Attention {
  public:
-  explicit Attention(const AttentionCall& call)
+  // `skipped`: how many more keys than usual the first query may see under a causal mask.
+  explicit Attention(const AttentionCall& call, int64_t skipped = 0)
       : given_(call.inputs),
         type_(at::toOpMathType(given_.query.scalar_type())),
         scale_(
@@ -45,7 +46,7 @@ class Attention {
     if (call.is_causal) {
       const auto all = at::ones_symint(S.sym_sizes().slice(2), S.options().dtype(at::kBool));
       const auto first_unseen = call.ends_aligned ? fixed_size(S, -1) - fixed_size(S, -2) + 1 : 1;
-      S = S.masked_fill(all.triu(first_unseen), -INFINITY);
+      S = S.masked_fill(all.triu(first_unseen + skipped), -INFINITY);
     }
     const auto blind = S.isneginf().all(-1, /*keepdim=*/true);
     P_ = S.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0);
@@ -116,10 +117,87 @@ class Attention {
   Tensor P_;
 };
 
+// The queries are taken a block at a time, so that memory grows with the length and not its square.
+class Blocks {
+ public:
+  explicit Blocks(const AttentionCall& call) : call_(call) {
+    const auto& x = call.inputs;
+    const auto scores =
+        (x.query.sym_numel() / x.query.sym_size(-1).max(1) * x.key.sym_size(-2)).maybe_as_int();
+    const int64_t most = x.query.is_cpu() ? kScoresOnCpu : kScoresOnAccelerator;
+    if (scores > most) {
+      length_ = x.query.size(-2);
+      rows_ = std::max(kFewestRows, most / (*scores / length_));
+    }
+  }
+
+  Tensor output_tangent(const AttentionInputs& tangents) const {
+    if (length_ <= rows_) {
+      return Attention(call_).output_tangent(tangents);
+    }
+    std::vector<Tensor> parts;
+    each([&](const Attention& block, const auto& cut) {
+      parts.push_back(block.output_tangent(of_block(tangents, cut)));
+    });
+    return at::cat(parts, -2).to(call_.inputs.query.dtype());
+  }
+
+  AttentionInputs gradient_tangents(
+      const Tensor& grad,
+      const Tensor& grad_t,
+      const AttentionInputs& tangents,
+      bool with_mask) const {
+    if (length_ <= rows_) {
+      return Attention(call_).gradient_tangents(grad, grad_t, tangents);
+    }
+    std::vector<Tensor> queries, masks;
+    Tensor key, value;
+    each([&](const Attention& block, const auto& cut) {
+      const auto t = block.gradient_tangents(cut(grad), cut(grad_t), of_block(tangents, cut));
+      queries.push_back(t.query);
+      key = key.defined() ? key + t.key : t.key;
+      value = value.defined() ? value + t.value : t.value;
+      if (with_mask && t.mask.defined()) {
+        masks.push_back(t.mask);
+      }
+    });
+    const auto type = call_.inputs.query.dtype();
+    return {
+        at::cat(queries, -2).to(type), key.to(type), value.to(type),
+        masks.empty() ? Tensor() : at::cat(masks, -2)};
+  }
+
+ private:
+  static constexpr int64_t kScoresOnCpu = 1 << 20, kScoresOnAccelerator = 1 << 25, kFewestRows = 32;
+
+  template <typename Cut>
+  static AttentionInputs of_block(const AttentionInputs& x, const Cut& cut) {
+    return {cut(x.query), x.key, x.value, cut(x.mask)};
+  }
+
+  template <typename Visit>
+  void each(const Visit& visit) const {
+    const auto& x = call_.inputs;
+    const auto type = at::toOpMathType(x.query.scalar_type());
+    const AttentionInputs wide{x.query.to(type), x.key.to(type), x.value.to(type), x.mask};
+    const int64_t ahead = call_.ends_aligned ? x.key.size(-2) - length_ : 0;
+    for (int64_t start = 0; start < length_; start += rows_) {
+      const auto cut = [&](const Tensor& t) {
+        return t.defined() && t.dim() > 1 && t.size(-2) > 1 ? t.slice(-2, start, start + rows_) : t;
+      };
+      const AttentionCall block{of_block(wide, cut), call_.is_causal, call_.scale, call_.dropout_p};
+      visit(Attention(block, start + ahead), cut);
+    }
+  }
+
+  const AttentionCall& call_;
+  int64_t length_ = 0, rows_ = 0;
+};
+
 } // namespace
 
 Tensor attention_jvp(const AttentionCall& call, const AttentionInputs& tangents) {
-  return Attention(call).output_tangent(tangents);
+  return Blocks(call).output_tangent(tangents);
 }
 
 Tensor attention_mask_vjp(const AttentionCall& call, const Tensor& grad) {
@@ -131,7 +209,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward_jvp(
     const Tensor& grad_out,
     const Tensor& grad_out_t,
     const AttentionInputs& tangents) {
-  const auto t = Attention(call).gradient_tangents(grad_out, grad_out_t, tangents);
+  const auto t = Blocks(call).gradient_tangents(grad_out, grad_out_t, tangents, false);
   return {t.query, t.key, t.value};
 }
 
@@ -140,7 +218,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> biased_attention_backward_jvp(
     const Tensor& grad_out,
     const Tensor& grad_out_t,
     const AttentionInputs& tangents) {
-  const auto t = Attention(call).gradient_tangents(grad_out, grad_out_t, tangents);
+  const auto t = Blocks(call).gradient_tangents(grad_out, grad_out_t, tangents, true);
   return {t.query, t.key, t.value, t.mask.defined() ? t.mask.to(call.inputs.mask.dtype()) : t.mask};
 }
 
@@ -154,8 +232,8 @@ attention_backward_vjp(const AttentionCall& call, const Tensor& grad_out, at::Te
   const AttentionInputs u{
       or_zero(grads[0], x.query), or_zero(grads[1], x.key), or_zero(grads[2], x.value),
       grads.size() > 3 ? grads[3] : Tensor()};
-  const Attention attention(call);
-  const auto h = attention.gradient_tangents(grad_out, at::zeros_like(grad_out), u);
+  const Blocks attention(call);
+  const auto h = attention.gradient_tangents(grad_out, at::zeros_like(grad_out), u, true);
   return {attention.output_tangent(u), h.query, h.key, h.value, h.mask};
 }
 

@@ -76,9 +76,8 @@ void in_parts(const RuleCall& call) {
                                                           : call.run_rule();
 }
 
-void equal(const RuleCall& call) {
-  const auto self = call[0].toTensor(), other = call[1].toTensor();
-  finish(call, {self.sym_sizes() == other.sym_sizes() && self.eq(other).all().item<bool>()});
+bool equal(const Tensor& self, const Tensor& other) {
+  return self.sym_sizes() == other.sym_sizes() && self.eq(other).all().item<bool>();
 }
 
 void allclose(const RuleCall& call) {
@@ -301,6 +300,10 @@ void front_mode::one_hot(const c10::OperatorHandle& op, torch::jit::Stack* stack
       {at::zeros({}, self.options()).expand_symint(sizes).scatter(-1, self.unsqueeze(-1), 1)});
 }
 
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("equal", equal);
+}
+
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name : {"_local_scalar_dense", "unique_dim", "unique_dim_consecutive"}) {
     m.impl(name, before_rule<on_agreed_value<0>>());
@@ -317,7 +320,6 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   m.impl("as_strided_", before_rule<of_view>());
   m.impl("bincount", before_rule<of_agreed_length<bins>>());
   m.impl("detach_", before_rule<of_view>());
-  m.impl("equal", before_rule<equal>());
   m.impl("masked_select", before_rule<masked_select>());
   m.impl("masked_select_backward", before_rule<masked_select_backward>());
   m.impl("nonzero", before_rule<nonzero>());

@@ -27,13 +27,15 @@ torch._C._debug_only_display_vmap_fallback_warnings(True)
 
 def pytest_addoption(parser):
     parser.addoption("--whole-gate", action="store_true", help="all of test/gate, not its slice")
-    parser.addoption("--libraries", action="store_true", help="also test/libraries")
+    parser.addoption("--libraries", action="store_true", help="test/libraries, and no others")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=default, help="where test/devices runs: cuda or cpu")
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.parent.name == "libraries" and not config.getoption("libraries"):
+    """Some of the libraries change torch's functions when they are imported."""
+    is_of_libraries = collection_path.parent.name == "libraries"
+    if collection_path.match("test_*.py") and is_of_libraries != config.getoption("libraries"):
         return True
 
 

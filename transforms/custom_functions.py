@@ -251,6 +251,7 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Function.apply."""
+    levels.python_backwards += 1
     mode: Any = torch.overrides._get_current_function_mode()
     if hasattr(mode, "as_one_call"):
         is_pure = all(isinstance(x, (Tensor, *_SIMPLE)) for x in tree_leaves((args, kwargs)))

@@ -37,6 +37,7 @@ def _for_each_sample(hook: Hook, level: levels.Level, dim: int) -> Hook:
 
 def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
     """Tensor.register_hook."""
+    levels.python_backwards += 1
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, hook)
     owner = samples.peel(tensor)[0]

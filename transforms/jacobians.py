@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from . import levels
+from .quick_trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Function = Callable[..., Any]
 

@@ -67,7 +67,10 @@ def _join(parts: Sequence[Part], values: list[Tensor], size: int, is_own: bool) 
     if not in_place:
         order = [row for part in parts for row in part.rows]
         return torch.cat(values).index_select(0, _index(order, last).argsort())
-    into = last.new_empty(size, *last.shape[1:]) if into is None else into
+    if into is None:
+        # Under a transform, a large tensor asks for huge pages.
+        with torch._functorch.vmap.vmap_increment_nesting(1, "error"):
+            into = last.new_empty(size, *last.shape[1:])
     for part, y in zip(parts, values, strict=False):
         if y[0].numel() < _LONG_ROW:
             into.index_copy_(0, _index(part.rows, y), y)

@@ -15,6 +15,10 @@ C: Any = torch._C._functorch
 GRAD, JVP, VMAP = C.TransformType.Grad, C.TransformType.Jvp, C.TransformType.Vmap
 
 
+#: Counts the hooks and Functions that transforms have met, on any thread.
+python_backwards = 0
+
+
 class Level(NamedTuple):
     #: From 1, for the outermost.
     number: int
@@ -132,6 +136,12 @@ def at_exit(level: int, callback: Callable[[], object]) -> None:
     _exits.by_level.setdefault(level, []).append(callback)
 
 
+def run_exits() -> None:
+    while _exits.by_level and max(_exits.by_level) > (C.maybe_current_level() or 0):
+        for callback in reversed(_exits.by_level.pop(max(_exits.by_level))):
+            callback()
+
+
 def with_exits(transform: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(transform)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -140,9 +150,7 @@ def with_exits(transform: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return transform(*args, **kwargs)
         finally:
-            while _exits.by_level and max(_exits.by_level) > (C.maybe_current_level() or 0):
-                for callback in reversed(_exits.by_level.pop(max(_exits.by_level))):
-                    callback()
+            run_exits()
 
     return run
 

@@ -245,28 +245,36 @@ class Call:
         self.effects[id(copy)] = write
 
 
+def run_first(f: Function, args: Sequence[Any], kwargs: Any) -> tuple[Run, Any]:
+    """`f` maps args[0], the user's function. The result is of no use if the run has a `reason`."""
+    run = Run((C.maybe_current_level() or 0) + 1)
+    known = _remembered and _remembered.get(_code(args[0]))
+    if known and (needs := known.get(_captured(args[0]))):
+        run.needs = needs.copy()
+    try:
+        return run, run(f, args, kwargs)
+    except Exception:
+        # What it once needed may be the cause.
+        if known:
+            known.pop(_captured(args[0]), None)
+        raise
+
+
+def run_again(flat_vmap: Function, args: Sequence[Any], kwargs: Any, first: Run) -> Any:
+    result = Call(flat_vmap, args, kwargs, first).finish(first)
+    if len(_remembered) >= _REMEMBERED_FUNCTIONS:
+        _remembered.clear()
+    _remembered.setdefault(_code(args[0]), {})[_captured(args[0])] = first.needed()
+    return result
+
+
 def with_reruns(flat_vmap: Function) -> Function:
     @functools.wraps(flat_vmap)
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return flat_vmap(*args, **kwargs)
-        func, first = args[0], Run((C.maybe_current_level() or 0) + 1)
-        known = _remembered and _remembered.get(_code(func))
-        if known and (needs := known.get(_captured(func))):
-            first.needs = needs.copy()
-        try:
-            result = first(flat_vmap, args, kwargs)
-        except Exception:
-            # What it once needed may be the cause.
-            if known:
-                known.pop(_captured(func), None)
-            raise
-        if not first.reason:
-            return result
-        result = Call(flat_vmap, args, kwargs, first).finish(first)
-        if len(_remembered) >= _REMEMBERED_FUNCTIONS:
-            _remembered.clear()
-        _remembered.setdefault(_code(func), {})[_captured(func)] = first.needed()
-        return result
+        first, result = run_first(flat_vmap, args, kwargs)
+        return run_again(flat_vmap, args, kwargs, first) if first.reason else result
 
+    vars(run)["once"] = flat_vmap
     return run

@@ -1,8 +1,9 @@
-// Stands in for the series' call of VmapRuns.h, in the fallback at the front of the transform
-// stack.
+// Stands in for the series' calls of VmapRuns.h and HugePageAdvice.h, in the fallback at the front
+// of the transform stack.
 
 #include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/VmapRuns.h>
+#include <c10/core/impl/HugePageAdvice.h>
 
 namespace torch_batchrules {
 namespace {
@@ -29,6 +30,7 @@ class c10::TypedOperatorHandle<torch_batchrules::Registrar> {
 void at::functorch::dynamicLayerFrontFallback(
     const c10::OperatorHandle& op,
     torch::jit::Stack* stack) {
+  const c10::HugePageAdviceGuard huge_pages;
   watch_call(op, stack, [](const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     torch_batchrules::stock->callBoxed(op, DispatchKeySet(torch_batchrules::kFront), stack);
   });

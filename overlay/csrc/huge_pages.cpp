@@ -1,10 +1,9 @@
-// Stands in for the series' calls of HugePageAdvice.h, in c10's alloc_cpu and in functorch.
+// Stands in for the series' call of HugePageAdvice.h, in c10's alloc_cpu.
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/HugePageAdvice.h>
 
 #include <cstdlib>
-#include <deque>
 
 namespace torch_batchrules {
 namespace {
@@ -38,13 +37,3 @@ void install_allocator() {
 }
 
 } // namespace torch_batchrules
-
-// Called as a transform begins on this thread, and as it ends.
-extern "C" C10_EXPORT void torch_batchrules_guard_huge_pages(int begins) {
-  thread_local std::deque<c10::HugePageAdviceGuard> guards;
-  if (begins) {
-    guards.emplace_back();
-  } else {
-    guards.pop_back();
-  }
-}

@@ -56,7 +56,9 @@ void group_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("native_group_norm", torch::CppFunction::makeFromBoxedFunction<&group_norm>());
+  for (const char* name : {"group_norm", "native_group_norm"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&group_norm>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {

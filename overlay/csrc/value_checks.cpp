@@ -16,13 +16,13 @@ constexpr Check kQuantile{true, "quantile() q values must be in the range [0, 1]
 constexpr Check kIstft{false, "istft(): window overlap add min is zero"};
 thread_local const Check* current = nullptr;
 
-bool equal(const Tensor& self, const Tensor& other) {
-  TORCH_CHECK(
-      current,
-      "Batching rule not implemented for aten::equal: vmap cannot return a Python bool that "
-      "depends on the data. Use (a == b).all()");
-  check_all(self.eq(other).eq(current->passes), current->message);
-  return current->passes;
+void equal(const RuleCall& call) {
+  if (!current) {
+    return call.run_rule();
+  }
+  check_all(call[0].toTensor().eq(call[1].toTensor()).eq(current->passes), current->message);
+  torch::jit::drop(*call.stack, 2);
+  call.stack->emplace_back(current->passes);
 }
 
 template <const Check* check>
@@ -43,8 +43,8 @@ void quantile(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 } // namespace
 
-TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
-  m.impl("equal", equal);
+TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
+  m.impl("equal", before_rule<equal>());
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {

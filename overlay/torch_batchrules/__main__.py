@@ -46,7 +46,7 @@ def main() -> None:
     print(f"instruction set: {torch.backends.cpu.get_cpu_capability()}")
     print(f"CUDA:            {_cuda_path()}")
     print(f"rules:           {'all built into torch' if built_in else 'active, from the overlay'}")
-    unhooked = [f"this torch has no {target} to hook" for target in _hooks.missing]
+    unhooked = [f"this torch has no {target} to hook" for target in _hooks.all_missing()]
     if failures := unhooked + _self_test.run():
         sys.exit("self-test:       FAILED\n" + "\n".join(failures))
     print("self-test:       passed")

@@ -14,13 +14,14 @@ from typing import Any
 
 import torch._functorch
 
-from . import _in_place, _releases, _stand_ins
+from . import _imports, _in_place, _releases, _stand_ins
 
 Function = Callable[..., Any]
 
 #: The targets that the running torch lacks.
 missing: list[str] = []
 
+_SLOW_TO_IMPORT = "torch._dynamo.", "torch.nn.attention.flex_attention"
 _TRANSFORMS = "torch._functorch.eager_transforms"
 _WITH_GRAD = f"{_TRANSFORMS}:_vjp_with_argnums {_TRANSFORMS}:grad_and_value_impl"
 _WITH_LEVELS = f"{_WITH_GRAD} {_TRANSFORMS}:_jvp_with_argnums torch._functorch.vmap:_flat_vmap"
@@ -37,7 +38,6 @@ _DECORATED: list[tuple[str, Any]] = [
     (_WITH_LEVELS, "levels:with_exits"),
     ("torch._functorch.vmap:_flat_vmap", "splitting:with_reruns"),
     ("torch._functorch.vmap:_chunked_vmap", "splitting:over_all_chunks"),
-    (_WITH_LEVELS, _stand_ins.with_huge_pages),
     (
         ""
         if _releases.LEAVES_INFERENCE_MODE
@@ -48,6 +48,25 @@ _DECORATED: list[tuple[str, Any]] = [
     (f"{_TRANSFORMS}:lazy_dynamo_disallow", _stand_ins.folding_around_writes),
     (f"{_TRANSFORMS}:jacfwd", "jacobians:with_chunks_and_any_aux"),
     (f"{_TRANSFORMS}:jacfwd {_TRANSFORMS}:jacrev", "jacobians:beside_complex_constants"),
+    (_WITH_GRAD, "exporting:in_reverse_mode"),
+    (
+        f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums "
+        "torch._functorch.vmap:vmap_impl",
+        "exporting:exportable",
+    ),
+    (f"{_TRANSFORMS}:jacrev", "exporting:making_exportable"),
+    (f"{_TRANSFORMS}:grad_and_value_impl", "shortcuts:for_grad"),
+    ("torch._functorch.vmap:vmap_impl", "shortcuts:for_vmap"),
+    ("torch:_TorchCompileInductorWrapper.__call__", "compilation:with_factoring"),
+    ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "compilation:eager_for_duals"),
+    (
+        "torch._dynamo.variables.builder:VariableBuilder.wrap_module",
+        "compilation:allowing_recurrent_layers",
+    ),
+    (
+        "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
+        "compiled_functions:as_one_call",
+    ),
     ("torch._functorch.functional_call:stack_module_state", _stand_ins.of_parametrized_modules),
     ("torch._functorch.vmap:_concat_chunked_outputs", _stand_ins.keeping_unmapped_outputs),
     ("torch._functorch.vmap:_maybe_remove_batch_dim", _stand_ins.at_any_out_dim),
@@ -60,6 +79,7 @@ _DECORATED: list[tuple[str, Any]] = [
         "inference_mode:on_ordinary_tensors",
     ),
     ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
+    ("torch.nn.utils.stateless:_functional_call", "compilation:restoring_flat_weights"),
     ("torch.nn.functional:gaussian_nll_loss", _stand_ins.checking_all_variances),
     ("torch.nn.modules.rnn:RNNBase.flatten_parameters", _stand_ins.unless_transformed),
     ("torch.nn.modules.transformer:_detect_is_causal_mask", _stand_ins.comparing_all_masks),
@@ -120,6 +140,12 @@ def _replace(target: str, hooked: Any) -> None:
             setattr(other, name, hooked)
 
 
+def _import_instead(target: str, ours: str) -> None:
+    module, _, name = target.partition(":")
+    pkgutil.resolve_name(target)
+    setattr(sys.modules[module], name, _resolve(ours))
+
+
 def _decorate(target: str, decorator: Any) -> None:
     stock = pkgutil.resolve_name(target)
     hooked = _resolve(decorator)(stock)
@@ -168,6 +194,14 @@ def _divert_kernels(target: str, decorator: str) -> None:
             _in_place.divert_function(kernel, hook, when=lambda: True)
 
 
+def _hook(target: str, apply: Function, hook: Any) -> None:
+    try:
+        apply(target, hook)
+    except (AttributeError, ImportError, KeyError, StopIteration):
+        missing.append(target)
+        warnings.warn(f"torch_batchrules found nothing to hook at {target}", stacklevel=2)
+
+
 def install(library: ctypes.CDLL) -> None:
     # The modules of transforms/ get the names that they have in a patched torch.
     torch._functorch.__path__.append(str(Path(__file__).parent / "transforms"))
@@ -179,13 +213,20 @@ def install(library: ctypes.CDLL) -> None:
             "custom_operators:for_every_mode",
         )
     ]
+    rows += [
+        (f"{_TRANSFORMS}:{name}", _import_instead, f"quick_trees:{name}")
+        for name in ("tree_flatten", "tree_map", "tree_unflatten")
+    ]
     rows += [(t, _decorate, hook) for targets, hook in _DECORATED for t in targets.split()]
     rows += [(t, _divert, hook) for targets, hook in _DIVERTED for t in targets.split()]
     for target, apply, hook in rows:
-        try:
-            if target.partition(":")[0] not in _releases.UNHOOKED:
-                apply(target, hook)
-        except (AttributeError, ImportError, KeyError, StopIteration):
-            missing.append(target)
-    if missing:
-        warnings.warn(f"torch_batchrules found nothing to hook at {missing}", stacklevel=2)
+        run = functools.partial(_hook, target, apply, hook)
+        if target.startswith(_SLOW_TO_IMPORT):
+            _imports.when_imported(target.partition(":")[0], run)
+        else:
+            run()
+
+
+def all_missing() -> list[str]:
+    """Also among the modules that are hooked only when they are imported."""
+    return _imports.import_all() + missing

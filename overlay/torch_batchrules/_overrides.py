@@ -361,11 +361,26 @@ _RANDOM_RULES = [
     ),
 ]
 
+_ZERO_TENSORS = [
+    Replacement(
+        "add.Tensor div.Tensor mul.Tensor sub.Tensor",
+        "It finds its result's shape by running on the meta device, in Python.",
+        "assert operators_of(op, zero(2), rand(2)).count('_to_copy') <= 1",
+    ),
+    Replacement(
+        "_reshape_alias view",
+        "A fake tensor's view is a real one on the meta device.",
+        "sizes = [[2], [1]][: len(op._schema.arguments) - 1]\n"
+        "with FakeTensorMode(): assert op(zero(2), *sizes).is_cpu",
+    ),
+]
+
 REPLACEMENTS = {
     "Autograd": _FORMULAS,
     "FuncTorchBatched": _RULES,
     "CompositeImplicitAutograd": _COMPOSITES,
     "FuncTorchVmapMode": _RANDOM_RULES,
+    "ZeroTensor": _ZERO_TENSORS,
 }
 
 #: By dispatch key and operator.

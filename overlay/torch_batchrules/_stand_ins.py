@@ -19,21 +19,6 @@ Function = Callable[..., Any]
 library: Any = None
 
 
-def with_huge_pages(transform: Function) -> Function:
-    guard = library.torch_batchrules_guard_huge_pages
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return transform(*args, **kwargs)
-        guard(True)
-        try:
-            return transform(*args, **kwargs)
-        finally:
-            guard(False)
-
-    return run
-
-
 def at_any_out_dim(unwrap: Function) -> Function:
     """Stock expands an unmapped output rightly only along a new first dimension."""
 

@@ -28,7 +28,7 @@ test_table = table(
 def test_groups_of_bincount_must_agree_on_the_length():
     x = torch.zeros(2, 70_000, dtype=torch.long)
     x[1, 0] = 1
-    with pytest.raises(RuntimeError, match="differs between samples"):
+    with pytest.raises(RuntimeError, match="shapes differ"):
         vmap(torch.bincount)(x)
 
 

@@ -402,3 +402,11 @@ def _assignments():
         for f in (aten.index_put, aten.index_put_, aten._index_put_impl_):
             yield f, rand(3, 4, 2), indices, values, accumulate
     yield aten._has_compatible_shallow_copy_type, rand(3), rand(2)
+
+
+@reaches("_unique unique_dim_consecutive where")
+def _shapes_from_values():
+    ids = torch.tensor([[1, 1], [1, 1], [0, 2]])
+    yield aten._unique, ids, True, True
+    yield aten.unique_dim_consecutive, ids, 0, True, True
+    yield aten.where.default, ids > 0

@@ -31,6 +31,10 @@ def rand(*shape):
     return torch.rand(shape, dtype=torch.float64)
 
 
+def zero(*shape):
+    return torch._efficientzerotensor(shape, dtype=torch.float64)
+
+
 def tensor(values):
     return torch.tensor(values, dtype=torch.float64)
 

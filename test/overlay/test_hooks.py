@@ -20,7 +20,7 @@ SOURCES = sorted((Path(__file__).parents[2] / "transforms").glob("*.py"))
 
 
 def test_every_hook_finds_its_target():
-    assert _hooks.missing == []
+    assert _hooks.all_missing() == []
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)

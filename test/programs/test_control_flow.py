@@ -7,7 +7,6 @@ from torch.func import grad, vmap
 
 from helpers.oracles import assert_close, loop, normal, plain_grad
 from helpers.programs import Counted, check, two_orders
-from torch_batchrules import _releases
 
 while_loop = torch._higher_order_ops.while_loop
 
@@ -109,7 +108,6 @@ def test_a_compiled_cond_keeps_both_ways():
     assert_close((compiled(x), compiled(-x)), (x.sin(), x.cos()))
 
 
-@pytest.mark.skipif(bool(_releases.UNHOOKED), reason="needs an import before the overlay's")
 @pytest.mark.parametrize("stack", ["vmap", "vjp", "jvp", "vmap vjp", "jvp vjp"])
 def test_flex_attention(stack):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

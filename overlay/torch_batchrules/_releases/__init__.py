@@ -4,7 +4,6 @@ The build uses this module too, so it imports nothing of the package.
 """
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,6 @@ from torch._functorch import eager_transforms
 TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
 #: Newer releases' transforms do so by themselves.
 LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
-#: On 2.6 this module imports the compiler, which takes seconds. It is hooked if it is there.
-UNHOOKED = (
-    {"torch.nn.attention.flex_attention"} - {*sys.modules} if torch.__version__ < "2.7" else set()
-)
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
 #: others are composite in 2.6.
 IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}

@@ -84,7 +84,7 @@ class Nightly:
 
     def libraries(self) -> str:
         """On the overlay, since their current releases need a newer torch than the pin."""
-        return self.run_tests("libraries", "test/libraries", "--libraries", on_wheel=False)
+        return self.run_tests("libraries", "--libraries", on_wheel=False)
 
     def upstream(self) -> str:
         wheel = self.wheel_file()

@@ -1,0 +1,100 @@
+"""torch.export traces above the transforms, where it loses track of the wrappers of grad.
+
+So the outermost transform is first traced below them all, and export sees the ATen calls.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+Function = Callable[..., Any]
+
+
+class _State(threading.local):
+    has_differentiated = False
+
+
+_state = _State()
+
+
+def _in_aten_calls(f: Function, *args: Any) -> Any:
+    from torch.fx.experimental import proxy_tensor
+
+    _state.has_differentiated = False
+    leaves, spec = tree_flatten(args)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    results: list[Any] = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        given = dict(zip(places, tensors, strict=True))
+        results[:] = tree_flatten(
+            f(*tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], spec))
+        )
+        return [y for y in results[0] if isinstance(y, Tensor)]
+
+    tensors = [leaves[i] for i in places]
+    with contextlib.ExitStack() as outside:
+        outside.enter_context(proxy_tensor.disable_proxy_modes_tracing())
+        outside.enter_context(
+            torch._C._ExcludeDispatchKeyGuard(
+                torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch)
+            )
+        )
+        while torch._C._len_torch_function_stack():
+            outside.enter_context(torch.overrides._pop_mode_temporarily())
+        traced = proxy_tensor.make_fx(flat)(*(t.detach() for t in tensors))
+    if not _state.has_differentiated:
+        return f(*args)
+    traced.graph.eliminate_dead_code()
+    found = iter(fx.Interpreter(traced).run(*tensors))
+    return tree_unflatten(
+        [next(found) if isinstance(y, Tensor) else y for y in results[0]], results[1]
+    )
+
+
+def _is_outermost_in_export() -> bool:
+    return (
+        torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def exportable(transform: Function) -> Function:
+    @functools.wraps(transform)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or not torch.compiler.is_compiling()
+            or not _is_outermost_in_export()
+        ):
+            return transform(*args, **kwargs)
+        return _in_aten_calls(lambda args, kwargs: transform(*args, **kwargs), args, kwargs)
+
+    return run
+
+
+def in_reverse_mode(transform: Function) -> Function:
+    """Export needs no help with a function that calls none of these."""
+
+    @functools.wraps(transform)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            _state.has_differentiated = True
+        return transform(*args, **kwargs)
+
+    return run
+
+
+def making_exportable(make: Function) -> Function:
+    @functools.wraps(make)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        made = make(*args, **kwargs)
+        return made if torch.compiler.is_dynamo_compiling() else exportable(made)
+
+    return run

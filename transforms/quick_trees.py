@@ -1,0 +1,83 @@
+"""The pytree functions, quicker on tuples, lists and dicts of tensors.
+
+On a small problem they are a third of the time of jacrev, jacfwd and jvp.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+_LEAVES = {Tensor, torch.nn.Parameter, bool, int, float, str, type(None)}
+_MOST_SPECS = 1024
+
+#: By outline, its TreeSpec, and by the id of that, the two.
+_specs: dict[Any, Any] = {}
+_outlines: dict[int, tuple[Any, Any]] = {}
+
+
+def map_leaves(f: Callable[..., Any], tree: Any, *more: Any) -> Any:
+    """Of f(leaf, *more)."""
+    kind = type(tree)
+    if kind in _LEAVES:
+        return f(tree, *more)
+    if kind is dict:
+        return {key: map_leaves(f, value, *more) for key, value in tree.items()}
+    if kind is tuple or kind is list:
+        return kind([map_leaves(f, value, *more) for value in tree])
+    return _pytree.tree_map(lambda leaf: f(leaf, *more), tree)
+
+
+def _outline(tree: Any, leaves: list[Any]) -> Any:
+    """Raises TypeError for any other kind of tree."""
+    kind = type(tree)
+    if kind in _LEAVES:
+        return leaves.append(tree)
+    if kind is tuple or kind is list:
+        return kind, None, tuple([_outline(x, leaves) for x in tree])
+    if kind is dict and all(type(key) is str for key in tree):
+        return kind, tuple(tree), tuple([_outline(x, leaves) for x in tree.values()])
+    raise TypeError
+
+
+def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(leaves)
+    kind, keys, parts = outline
+    values = [_filled(part, leaves) for part in parts]
+    return kind(values if keys is None else zip(keys, values, strict=True))
+
+
+def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    if others or torch.compiler.is_dynamo_compiling():
+        return _pytree.tree_map(f, tree, *others)
+    return map_leaves(f, tree)
+
+
+def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+    if torch.compiler.is_dynamo_compiling():
+        return _pytree.tree_flatten(tree)
+    leaves: list[Any] = []
+    try:
+        outline = _outline(tree, leaves)
+    except TypeError:
+        return _pytree.tree_flatten(tree)
+    if (spec := _specs.get(outline)) is None:
+        spec = _pytree.tree_flatten(tree)[1]
+        if len(_specs) < _MOST_SPECS:
+            _specs[outline], _outlines[id(spec)] = spec, (outline, spec)
+    return leaves, spec
+
+
+def tree_unflatten(leaves: Any, spec: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and (known := _outlines.get(id(spec))):
+        leaves = list(leaves)
+        if len(leaves) == spec.num_leaves:
+            return _filled(known[0], iter(leaves))
+    return _pytree.tree_unflatten(leaves, spec)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return tree_flatten(tree)[0]
