@@ -15,7 +15,7 @@ namespace {
 using c10::OperatorHandle;
 using torch::jit::Stack;
 
-// Calls the handler of that name in torch/_functorch/vmap_runs.py, once that has been imported.
+// Calls the handler of that name in torch/_functorch/vmap_events.py, once that is imported.
 Stack tell(const char* event, int64_t level, const Stack& details) {
   const auto op = c10::Dispatcher::singleton().findSchema({"_vmap::event", ""});
   if (!op) {

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,37 +70,32 @@ def _traced_below(module: fx.GraphModule) -> fx.GraphModule | None:
     return traced if is_faithful else None
 
 
-def with_factoring(compile_graph: Function) -> Function:
-    """The default backend's entry."""
+@contextlib.contextmanager
+def below_transforms(module: fx.GraphModule) -> Iterator[None]:
+    """Rewrites Dynamo's graph, for the default backend to compile inside this block."""
+    from torch._inductor.decomposition import decompositions
 
-    @functools.wraps(compile_graph)
-    def run(backend: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        from torch._inductor.decomposition import decompositions
+    from .factoring import keep_factors
 
-        from .factoring import keep_factors
-
-        # Inductor would use the memory of a ZeroTensor again, though it has none.
-        decompositions.setdefault(torch.ops.aten._efficientzerotensor.default, torch.zeros)
-        if not (traced := _traced_below(module)):
-            return compile_graph(backend, module, *args, **kwargs)
-        keep_factors(traced)
-        # The inputs keep all that Dynamo knows of them.
-        graph, inputs = fx.Graph(), {}
-        pairs = (m.graph.find_nodes(op="placeholder") for m in (module, traced))
-        for given, own in zip(*pairs, strict=True):
-            inputs[own] = graph.node_copy(given)
-            vars(inputs[own]).update(
-                {k: v for k, v in vars(given).items() if k == "_dynamo_source"}
-            )
-        graph.output(tuple(graph.graph_copy(traced.graph, inputs)))
-        for node in graph.find_nodes(op="get_attr", sort=False):
-            setattr(module, node.target, getattr(traced, node.target))
-        module.graph = graph
-        # Its casts are now in the graph.
-        with torch._C._DisableAutocast():
-            return compile_graph(backend, module, *args, **kwargs)
-
-    return run
+    # Inductor would use the memory of a ZeroTensor again, though it has none.
+    decompositions.setdefault(torch.ops.aten._efficientzerotensor.default, torch.zeros)
+    if not (traced := _traced_below(module)):
+        yield
+        return
+    keep_factors(traced)
+    # The inputs keep all that Dynamo knows of them.
+    graph, inputs = fx.Graph(), {}
+    pairs = (m.graph.find_nodes(op="placeholder") for m in (module, traced))
+    for given, own in zip(*pairs, strict=True):
+        inputs[own] = graph.node_copy(given)
+        vars(inputs[own]).update({k: v for k, v in vars(given).items() if k == "_dynamo_source"})
+    graph.output(tuple(graph.graph_copy(traced.graph, inputs)))
+    for node in graph.find_nodes(op="get_attr", sort=False):
+        setattr(module, node.target, getattr(traced, node.target))
+    module.graph = graph
+    # Its casts are now in the graph.
+    with torch._C._DisableAutocast():
+        yield
 
 
 def eager_for_duals(call_backend: Function) -> Function:
@@ -116,39 +111,5 @@ def eager_for_duals(call_backend: Function) -> Function:
             if getattr(output, "dual_level", forward_ad._current_level) >= 0:
                 return module.forward
         return call_backend(output, module, *args, **kwargs)
-
-    return run
-
-
-def allowing_recurrent_layers(wrap_module: Function) -> Function:
-    """VariableBuilder.wrap_module. Under a transform a recurrent layer is one operator."""
-
-    @functools.wraps(wrap_module)
-    def run(builder: Any, module: Any) -> Any:
-        is_needed = (
-            builder.tx.output.root_tx.one_graph or torch._C._are_functorch_transforms_active()
-        )
-        if not isinstance(module, torch.nn.RNNBase) or not is_needed:
-            return wrap_module(builder, module)
-        with torch._dynamo.config.patch(allow_rnn=True):
-            return wrap_module(builder, module)
-
-    return run
-
-
-def restoring_flat_weights(call: Function) -> Function:
-    """functional_call. A recurrent layer keeps the weights of its last call, and a graph cannot
-    return the wrappers of a transform for that."""
-
-    @functools.wraps(call)
-    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            return call(module, *args, **kwargs)
-        layers = [m for m in module.modules() if isinstance(m, torch.nn.RNNBase)]
-        before = [(layer._flat_weights, layer._flat_weight_refs) for layer in layers]
-        result = call(module, *args, **kwargs)
-        for layer, (weights, references) in zip(layers, before):  # noqa: B905
-            layer._flat_weights, layer._flat_weight_refs = weights, references
-        return result
 
     return run

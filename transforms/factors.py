@@ -87,7 +87,7 @@ def _match(a: Indices, b: Indices) -> dict[Index, Index]:
 
 @dataclass(frozen=True)
 class Factor:
-    """The value of a node after some steps, each the name of an operator and its further arguments."""
+    """A node's value after some steps, each the name of an operator and its further arguments."""
 
     node: Any
     indices: Indices

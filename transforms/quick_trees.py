@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import Parameter
 from torch.utils import _pytree
 
-_LEAVES = {Tensor, torch.nn.Parameter, bool, int, float, str, type(None)}
+_LEAVES = {Tensor, Parameter, bool, int, float, str, type(None)}
 _MOST_SPECS = 1024
 
 #: By outline, its TreeSpec, and by the id of that, the two.

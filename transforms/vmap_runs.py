@@ -1,10 +1,8 @@
-"""One run of a vmap's function, and the reasons to give it up.
-
-See NOTE [ Running a vmap again ], whose events arrive here.
-"""
+"""One run of a vmap's function. See NOTE [ Running a vmap again ]."""
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -17,9 +15,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import levels, out_arguments
+from . import levels
 from .draws import Draws
-from .levels import C
 
 #: A first run may well be the only one, so it copies no more than this to be able to undo writes.
 _FREE_BYTES = 1 << 20
@@ -85,6 +82,12 @@ def memory_of(tensor: Tensor) -> int:
     return int(inner.untyped_storage()._cdata if torch._C._has_storage(inner) else inner._cdata)
 
 
+@functools.cache
+def _listen() -> None:
+    """Not on import, since torch imports vmap before it can define an operator."""
+    importlib.import_module(".vmap_events", __package__)
+
+
 class Run:
     # Most runs need none of these, and so do not pay for them.
     reason: GiveUp | None = None
@@ -144,6 +147,7 @@ class Run:
 
     def __call__(self, f: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         """If it was given up, `reason` says so, even where the function has caught that."""
+        _listen()
         runs, level = _state.runs, self.level
         paused, runs[level] = runs.get(level), self
         if has_plan := self.needs or (paused and paused.needs):
@@ -206,57 +210,3 @@ def refusing_loops() -> Iterator[None]:
                 reason.withdraw()
                 raise RuntimeError("vmap: the samples disagree on a value that is read") from None
         raise
-
-
-def _diverged(run: Run, keys: Tensor) -> None:
-    run.give_up(keys)
-
-
-def _needs_mapped(run: Run, kind: int, shape: int, one: int) -> None:
-    """Each request costs a run, so a function that keeps asking gets more than it asks for."""
-    needs = run.needed()
-    needs.requests.update((kind, shape))
-    if kind not in needs.born_mapped:
-        wider = kind if needs.requests[kind] > 8 else shape
-        needs.born_mapped.append(wider if wider == kind or needs.requests[shape] > 2 else one)
-        run.give_up()
-
-
-def _write(run: Run, target: Tensor, is_old: bool, reshapes: bool) -> None:
-    if run.watcher:
-        run.watcher(target)
-    if is_old:
-        with levels.outside(1):
-            run.before_write(C._unwrap_batched(target, run.level)[0], can_undo=not reshapes)
-
-
-def _operator(name: str, overload: str) -> Any:
-    space, _, packet = name.partition("::")
-    return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
-
-
-def _draw(run: Run, source: Any, name: str, overload: str, *args: Any) -> Any:
-    run.draws.note_start(source)
-    if run.needs and run.needs.records_draws:
-        return run.draws.draw(source, _operator(name, overload), args)
-    return None
-
-
-_HANDLERS: dict[str, Callable[..., Any]] = {
-    "diverged": _diverged,
-    "needs_mapped": _needs_mapped,
-    "write": _write,
-    "draw": _draw,
-}
-
-
-def _event(name: str, level: int, details: list[Any]) -> list[Any]:
-    with torch._C.DisableTorchFunction():
-        if name == "out":
-            return out_arguments.call(_operator(*details[1:3]), details[3:])
-        return ((run := run_at(level)) and _HANDLERS[name](run, *details)) or []
-
-
-_library = torch.library.Library("_vmap", "FRAGMENT")
-_library.define("event(str name, int level, Any[] details) -> Any[]")
-_library.impl("event", _event, "CPU")

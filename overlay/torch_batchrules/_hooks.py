@@ -57,11 +57,11 @@ _DECORATED: list[tuple[str, Any]] = [
     (f"{_TRANSFORMS}:jacrev", "exporting:making_exportable"),
     (f"{_TRANSFORMS}:grad_and_value_impl", "shortcuts:for_grad"),
     ("torch._functorch.vmap:vmap_impl", "shortcuts:for_vmap"),
-    ("torch:_TorchCompileInductorWrapper.__call__", "compilation:with_factoring"),
+    ("torch:_TorchCompileInductorWrapper.__call__", _stand_ins.compiling_below_transforms),
     ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "compilation:eager_for_duals"),
     (
         "torch._dynamo.variables.builder:VariableBuilder.wrap_module",
-        "compilation:allowing_recurrent_layers",
+        "compiled_layers:allowing_recurrent_layers",
     ),
     (
         "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
@@ -79,7 +79,7 @@ _DECORATED: list[tuple[str, Any]] = [
         "inference_mode:on_ordinary_tensors",
     ),
     ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
-    ("torch.nn.utils.stateless:_functional_call", "compilation:restoring_flat_weights"),
+    ("torch.nn.utils.stateless:_functional_call", "compiled_layers:restoring_flat_weights"),
     ("torch.nn.functional:gaussian_nll_loss", _stand_ins.checking_all_variances),
     ("torch.nn.modules.rnn:RNNBase.flatten_parameters", _stand_ins.unless_transformed),
     ("torch.nn.modules.transformer:_detect_is_causal_mask", _stand_ins.comparing_all_masks),

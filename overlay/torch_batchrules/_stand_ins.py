@@ -88,6 +88,16 @@ def folding_around_writes(disallow: Function) -> Function:
     return lambda f: fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
 
 
+def compiling_below_transforms(compile_graph: Function) -> Function:
+    def run(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        from torch._functorch.compilation import below_transforms
+
+        with below_transforms(module):
+            return compile_graph(backend, module, *args, **kwargs)
+
+    return run
+
+
 def of_parametrized_modules(stack: Function) -> Function:
     """Each has a class of its own, so stock is shown things of one class."""
 
