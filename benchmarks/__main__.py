@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from . import report
-from .cases import CASES
+from .cases import CASES, TEXTS
 from .measure import Contest
 
 EVERYWHERE = ["loop", "stock", "jax"]
 # Too slow to be worth waiting for in the sweeps.
 RIVALS = ["workaround", "opacus", "batched"]
+# For the cases that fit in one graph.
+VARIANTS = ["compiled", "stock-huge", "stock-compiled"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,7 +26,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=7, help="interleaved timings of each contestant")
     add("--threads", type=int, default=min(2, len(os.sched_getaffinity(0))), help="cores to use")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--beside", nargs="+", choices=[*EVERYWHERE[1:], *RIVALS], help="only these contestants")
+    add(
+        "--beside",
+        nargs="+",
+        choices=[*EVERYWHERE[1:], *RIVALS, *VARIANTS],
+        help="only these contestants",
+    )
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
     add("--wheel-python", metavar="PYTHON", help="what --wheel PATH sets up")
@@ -48,13 +55,17 @@ def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[st
         return [*ours, "loop", *beside]
     if case.startswith("scale"):
         return [*ours, "loop", "batched"]
-    return [*ours, *EVERYWHERE, *([] if case.startswith("sweep") else RIVALS)]
+    if case.startswith("sweep"):
+        return [*ours, *EVERYWHERE]
+    return [*ours, *EVERYWHERE, *RIVALS, *([] if case.startswith(("eager", "text")) else VARIANTS)]
 
 
 def main() -> None:
     args = parse_arguments()
     pythons = {"wheel": args.wheel_python} if args.wheel_python else {}
     chosen = [case for case in CASES if case.startswith(tuple(args.cases) or "")]
+    if args.device != "cpu":
+        chosen = [case for case in chosen if case not in TEXTS]
     plan = {args.threads: chosen}
     if args.device == "cpu" and (sweeps := [case for case in chosen if case.startswith("sweep")]):
         plan.setdefault(1, sweeps)

@@ -1,5 +1,6 @@
 """The workloads' sizes and inputs, which every contestant shares."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Case:
-    #: The function of this name in each contestant's module runs the case.
+    #: The function of this name in each contestant's modules runs the case.
     kind: str
     summary: str
     #: Arrays that all samples share, and arrays with one entry per sample: shape and scale.
@@ -27,6 +28,8 @@ class Case:
     vmapped: bool = True
     #: How far a result may be from plain autograd's, relative to its norm.
     tolerance: float = 1e-4
+    #: Further mapped arrays, of integers: shape and range.
+    integers: dict[str, tuple[tuple[int, ...], range]] = field(default_factory=dict)
 
     def inputs(self) -> tuple[Arrays, Arrays]:
         rng = np.random.default_rng(0)
@@ -36,7 +39,8 @@ class Case:
 
         return (
             {name: draw(*spec) for name, spec in self.shared.items()},
-            {name: draw((self.samples, *s), scale) for name, (s, scale) in self.mapped.items()},
+            {name: draw((self.samples, *s), scale) for name, (s, scale) in self.mapped.items()}
+            | {name: rng.choice(r, (self.samples, *s)) for name, (s, r) in self.integers.items()},
         )
 
 
@@ -118,6 +122,104 @@ def _encoder(layers: int, width: int, inner: int) -> Any:
     return arrays
 
 
+def _perceptron(*widths: int) -> Any:
+    layers = (_linear(f"layer{i}", *pair) for i, pair in enumerate(itertools.pairwise(widths)))
+    return {name: spec for layer in layers for name, spec in layer.items()}
+
+
+def _convolutional(*channels: int) -> Any:
+    arrays = _linear("head", channels[-1], 10)
+    for i, (before, after) in enumerate(itertools.pairwise(channels)):
+        arrays[f"filter{i}"] = (after, before, 3, 3), (9 * before) ** -0.5
+        arrays |= {f"norm{i}_{name}": ((after,), 1) for name in ("weight", "bias")}
+    return arrays
+
+
+def _clipped(model: str, summary: str, weights: Any, samples: int, rows: int, **data: Any) -> Case:
+    products = _multiplications({k: v for k, v in weights.items() if k != "table"})
+    return Case(
+        "clipped_gradients",
+        f"the sum of {samples} clipped gradients of {summary}",
+        weights,
+        data.pop("mapped", {}),
+        samples,
+        options={"model": model},
+        flops=6 * products * rows * samples,
+        vmapped=False,
+        tolerance=1e-3,
+        integers=data,
+    )
+
+
+def _m1() -> Case:
+    data = {"mapped": {"x": ((784,), 1)}, "y": ((), range(10))}
+    return _clipped("perceptron", "an MLP", _perceptron(784, 512, 512, 10), 128, 1, **data)
+
+
+def _m3() -> Case:
+    weights = _encoder(2, 256, 1024) | _linear("head", 256, 8192) | {"table": ((8192, 256), 1)}
+    data = dict.fromkeys("xy", ((32,), range(8192)))
+    return _clipped("decoder", "a language model", weights, 32, 32, **data)
+
+
+_CNN = _convolutional(3, 16, 16, 32, 32, 64, 64)
+MODELS = {
+    "M1": _m1(),
+    "M2": Case(
+        "image_gradients",
+        "64 per-sample gradients of a residual CNN",
+        _CNN,
+        {"x": ((1, 3, 32, 32), 1)},
+        64,
+        tolerance=1e-2,
+        integers={"y": ((1,), range(10))},
+    ),
+    "M3": _m3(),
+    "M4": Case(
+        "physics_informed",
+        "the gradient of a loss on 1024 Laplacians in 16 dimensions",
+        _perceptron(16, 128, 128, 128, 1),
+        {"x": ((16,), 1)},
+        1024,
+        vmapped=False,
+    ),
+    "M5": Case(
+        "tangent_kernel",
+        "the neural tangent kernel of an MLP on 128 inputs",
+        _perceptron(64, 256, 256, 4),
+        {"x": ((64,), 1)},
+        128,
+        vmapped=False,
+    ),
+    "M6": Case(
+        "tiny_jacobians", "64 Jacobians of a cart and pole", {}, {"x": ((4,), 1), "u": ((), 1)}, 64
+    ),
+    "M7": Case(
+        "image_ensemble",
+        "gradients of an ensemble of 8 CNNs, on 8 images",
+        {"x": ((8, 3, 32, 32), 1)},
+        _CNN,
+        8,
+        tolerance=1e-2,
+    ),
+}
+TEXTS = {
+    f"text-{name}": Case(
+        "text_gradients",
+        f"32 per-sample gradients of Hugging Face's BERT at the size of BERT-tiny, {name}",
+        {},
+        {},
+        32,
+        options={"masked": name == "padded"},
+        integers={
+            "tokens": ((32,), range(1, 30522)),
+            "length": ((), range(24, 33)),
+            "label": ((), range(2)),
+        },
+    )
+    for name in ("padded", "unmasked")
+}
+
 _W1_WEIGHTS = _regressor("GRU", 64, 256)
 _W1_FORWARD = 2 * _multiplications(_W1_WEIGHTS) * 128 * 64
 _ENCODER = _encoder(2, 64, 256)
@@ -170,6 +272,8 @@ CASES = {
         for n in (4, 8)
     },
     "W8": _per_sample("GRU", 8, 32, 0, 256, 32),
+    **MODELS,
+    **TEXTS,
     "hvp": Case(
         "hessian_vector_product",
         "a Hessian-vector product of W1's model and batch",

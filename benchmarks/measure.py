@@ -26,6 +26,8 @@ class Worker:
     def __init__(self, stack: ExitStack, command: list[str], env: dict[str, str]) -> None:
         self.name = command[3]
         self.file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "results.npz"
+        # So that no contestant finds another's compiled code, or that of an earlier run.
+        env["TORCHINDUCTOR_CACHE_DIR"] = str(self.file.parent / "compiled")
         self.process = stack.enter_context(
             subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
@@ -72,17 +74,20 @@ class Contest:
         reports: Reports = {c: w.ask("prepare", name, str(w.file)) for c, w in workers.items()}
         running = {c: w for c, w in workers.items() if "absent" not in reports[c]}
         want = workers["loop"].rows(case)
-        for c, worker in running.items():
+        for c, worker in list(running.items()):
             if c != "batched":
                 errors = np.linalg.norm(worker.rows(case) - want, axis=1)
                 error = float((errors / np.linalg.norm(want, axis=1)).max())
-                if not error <= case.tolerance:
+                if not error <= case.tolerance and c.startswith("stock"):
+                    reports[c] = {"absent": "wrong"}
+                    del running[c]
+                elif not error <= case.tolerance:
                     sys.exit(f"error: on {name}, {c} differs from plain autograd by {error:.1e}")
                 reports[c]["relative_error"] = error
         timings: dict[str, list[float]] = {c: [] for c in running}
         for _ in range(rounds):
             for c, worker in running.items():
-                if sum(timings[c]) < PATIENCE_SECONDS or c in ("overlay", "wheel"):
+                if sum(timings[c]) < PATIENCE_SECONDS or c in ("overlay", "wheel", "compiled"):
                     timings[c].append(worker.time_once())
         for c, worker in running.items():
             reports[c]["ms"] = [1e3 * s * reports[c].get("scale", 1) for s in timings[c]]
@@ -100,5 +105,6 @@ class Contest:
             python = self.pythons.get(name, sys.executable)
             command = [python, "-m", "benchmarks.worker", name, self.device, str(self.threads)]
             env = os.environ | ({"PJRT_NPROC": "8", "NPROC": "8"} if wide_pool else {})
+            env |= {"THP_MEM_ALLOC_ENABLE": "1"} if name == "stock-huge" else {}
             self.workers[name, wide_pool] = Worker(self.stack, command, env)
         return self.workers[name, wide_pool]

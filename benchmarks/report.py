@@ -27,9 +27,9 @@ def _memory(report: dict[str, Any]) -> str:
     return "-" if report.get("peak_bytes") is None else f"{report['peak_bytes'] / 1e6:.0f}"
 
 
-def speedup(reports: Reports, peer: str) -> float | None:
-    theirs = reports.get(peer, {}).get("ms")
-    return min(theirs) / min(reports["overlay"]["ms"]) if theirs else None
+def speedup(reports: Reports, peer: str, ours: str = "overlay") -> float | None:
+    theirs, mine = (reports.get(name, {}).get("ms") for name in (peer, ours))
+    return min(theirs) / min(mine) if theirs and mine else None
 
 
 def _table(cases: dict[str, Reports], columns: dict[str, Callable[[Reports], str]]) -> str:
@@ -47,8 +47,8 @@ def tables(results: Results) -> str:
     def of(name: str, show: Callable[[dict[str, Any]], str]) -> Callable[[Reports], str]:
         return lambda reports: show(reports.get(name, {}))
 
-    def ratio(peer: str) -> Callable[[Reports], str]:
-        return lambda reports: f"{x:.2f}x" if (x := speedup(reports, peer)) else "-"
+    def ratio(peer: str, ours: str = "overlay") -> Callable[[Reports], str]:
+        return lambda reports: f"{x:.2f}x" if (x := speedup(reports, peer, ours)) else "-"
 
     def compile_time(report: dict[str, Any]) -> str:
         return f"{report['compile_seconds']:.1f}" if "compile_seconds" in report else "-"
@@ -60,10 +60,12 @@ def tables(results: Results) -> str:
         times |= {
             "vs stock": ratio("stock"),
             "vs JAX": ratio("jax"),
+            "compiled vs JAX": ratio("jax", "compiled"),
             "vs batched": ratio("batched"),
         }
         costs = {name: of(name, _memory) for name in names}
         costs["JAX's compile time (s)"] = of("jax", compile_time)
+        costs["our compile time (s)"] = of("compiled", compile_time)
         parts += [
             f"Best time in ms on {threads} thread(s), and the median's excess over it:\n",
             _table(cases, times),

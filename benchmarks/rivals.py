@@ -1,13 +1,14 @@
 """What people do on stock torch instead. Each returns None for a case that it does not cover."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import with_torch
+from . import models_with_torch, with_torch
 from .cases import Case
 from .with_torch import Tensors
 
@@ -56,7 +57,27 @@ def workaround(case: Case, shared: Tensors, mapped: Tensors) -> Run | None:
     return zero_and_copy if case.kind == "block_diag" and not case.options["gradient"] else None
 
 
+def _opacus_on_text(mapped: Tensors, masked: bool) -> Run:
+    from opacus import GradSampleModule
+
+    bert = models_with_torch.tiny_bert()
+    model, inputs = GradSampleModule(bert), models_with_torch.text_inputs(mapped, masked)
+    # Opacus needs a row for each sample in the input of every layer.
+    tokens = inputs["input_ids"]
+    inputs["position_ids"] = torch.arange(tokens.shape[1]).expand_as(tokens)
+
+    def run() -> Tensors:
+        model(**inputs).loss.backward()
+        gradients = {name: p.grad_sample for name, p in bert.named_parameters()}
+        model.zero_grad(set_to_none=True)
+        return gradients
+
+    return run
+
+
 def opacus(case: Case, shared: Tensors, mapped: Tensors) -> Run | None:
+    if case.kind == "text_gradients":
+        return _opacus_on_text(mapped, **case.options)
     # Opacus has no per-sample gradients for a projection.
     if case.kind != "per_sample_gradients" or "weight_hr_l0" in shared:
         return None
@@ -85,6 +106,12 @@ def opacus(case: Case, shared: Tensors, mapped: Tensors) -> Run | None:
 
 def batched(case: Case, shared: Tensors, mapped: Tensors) -> Run | None:
     """An ordinary forward and backward pass. It gives the mean of the gradients, and no more."""
+    if case.kind == "clipped_gradients":
+        loss = partial(models_with_torch.loss_of, case.options["model"], data=mapped)
+        return lambda: with_torch.PLAIN.grad(loss)(shared)
+    if case.kind == "image_gradients":
+        images = {name: t.flatten(0, 1) for name, t in mapped.items()}
+        return partial(models_with_torch.image_gradients(with_torch.PLAIN, shared), shared, images)
     if case.kind not in ("per_sample_gradients", "transformer"):
         return None
     gradient = getattr(with_torch, case.kind)(with_torch.PLAIN, shared, **case.options)

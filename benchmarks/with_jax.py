@@ -11,7 +11,7 @@ Tree = dict[str, Any]
 Spellings = list[Callable[[Tree, Tree], Tree]]
 
 
-def _linear(p: Tree, name: str, x: Any) -> Any:
+def linear(p: Tree, name: str, x: Any) -> Any:
     return x @ p[f"{name}_weight"].T + p[f"{name}_bias"]
 
 
@@ -46,7 +46,7 @@ def _layer(p: Tree, x: Any, project_first: bool) -> Any:
 def _predictions(p: Tree, x: Any, project_first: bool) -> Any:
     """Takes one sequence, or a batch of them."""
     states = _layer(p, jnp.moveaxis(x, -2, 0), project_first)
-    return jnp.moveaxis(_linear(p, "head", jax.nn.relu(states)), 0, -2)
+    return jnp.moveaxis(linear(p, "head", jax.nn.relu(states)), 0, -2)
 
 
 def _loss(p: Tree, data: Tree, project_first: bool) -> Any:
@@ -84,11 +84,11 @@ def transformer(heads: int) -> Spellings:
     def loss(p: Tree, data: Tree) -> Any:
         x = data["x"]
         for layer in sorted({name.rpartition(".")[0] for name in p if "norm1" in name}):
-            projected = _linear(p, f"{layer}.self_attn.in_proj", x).reshape(len(x), 3, heads, -1)
+            projected = linear(p, f"{layer}.self_attn.in_proj", x).reshape(len(x), 3, heads, -1)
             mixed = jax.nn.dot_product_attention(*jnp.unstack(projected, axis=1)).reshape(x.shape)
-            x = norm(p, f"{layer}.norm1", x + _linear(p, f"{layer}.self_attn.out_proj", mixed))
-            inner = jax.nn.relu(_linear(p, f"{layer}.linear1", x))
-            x = norm(p, f"{layer}.norm2", x + _linear(p, f"{layer}.linear2", inner))
+            x = norm(p, f"{layer}.norm1", x + linear(p, f"{layer}.self_attn.out_proj", mixed))
+            inner = jax.nn.relu(linear(p, f"{layer}.linear1", x))
+            x = norm(p, f"{layer}.norm2", x + linear(p, f"{layer}.linear2", inner))
         return jnp.mean((x - data["y"]) ** 2)
 
     return [jax.grad(loss)]
@@ -97,7 +97,7 @@ def transformer(heads: int) -> Spellings:
 def cell_jacobians() -> Spellings:
     def step(mean: Any, p: Tree, h: Any) -> Any:
         (h,) = _advance(p, (h,), _from_input(p, mean, ""), "")
-        return mean + _linear(p, "out", jax.nn.relu(_linear(p, "mid", h)))
+        return mean + linear(p, "out", jax.nn.relu(linear(p, "mid", h)))
 
     return [lambda p, s: {"jacobian": jax.jacrev(step)(s["mean"], p, s["h"])}]
 
@@ -106,7 +106,7 @@ def laplacian() -> Spellings:
     def kinetic(p: Tree, data: Tree) -> Any:
         def log_psi(x: Any) -> Any:
             features = jnp.stack([x, jnp.full_like(x, x.mean())], -1)
-            return jnp.linalg.slogdet(_linear(p, "mix", jnp.tanh(_linear(p, "embed", features))))[1]
+            return jnp.linalg.slogdet(linear(p, "mix", jnp.tanh(linear(p, "embed", features))))[1]
 
         first = jax.jacrev(log_psi)
         return -0.5 * (jnp.diagonal(jax.jacrev(first)(data["x"])) + first(data["x"]) ** 2).sum()

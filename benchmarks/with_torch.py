@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, linalg, nn
 from torch.autograd import functional
 from torch.func import functional_call
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 Tensors = dict[str, Tensor]
 Sample = Callable[[Tensors, Tensors], Tensors]
@@ -22,6 +23,8 @@ class Derivatives(NamedTuple):
     jacobian: Callable[..., Any]
     forward_jacobian: Callable[..., Any]
     hvp: Callable[..., Any]
+    hessian: Callable[..., Any]
+    vmap: Callable[..., Any]
 
 
 def _plain_grad(f: Callable[[Tensors], Tensor]) -> Callable[[Tensors], Tensors]:
@@ -45,21 +48,43 @@ def _plain_hvp(f: Callable[[Tensors], Tensor], at: Tensors, direction: Tensors) 
     return dict(zip(at, products, strict=True))
 
 
+def _plain_jacobian(f: Callable[[Any], Tensor]) -> Callable[[Any], Any]:
+    def run(x: Any) -> Any:
+        leaves, spec = tree_flatten(x)
+        found = functional.jacobian(lambda *t: f(tree_unflatten(t, spec)), (*leaves,), True)
+        return tree_unflatten(found, spec)
+
+    return run
+
+
+def _loop(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def run(batch: Any) -> Any:
+        leaves, spec = tree_flatten(batch)
+        rows = [f(tree_unflatten(row, spec)) for row in zip(*leaves, strict=True)]
+        return tree_map(lambda *results: torch.stack(results), *rows)
+
+    return run
+
+
 TRANSFORMS = Derivatives(
     torch.func.grad,
     torch.func.jacrev,
     torch.func.jacfwd,
     lambda f, at, direction: torch.func.jvp(torch.func.grad(f), (at,), (direction,))[1],
+    torch.func.hessian,
+    torch.func.vmap,
 )
 PLAIN = Derivatives(
     _plain_grad,
-    lambda f: lambda x: functional.jacobian(f, x, create_graph=True),
+    _plain_jacobian,
     _plain_forward_jacobian,
     _plain_hvp,
+    lambda f: _plain_jacobian(_plain_jacobian(f)),
+    _loop,
 )
 
 
-def _linear(p: Tensors, name: str, x: Tensor) -> Tensor:
+def linear(p: Tensors, name: str, x: Tensor) -> Tensor:
     return F.linear(x, p[f"{name}_weight"], p[f"{name}_bias"])
 
 
@@ -78,7 +103,7 @@ def recurrent_layer(p: Tensors, batch_first: bool = False) -> nn.RNNBase:
 def regressor(shared: Tensors) -> Callable[[Tensors, Tensor], Tensor]:
     """Takes one sequence, or a batch of them."""
     layer = recurrent_layer(shared, batch_first=True)
-    return lambda p, x: _linear(p, "head", _call(layer, p, x)[0].relu())
+    return lambda p, x: linear(p, "head", _call(layer, p, x)[0].relu())
 
 
 def per_sample_gradients(d: Derivatives, shared: Tensors) -> Sample:
@@ -128,7 +153,7 @@ def cell_jacobians(d: Derivatives, shared: Tensors) -> Sample:
     cell = nn.GRUCell(shared["weight_ih"].shape[1], shared["weight_hh"].shape[1])
 
     def step(p: Tensors, mean: Tensor, h: Tensor) -> Tensor:
-        return mean + _linear(p, "out", _linear(p, "mid", _call(cell, p, mean, h)).relu())
+        return mean + linear(p, "out", linear(p, "mid", _call(cell, p, mean, h)).relu())
 
     return lambda p, s: {"jacobian": d.jacobian(lambda mean: step(p, mean, s["h"]))(s["mean"])}
 
@@ -137,7 +162,7 @@ def laplacian(d: Derivatives, shared: Tensors) -> Sample:
     def kinetic(p: Tensors, x: Tensor) -> Tensor:
         def log_psi(x: Tensor) -> Any:
             features = torch.stack([x, x.mean().expand_as(x)], -1)
-            return linalg.slogdet(_linear(p, "mix", _linear(p, "embed", features).tanh()))[1]
+            return linalg.slogdet(linear(p, "mix", linear(p, "embed", features).tanh()))[1]
 
         first = d.jacobian(log_psi)
         energy: Tensor = -0.5 * (d.jacobian(first)(x).diagonal() + first(x).square()).sum()

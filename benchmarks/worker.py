@@ -56,9 +56,12 @@ class Contestant:
         try:
             if (run := self.make(CASES[case])) is None:
                 return {"absent": "-"}
+            start = time.perf_counter()
             results = run()
+            if self.name.endswith("compiled"):
+                self.about["compile_seconds"] = time.perf_counter() - start
         except RuntimeError:
-            if self.name != "stock":
+            if not self.name.startswith("stock"):
                 raise
             return {"absent": "raises"}
         self.run = run
@@ -100,9 +103,10 @@ class Jax(Contestant):
         )
 
     def make(self, case: Case) -> Run | None:
-        from . import with_jax
+        from . import models_with_jax, with_jax
 
-        if self.place is None or not hasattr(with_jax, case.kind):
+        spell = (vars(with_jax) | vars(models_with_jax)).get(case.kind)
+        if self.place is None or not spell:
             return None
         jax = self.jax
         inputs = jax.device_put(case.inputs(), self.place)
@@ -113,7 +117,7 @@ class Jax(Contestant):
             ready = jax.jit(function).lower(*inputs).compile()
             return lambda: jax.block_until_ready(ready(*inputs)), time.perf_counter() - start
 
-        spellings = map(compiled, getattr(with_jax, case.kind)(**case.options))
+        spellings = map(compiled, spell(**case.options))
         run, seconds = min(spellings, key=lambda s: min(seconds_of(s[0]) for _ in range(2)))
         self.about = {"version": jax.__version__, "compile_seconds": seconds}
         return run
@@ -128,7 +132,7 @@ class Torch(Contestant):
         super().__init__(name, device)
         import torch
 
-        if name == "overlay":
+        if name in ("overlay", "compiled"):
             importlib.import_module("torch_batchrules")
         if device == "cuda" and not torch.cuda.is_available():
             sys.exit(f"error: --device cuda, but torch {torch.__version__} sees no GPU")
@@ -137,7 +141,7 @@ class Torch(Contestant):
         self.torch = torch
 
     def make(self, case: Case) -> Run | None:
-        from . import rivals, with_torch
+        from . import models_with_torch, rivals, with_torch
 
         torch = self.torch
         self.about = {"version": torch.__version__}
@@ -149,7 +153,8 @@ class Torch(Contestant):
             run = getattr(rivals, self.name)(case, shared, mapped)
             return self._awaited(run) if run else None
         derivatives = with_torch.PLAIN if self.name == "loop" else with_torch.TRANSFORMS
-        function = getattr(with_torch, case.kind)(derivatives, shared, **case.options)
+        spell = (vars(with_torch) | vars(models_with_torch))[case.kind]
+        function = spell(derivatives, shared, **case.options)
         count = min(CHECKED_SAMPLES, case.samples)
 
         def loop() -> dict[str, Any]:
@@ -163,6 +168,9 @@ class Torch(Contestant):
         if self.name == "loop":
             # cuDNN has no second derivative.
             whole = torch.backends.cudnn.flags(enabled=False)(whole)
+        if self.name.endswith("compiled"):
+            torch._dynamo.reset()
+            whole = torch.compile(whole, fullgraph=True)
         return self._awaited(lambda: whole(shared, mapped))
 
     def product(self, size: int, dtype: str) -> Run:

@@ -42,7 +42,7 @@ def is_real(node: Any) -> bool:
 def arguments_of(node: Any) -> dict[str, Any]:
     schema = node.target._schema.arguments
     given = dict(zip((a.name for a in schema), node.args, strict=False))
-    return {a.name: a.default_value for a in schema} | given | node.kwargs
+    return {a.name: a.default_value for a in schema} | given | dict(node.kwargs)
 
 
 def storages_of(node: Any) -> Iterator[int]:
@@ -124,3 +124,11 @@ def mask_padding_rows(graph: fx.Graph) -> None:
             seed.update_arg(0, call(aten.masked_fill.Scalar, found.gradient, is_padding, 0))
         graph.erase_node(fill)
         graph.erase_node(row)
+
+
+def squeeze_out_of_place(graph: fx.Graph) -> None:
+    """matmul squeezes its own result in place, which would count as a write."""
+    for node in graph.find_nodes(op="call_function", target=aten.squeeze_.dim):
+        product: Any = node.args[0]
+        if name_of(product) in ("bmm", "mm") and len(product.users) == 1:
+            node.target = aten.squeeze.dim

@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from . import levels
 
 Function = Callable[..., Any]
 
@@ -38,9 +42,8 @@ def _is_plain(value: Any) -> bool:
 def _traced_below(module: fx.GraphModule) -> fx.GraphModule | None:
     """None unless Dynamo's graph has grad or jvp, and ATen calls can say all of it."""
     nodes = module.graph.nodes
-    names = {getattr(node.target, "__name__", "") for node in nodes}
     values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    if not names & _DERIVATIVES or not all(map(_is_plain, values)):
+    if not _calls(module) & _DERIVATIVES or not all(map(_is_plain, values)):
         return None
     if any(
         n.op == "call_module"
@@ -51,7 +54,7 @@ def _traced_below(module: fx.GraphModule) -> fx.GraphModule | None:
         return None
     if not any(isinstance(x, Tensor) for x in values):
         return None
-    watch, grad_mode = _HiddenFromAutograd(), torch.is_grad_enabled()
+    watch, grad_mode = _HiddenFromAutograd(), torch.is_grad_enabled()  # type: ignore[no-untyped-call]
 
     def fresh(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -64,15 +67,14 @@ def _traced_below(module: fx.GraphModule) -> fx.GraphModule | None:
             return module(*args)
 
     mode = next(x.fake_mode for x in values if isinstance(x, Tensor))  # type: ignore[attr-defined]
-    with mode, torch._dispatch.python.enable_python_dispatcher(), torch.set_grad_enabled(grad_mode):
+    with mode, enable_python_dispatcher(), torch.set_grad_enabled(grad_mode):
         traced: fx.GraphModule = proxy_tensor.make_fx(run)(*map(fresh, values))
         is_faithful = not watch.has_seen and torch.is_grad_enabled() == grad_mode
     return traced if is_faithful else None
 
 
-@contextlib.contextmanager
-def below_transforms(module: fx.GraphModule) -> Iterator[None]:
-    """Rewrites Dynamo's graph, for the default backend to compile inside this block."""
+def _lower(module: fx.GraphModule) -> bool:
+    """Returns whether it has rewritten the graph."""
     from torch._inductor.decomposition import decompositions
 
     from .factoring import keep_factors
@@ -80,8 +82,7 @@ def below_transforms(module: fx.GraphModule) -> Iterator[None]:
     # Inductor would use the memory of a ZeroTensor again, though it has none.
     decompositions.setdefault(torch.ops.aten._efficientzerotensor.default, torch.zeros)
     if not (traced := _traced_below(module)):
-        yield
-        return
+        return False
     keep_factors(traced)
     # The inputs keep all that Dynamo knows of them.
     graph, inputs = fx.Graph(), {}
@@ -89,13 +90,48 @@ def below_transforms(module: fx.GraphModule) -> Iterator[None]:
     for given, own in zip(*pairs, strict=True):
         inputs[own] = graph.node_copy(given)
         vars(inputs[own]).update({k: v for k, v in vars(given).items() if k == "_dynamo_source"})
-    graph.output(tuple(graph.graph_copy(traced.graph, inputs)))
+    results: Any = graph.graph_copy(traced.graph, inputs)
+    graph.output(tuple(results))
     for node in graph.find_nodes(op="get_attr", sort=False):
         setattr(module, node.target, getattr(traced, node.target))
     module.graph = graph
-    # Its casts are now in the graph.
-    with torch._C._DisableAutocast():
-        yield
+    return True
+
+
+def _calls(module: fx.GraphModule) -> set[str]:
+    return {getattr(node.target, "__name__", "") for node in module.graph.nodes}
+
+
+def _may_have_large_tensors(module: fx.GraphModule) -> bool:
+    values = tree_leaves(
+        [n.meta.get("val", n.meta.get("example_value")) for n in module.graph.nodes]
+    )
+    plain = (levels.plain(x) for x in values if isinstance(x, Tensor))
+    return any(x.is_cpu and not statically_known_true(x.numel() < 1 << 18) for x in plain)
+
+
+def _with_huge_pages(compiled: Function) -> Function:
+    advise = torch.ops._vmap.advise_huge_pages.default._op
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        advise(True)
+        try:
+            return compiled(*args)
+        finally:
+            advise(False)
+
+    return run
+
+
+def below_transforms(module: fx.GraphModule, compile_module: Callable[[], Any]) -> Any:
+    """Rewrites Dynamo's graph, and then has the default backend compile it."""
+    has_transforms = _calls(module) & {*_DERIVATIVES, "_vmap_increment_nesting"}
+    # The casts of a rewritten graph are in it.
+    with torch._C._DisableAutocast() if _lower(module) else contextlib.nullcontext():
+        is_large = has_transforms and _may_have_large_tensors(module)
+        compiled = compile_module()
+    return _with_huge_pages(compiled) if is_large else compiled
 
 
 def eager_for_duals(call_backend: Function) -> Function:

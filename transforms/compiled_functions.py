@@ -80,6 +80,7 @@ def as_one_call(call_apply: Callable[..., Any]) -> Callable[..., Any]:
     def run(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         from torch._dynamo import exc, guards, source, variables
         from torch._dynamo.variables.builder import wrap_fx_proxy
+        from torch._dynamo.variables.tensor import SymNodeVariable
 
         function, kinds = variable.fn_cls, {level.kind for level in levels.stack()}
         if not kinds and forward_ad._current_level < 0:
@@ -96,7 +97,7 @@ def as_one_call(call_apply: Callable[..., Any]) -> Callable[..., Any]:
             return call_apply(variable, tx, args, kwargs)
         captured = _Captured(function)
         is_simple = all(
-            isinstance(x, variables.TensorVariable | variables.SymNodeVariable)
+            isinstance(x, variables.TensorVariable | SymNodeVariable)
             or (
                 x.is_python_constant()
                 and all(
@@ -124,6 +125,8 @@ def as_one_call(call_apply: Callable[..., Any]) -> Callable[..., Any]:
         def apply_function(*values: Any) -> Any:
             return function.apply(*values)
 
+        # fx looks a function of torch's up by its name.
+        apply_function.__module__ = "__main__"
         proxies = tuple(
             x.as_python_constant() if x.is_python_constant() else x.as_proxy() for x in given
         )

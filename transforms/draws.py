@@ -45,7 +45,7 @@ def set_states(states: States) -> None:
 
 
 def _canonical(source: Source) -> Source:
-    if isinstance(source, torch.Generator) and source._cdata == torch.default_generator._cdata:
+    if isinstance(source, torch.Generator) and source._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
         return torch.device("cpu")
     if isinstance(source, torch.device) and source.type not in ("cpu", "meta"):
         return torch.empty(0, device=source).device

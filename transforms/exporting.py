@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 Function = Callable[..., Any]
@@ -52,7 +52,7 @@ def _in_aten_calls(f: Function, *args: Any) -> Any:
     if not _state.has_differentiated:
         return f(*args)
     traced.graph.eliminate_dead_code()
-    found = iter(fx.Interpreter(traced).run(*tensors))
+    found = iter(torch.fx.Interpreter(traced).run(*tensors))
     return tree_unflatten(
         [next(found) if isinstance(y, Tensor) else y for y in results[0]], results[1]
     )

@@ -25,6 +25,7 @@ from .aten_nodes import (
     name_of,
     numel_of,
     shape_of,
+    squeeze_out_of_place,
     stacked_tables,
     storages_of,
     unviewed,
@@ -180,7 +181,8 @@ class _Analysis:
         return Joined(tuple(map(f, x.pieces, theirs)), x.dim)
 
     def _follow(self, name: str, a: dict[str, Any]) -> Joined:
-        shape, first, second = shape_of(self.node), *[*a.values(), None][:2]
+        given: list[Any] = [*a.values(), None]
+        shape, first, second = shape_of(self.node), given[0], given[1]
         if name == "cat":
             dim = a["dim"] % len(shape)
             parts = [self._operand(x) for x in first if numel_of(x)]
@@ -311,6 +313,7 @@ def keep_factors(module: fx.GraphModule) -> bool:
     graph, banned = module.graph, set[fx.Node]()
     graph.eliminate_dead_code()
     mask_padding_rows(graph)
+    squeeze_out_of_place(graph)
     while True:
         analysis = _Analysis(graph, banned)
         live = analysis.live_seeds(graph)

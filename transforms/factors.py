@@ -185,7 +185,7 @@ class Sum:
     def _aligned(self, other: "Sum") -> tuple[tuple[Indices, ...], list[Term]]:
         """The broadcast dimensions, and the other's terms in their indices. The ranks are equal."""
         other = other._copy()
-        names, dims = {}, []
+        names, dims = dict[Index, Index](), []
         for ours, theirs in zip(map(leaves, self.dims), map(leaves, other.dims), strict=True):
             if ours and theirs and not same(extent(ours), extent(theirs)):
                 raise Unsupported

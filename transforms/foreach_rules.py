@@ -10,7 +10,7 @@ _EACH = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 @cache
-def _register() -> torch.library.Library:
+def _register() -> "torch.library.Library":
     library = torch.library.Library("aten", "IMPL")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():

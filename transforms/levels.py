@@ -136,7 +136,7 @@ def at_exit(level: int, callback: Callable[[], object]) -> None:
     _exits.by_level.setdefault(level, []).append(callback)
 
 
-def run_exits() -> None:
+def _run_exits() -> None:
     while _exits.by_level and max(_exits.by_level) > (C.maybe_current_level() or 0):
         for callback in reversed(_exits.by_level.pop(max(_exits.by_level))):
             callback()
@@ -145,12 +145,11 @@ def run_exits() -> None:
 def with_exits(transform: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(transform)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return transform(*args, **kwargs)
         try:
             return transform(*args, **kwargs)
         finally:
-            run_exits()
+            if not torch.compiler.is_dynamo_compiling():
+                _run_exits()
 
     return run
 

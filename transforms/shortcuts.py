@@ -39,6 +39,7 @@ def _without_level(y: Any, func: Function, level: int, size: int) -> Any:
     return general._maybe_remove_batch_dim(general._get_name(func), y, level, size, 0)
 
 
+@levels.with_exits
 def _map_once(func: Function, size: int, dims: Any, args: Any, randomness: str, kwargs: Any) -> Any:
     level = C._vmap_increment_nesting(size, randomness)
     try:
@@ -49,7 +50,13 @@ def _map_once(func: Function, size: int, dims: Any, args: Any, randomness: str, 
         return map_leaves(_without_level, func(*mapped, **kwargs), func, level, size)
     finally:
         C._vmap_decrement_nesting()
-        levels.run_exits()
+
+
+def _is_extended() -> bool:
+    """Libraries replace these two to map containers of their own."""
+    general: Any = torch._functorch.vmap
+    homes = general._create_batched_inputs.__module__, general._unwrap_batched.__module__
+    return homes != (general.__name__,) * 2
 
 
 def for_vmap(general: Function) -> Function:
@@ -77,6 +84,7 @@ def for_vmap(general: Function) -> Function:
         size = sizes[0] if sizes else None
         if (
             type(size) is not int
+            or _is_extended()
             or sizes.count(size) != len(sizes)
             or len(dims) != len(args)
             or any(type(d) is not int and d is not None for d in dims)
@@ -85,9 +93,8 @@ def for_vmap(general: Function) -> Function:
         if not is_loaded:
             torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
             is_loaded = True
-        first, result = splitting.run_first(
-            _map_once, (func, size, dims, args, randomness, kwargs), {}
-        )
+        call = func, size, dims, args, randomness, kwargs
+        first, result = splitting.run_first(_map_once, call, {})
         if not first.reason:
             return result
         module: Any = torch._functorch.vmap
@@ -142,6 +149,7 @@ def for_grad(general: Function) -> Function:
     """grad_and_value_impl. It builds a graph of the gradients only if that may be needed."""
 
     @functools.wraps(general)
+    @levels.with_exits
     def run(func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
         if _is_traced() or torch.is_inference_mode_enabled():
             return general(func, argnums, has_aux, args, kwargs)
@@ -183,6 +191,5 @@ def for_grad(general: Function) -> Function:
             torch._C._set_grad_enabled(grad_mode)
             torch._C._autograd._saved_tensors_hooks_set_tracing(had_hooks_off)
             C._grad_decrement_nesting()
-            levels.run_exits()
 
     return run

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from . import joining
 from .draws import Draws, set_states
@@ -271,10 +272,17 @@ def run_again(flat_vmap: Function, args: Sequence[Any], kwargs: Any, first: Run)
 def with_reruns(flat_vmap: Function) -> Function:
     @functools.wraps(flat_vmap)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return flat_vmap(*args, **kwargs)
-        first, result = run_first(flat_vmap, args, kwargs)
-        return run_again(flat_vmap, args, kwargs, first) if first.reason else result
+        # After a graph break in a try block, Dynamo leaves the whole frame to eager.
+        compiler = None
+        try:
+            if torch.compiler.is_dynamo_compiling():
+                return flat_vmap(*args, **kwargs)
+            compiler = set_eval_frame(None)
+            first, result = run_first(flat_vmap, args, kwargs)
+            return run_again(flat_vmap, args, kwargs, first) if first.reason else result
+        finally:
+            if compiler is not None:
+                set_eval_frame(compiler)
 
     vars(run)["once"] = flat_vmap
     return run

@@ -5,6 +5,8 @@
 #include <ATen/functorch/VmapRuns.h>
 #include <c10/core/impl/HugePageAdvice.h>
 
+#include "fallbacks.h"
+
 namespace torch_batchrules {
 namespace {
 
@@ -14,18 +16,6 @@ const c10::KernelFunction* stock = nullptr;
 
 } // namespace
 } // namespace torch_batchrules
-
-// Only a TypedOperatorHandle may read an operator's table, or take a fallback away.
-template <>
-class c10::TypedOperatorHandle<torch_batchrules::Registrar> {
- public:
-  static KernelFunction take_fallback(DispatchKey key) {
-    const auto with_no_row = Dispatcher::singleton().findSchemaOrThrow("aten::sin", "");
-    auto kernel = with_no_row.operatorDef_->op.lookup(DispatchKeySet(key));
-    Dispatcher::singleton().deregisterFallback_(key);
-    return kernel;
-  }
-};
 
 void at::functorch::dynamicLayerFrontFallback(
     const c10::OperatorHandle& op,

@@ -1,6 +1,9 @@
-// Stands in for the series' calls of ZeroTensorShapes.h, at the top of stock's kernels.
+// Stands in for the series' calls of ZeroTensorShapes.h, at the top of stock's kernels, and for its
+// edit to their fallback, which fixes symbolic sizes.
 
 #include <ATen/native/ZeroTensorShapes.h>
+
+#include "fallbacks.h"
 
 namespace at::native {
 namespace {
@@ -28,6 +31,27 @@ Tensor aliased(const Tensor& self, SymIntArrayRef size, SymIntArrayRef stride) {
             self, C10_AS_INTARRAYREF_SLOW(size), C10_AS_INTARRAYREF_SLOW(stride));
 }
 
+const c10::KernelFunction* stock_fallback = nullptr;
+
+Tensor filled_if_symbolic(const Tensor& t) {
+  return t._is_zerotensor() && t.unsafeGetTensorImpl()->has_symbolic_sizes_strides()
+      ? at::zeros({}, t.options()).expand_symint(t.sym_sizes())
+      : t;
+}
+
+void fallback(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  for (const auto i : c10::irange(arguments.size())) {
+    auto& value = torch::jit::peek(*stack, i, arguments.size());
+    if (!arguments[i].alias_info() && value.isTensor()) {
+      value = filled_if_symbolic(value.toTensor());
+    } else if (!arguments[i].alias_info() && value.isTensorList()) {
+      value = c10::fmap(value.toTensorVector(), filled_if_symbolic);
+    }
+  }
+  stock_fallback->callBoxed(op, keys, stack);
+}
+
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, ZeroTensor, m) {
@@ -37,6 +61,12 @@ TORCH_LIBRARY_IMPL(aten, ZeroTensor, m) {
   m.impl("div.Tensor", &first_of<zero_tensor_quotient, div_zerotensor, const Tensor&>);
   m.impl("view", viewed);
   m.impl("_reshape_alias", aliased);
+
+  constexpr auto kKey = DispatchKey::ZeroTensor;
+  stock_fallback = new c10::KernelFunction(
+      c10::TypedOperatorHandle<torch_batchrules::Registrar>::take_fallback(kKey));
+  (new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__))
+      ->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
 
 } // namespace at::native

@@ -146,6 +146,10 @@ def _import_instead(target: str, ours: str) -> None:
     setattr(sys.modules[module], name, _resolve(ours))
 
 
+def _import_too(target: str, ours: str) -> None:
+    _resolve(ours)
+
+
 def _decorate(target: str, decorator: Any) -> None:
     stock = pkgutil.resolve_name(target)
     hooked = _resolve(decorator)(stock)
@@ -219,6 +223,7 @@ def install(library: ctypes.CDLL) -> None:
     ]
     rows += [(t, _decorate, hook) for targets, hook in _DECORATED for t in targets.split()]
     rows += [(t, _divert, hook) for targets, hook in _DIVERTED for t in targets.split()]
+    rows.append(("torch._dynamo.output_graph:", _import_too, "symbolic_rules"))
     for target, apply, hook in rows:
         run = functools.partial(_hook, target, apply, hook)
         if target.startswith(_SLOW_TO_IMPORT):

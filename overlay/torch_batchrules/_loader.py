@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import json
 import warnings
 from pathlib import Path
@@ -68,4 +69,7 @@ def activate() -> tuple[Registration, ...]:
     if report.startswith("error "):
         raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")
     _hooks.install(library)
+    # The compilers' caches on disk must not mix these rules and formulas with another build's.
+    built = (_HERE / OVERLAY_LIBRARY).stat().st_mtime_ns
+    importlib.import_module("torch.compiler.config").cache_key_tag += f" batchrules {built}"  # type: ignore[attr-defined]
     return tuple(Registration(*line.split()) for line in report.splitlines())

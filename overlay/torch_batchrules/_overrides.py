@@ -365,7 +365,8 @@ _ZERO_TENSORS = [
     Replacement(
         "add.Tensor div.Tensor mul.Tensor sub.Tensor",
         "It finds its result's shape by running on the meta device, in Python.",
-        "assert operators_of(op, zero(2), rand(2)).count('_to_copy') <= 1",
+        "calls = []\nsys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))\n"
+        "op(zero(2), rand(2))\nassert not any('_prims_common' in file for file in calls[:])",
     ),
     Replacement(
         "_reshape_alias view",

@@ -92,8 +92,7 @@ def compiling_below_transforms(compile_graph: Function) -> Function:
     def run(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         from torch._functorch.compilation import below_transforms
 
-        with below_transforms(module):
-            return compile_graph(backend, module, *args, **kwargs)
+        return below_transforms(module, lambda: compile_graph(backend, module, *args, **kwargs))
 
     return run
 

@@ -170,3 +170,25 @@ def test_a_row_that_is_masked_entirely_has_a_zero_second_derivative():
     x = torch.tensor([[-math.inf] * 2, [0.0, 1]]).double()
     second = torch.func.jacrev(torch.func.jacfwd(lambda s: torch.ops.aten._safe_softmax(s, -1)))(x)
     assert second[0].eq(0).all() and second.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["causal", "mask", "one row of mask"])
+def test_long_attention_has_its_forward_derivatives_in_blocks(kind):
+    rows = {"causal": 0, "mask": 520, "one row of mask": 1}[kind]
+    x, v = normal(2, 1, 4, 520, 2)()
+    mask = normal(rows, 520)() if rows else None
+
+    def fused(x):
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), mask, is_causal=not rows)
+
+    def written_out(x):
+        bias = mask if rows else torch.full((520, 520), -math.inf).triu(1)
+        return (x @ x.sin().mT / math.sqrt(2) + bias).softmax(-1) @ x.cos()
+
+    def loss(f):
+        return lambda x: f(x).square().sum()
+
+    plain = torch.autograd.functional
+    assert_close(torch.func.jvp(fused, (x,), (v,)), plain.jvp(written_out, x, v))
+    got = torch.func.jvp(grad(loss(fused)), (x,), (v,))[1]
+    assert_close(got, plain.vhp(loss(written_out), x, v)[1])

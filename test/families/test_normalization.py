@@ -9,7 +9,16 @@ from torch.func import grad, jacfwd, jacrev, vmap
 
 from helpers.derivatives import standardise
 from helpers.inputs import MEAN, VARIANCE, f64
-from helpers.oracles import Case, assert_close, loop, normal, plain_jacobian, plain_vjp
+from helpers.oracles import (
+    Case,
+    assert_close,
+    loop,
+    normal,
+    operators_of,
+    plain_grad,
+    plain_jacobian,
+    plain_vjp,
+)
 from helpers.table import every_order, gradients, opinfos, table
 
 test_table = table(
@@ -175,3 +184,22 @@ def test_backward_through_per_sample_gradients_of_norms(name):
     f, oracle = (of_one_vector(g, args) for g in (NORMS[name].tested, NORMS[name].oracle))
     got, want = (vmap(grad(g))(samples).square().sum() for g in (f, oracle))
     assert_close(*(torch.autograd.grad(y, samples) for y in (got, want)), 1e-8)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("wanted", ["x", "wb", "xwb"])
+def test_group_norm_does_its_affine_part_in_its_kernels(rows, wanted):
+    x, w, b = normal(2, 3, rows, 6, 5)(), normal(6)(), normal(6)()
+
+    def loss(x, w, b):
+        return F.group_norm(x, 3, w, b).sin().sum()
+
+    def of(grad):
+        def gradients(x):
+            given = {"x": x, "w": w, "b": b}
+            return grad(lambda t: loss(**given | t))({name: given[name] for name in wanted})
+
+        return gradients
+
+    assert_close(vmap(vmap(of(grad)))(x), loop(loop(of(plain_grad)))(x))
+    assert not any(op.startswith("sub") for op in operators_of(vmap(of(grad)), x[0]))

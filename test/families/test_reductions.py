@@ -104,7 +104,7 @@ def test_later_elements_have_no_part_in_logcumsumexp(wild):
     def f(x):
         return x.logcumsumexp(0)[1]
 
-    for derivative in (grad, jacfwd):
+    for derivative in (jacrev, jacfwd):
         assert_close(derivative(f)(f64(0, 0, wild, 1))[:2], f64(0.5, 0.5))
 
 

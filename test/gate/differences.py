@@ -161,6 +161,11 @@ DELIBERATE = [
         "Eager lacks a kernel for a call that has a meaning.",
     ),
     Difference(
+        "lstm*",
+        r"; autocast;.*accepts what eager refuses with RuntimeError: could not create a primitive",
+        "On some processors oneDNN has no LSTM in a half type.",
+    ),
+    Difference(
         "index_reduce*",
         r"; empty;.*self=float64\[\],.*raises",
         "Eager takes a 0-D source for no index at all, by accident.",

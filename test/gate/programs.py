@@ -410,3 +410,8 @@ def _shapes_from_values():
     yield aten._unique, ids, True, True
     yield aten.unique_dim_consecutive, ids, 0, True, True
     yield aten.where.default, ids > 0
+
+
+@reaches("_reshape_alias")
+def _aliases():
+    yield aten._reshape_alias, rand(2, 3), [6], [1]

@@ -73,3 +73,8 @@ def test_an_untested_release_gets_a_notice(monkeypatch):
     assert not untested_notice()
     monkeypatch.setattr(torch, "__version__", "2.130.1+cpu")
     assert "not on 2.130.1+cpu" in untested_notice()
+
+
+@on_stock
+def test_compiled_graphs_are_cached_apart_from_stocks():
+    assert "batchrules" in torch.compiler.config.cache_key_tag

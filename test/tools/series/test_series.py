@@ -1,14 +1,20 @@
 """The real series: its size, what its messages claim, and its allow-list entries."""
 
+import os
+import shutil
 import sys
 from datetime import date
 from pathlib import Path
 
 import pytest
+import torch
 
+from batchrules_tools.common import ROOT
 from batchrules_tools.series import allow_list, reproducers
+from batchrules_tools.series.config import Pin
 from batchrules_tools.series.generated import TABLES
 from batchrules_tools.series.merge import Conflict, merge
+from helpers.oracles import run_python
 
 PYTHON = Path(sys.executable)
 
@@ -21,6 +27,23 @@ def test_no_patch_is_too_long_to_review(patchset):
 def test_every_reproducer_passes_with_the_patches(patchset):
     failures = reproducers.failures(patchset.changes, PYTHON, "import torch_batchrules")
     assert failures and not any(failures.values())
+
+
+@pytest.mark.skipif(not torch.__version__.startswith(Pin.load(ROOT).version), reason="not the pin")
+def test_torch_can_import_the_series_python_while_it_is_itself_half_imported(patchset, tmp_path):
+    shutil.copytree(Path(torch.__file__).parent, tmp_path / "torch", copy_function=os.symlink)
+    tree = patchset.changes[-1].tree
+    for path in patchset.store.changed_paths(patchset.base, tree):
+        if path.startswith("torch/") and path.endswith(".py"):
+            (tmp_path / path).unlink(missing_ok=True)
+            (tmp_path / path).write_text(patchset.store.read(tree, path))
+    script = """
+import torch
+slopes = torch.compile(torch.vmap(torch.func.grad(torch.sin)), backend="eager", fullgraph=True)
+print(torch.__file__, slopes(torch.zeros(2)).tolist())
+"""
+    said = run_python("-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert said == f"{tmp_path}/torch/__init__.py [1.0, 1.0]\n"
 
 
 def test_a_patch_for_upstream_has_a_reproducer_or_serves_one_that_has(patchset):

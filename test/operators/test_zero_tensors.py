@@ -1,0 +1,38 @@
+"""Forward mode's tangent for a constant must act as a tensor of zeros does."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+from helpers.oracles import assert_close
+
+TYPES = torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int64
+SHAPES = ((), (3,)), ((3,), ()), ((2, 1), (3,)), ((0, 3), (1, 3))
+
+
+@pytest.mark.parametrize("op", [torch.add, partial(torch.sub, alpha=2), torch.mul, torch.div])
+def test_arithmetic_has_the_values_types_and_shapes_of_dense_zeros(op):
+    for first, second, (ours, theirs) in itertools.product(TYPES, TYPES, SHAPES):
+        zeros, x = (
+            torch._efficientzerotensor(ours, dtype=first),
+            torch.full(theirs, 3, dtype=second),
+        )
+        torch.testing.assert_close(op(zeros, x).clone(), op(zeros.clone(), x))
+        if op is not torch.div:
+            torch.testing.assert_close(op(x, zeros).clone(), op(x, zeros.clone()))
+
+
+@pytest.mark.parametrize("op, batch", [(torch.mm, ()), (torch.bmm, (5,))])
+def test_a_matrix_product_is_not_filled_in(op, batch):
+    zeros, x = torch._efficientzerotensor((*batch, 2, 3)), torch.randn(*batch, 3, 2)
+    for result, size in (op(zeros, x), 2), (op(x, zeros), 3):
+        assert result._is_zerotensor()
+        assert_close(result.clone(), torch.zeros(*batch, size, size))
+    for wrong in x.mT, x.double():
+        with pytest.raises(RuntimeError) as dense:
+            op(zeros.clone(), wrong)
+        with pytest.raises(RuntimeError) as ours:
+            op(zeros, wrong)
+        assert str(ours.value) == str(dense.value)

@@ -1,0 +1,163 @@
+"""torch.compile and torch.export of the transforms."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.compilation import below_transforms
+from torch.autograd import forward_ad
+from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
+
+from helpers.oracles import assert_close, loop, plain_grad
+from helpers.programs import fallback_on, mlp
+
+
+def without_inductor(module, inputs):
+    """The default backend up to the generation of code, which takes most of its time."""
+    return below_transforms(
+        module, lambda: torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+    )
+
+
+def compiled(f, backend=without_inductor, fullgraph=True, **options):
+    torch._dynamo.reset()
+    return torch.compile(f, backend=backend, fullgraph=fullgraph, **options)
+
+
+def energy(w, x):
+    return (x @ w).tanh().square().sum()
+
+
+def laplacians(w, x):
+    return vmap(lambda x: hessian(energy, 1)(w, x).trace())(x)
+
+
+def clipped(net):
+    def total(weights, x):
+        grads = vmap(grad(lambda p, x: functional_call(net, p, x)[0].sin().sum()), (None, 0))
+        found = grads(weights, x)
+        norms = sum(g.flatten(1).square().sum(1) for g in found.values()).sqrt()
+        return [torch.tensordot(1 / norms.clamp(min=1), g, 1) for g in found.values()]
+
+    return total
+
+
+def clipped_in_a_loop(net, x):
+    rows = [torch.autograd.grad(net(row)[0].sin().sum(), [*net.parameters()]) for row in x]
+    norms = [max(1, nn.utils.parameters_to_vector(row).norm()) for row in rows]
+    return [sum(map(torch.div, column, norms)) for column in zip(*rows, strict=True)]
+
+
+def test_the_default_backend_differentiates_laplacians():
+    def by_autograd(w, x):
+        second = torch.autograd.functional.hessian
+        return sum(second(lambda x: energy(w, x), row, True).trace() for row in x)
+
+    w, x = torch.randn(3, 4), torch.randn(2, 3)
+    f = compiled(grad(lambda w, x: laplacians(w, x).sum()), "inductor")
+    assert_close(f(w, x), plain_grad(lambda w: by_autograd(w, x))(w))
+
+
+def test_the_default_backend_follows_new_weights():
+    net, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(4, 1, 32)
+    f = compiled(clipped(net), "inductor")
+    for _ in range(2):
+        with torch.no_grad():
+            got = f(dict(net.named_parameters()), x)
+        assert_close(got, clipped_in_a_loop(net, x))
+        nn.init.normal_(net[0].weight)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.GRU(3, 4), lambda: nn.LSTM(3, 4, proj_size=2), mlp])
+def test_a_new_batch_size_or_length_does_not_recompile(make):
+    net, counter = make(), CompileCounterWithBackend(without_inductor)
+    f = compiled(clipped(net), counter, dynamic=True)
+    weights = {name: p.detach() for name, p in net.named_parameters()}
+    for samples, length in (5, 7), (6, 9):
+        x = torch.randn(samples, length, 3)
+        assert_close(f(weights, x), clipped_in_a_loop(net, x))
+    assert counter.frame_count == 1
+
+
+def test_the_result_can_be_differentiated():
+    w, x = torch.randn(3, 24, requires_grad=True), torch.randn(4, 3)
+
+    def norms(w, x):
+        return vmap(grad(energy), (None, 0))(w, x).flatten(1).norm(dim=1).sum()
+
+    want = sum(torch.autograd.grad(energy(w, row), w, create_graph=True)[0].norm() for row in x)
+    assert_close(*(torch.autograd.grad(y, w) for y in (compiled(norms)(w, x), want)))
+
+
+def test_a_captured_value_may_change():
+    scale, shift, x = [2.0], torch.zeros(3), torch.randn(4, 3)
+    f = compiled(vmap(grad(lambda x: (scale[0] * x + shift).sin().sum())))
+    for _ in range(2):
+        assert_close(f(x), scale[0] * (scale[0] * x + shift).cos())
+        scale[0] += 1
+        shift += 1
+
+
+def test_a_function_that_splits_its_batch_runs_without_fullgraph():
+    def f(x):
+        return x.sin().sum() if x.sum() > 0 else x.square().sum()
+
+    x = torch.tensor([[1.0, 2], [-1, -2], [3, 1]])
+    with fallback_on():
+        assert_close(compiled(vmap(grad(f)), fullgraph=False)(x), loop(plain_grad(f))(x))
+
+
+def test_a_dual_input_keeps_its_tangent():
+    f, (x, t) = compiled(lambda x: x.sin()), torch.randn(2, 3)
+    f(x)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(f(forward_ad.make_dual(x, t))).tangent, t * x.cos())
+
+
+SLOPE = [3.0]
+
+
+class Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return SLOPE[0] * g
+
+    @staticmethod
+    def jvp(ctx, t):
+        return SLOPE[0] * t
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: vmap(grad(f)),
+        lambda f: lambda x: jvp(f, (x,), (torch.ones_like(x),))[1],
+        lambda f: lambda x: jacfwd(f)(x).sum(0),
+        lambda f: lambda x: jacrev(f)(x).sum(0),
+    ],
+)
+def test_a_function_keeps_its_own_derivatives(transform):
+    f, x = compiled(transform(lambda x: Rounded.apply(x))), torch.randn(3)
+    for SLOPE[0] in 2.0, 3.0:
+        assert_close(f(x), torch.full((3,), SLOPE[0]))
+
+
+@pytest.mark.parametrize("transform", [grad, jacrev, hessian])
+def test_export(transform):
+    class Slopes(nn.Linear):
+        def forward(self, x):
+            return vmap(transform(lambda x: F.linear(x, self.weight).sin().sum()))(x)
+
+    net, (x, y) = Slopes(3, 2), torch.randn(2, 4, 3)
+    assert_close(torch.export.export(net, (x,), strict=False).module()(y), net(y))

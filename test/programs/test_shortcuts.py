@@ -1,0 +1,90 @@
+"""The short paths of vmap, grad and the pytree functions must not be told from the general ones."""
+
+import collections
+import weakref
+
+import pytest
+import torch
+from torch._functorch import quick_trees
+from torch.autograd import forward_ad
+from torch.func import grad, grad_and_value, vmap
+from torch.utils import _pytree
+
+from helpers.oracles import assert_close
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [1, (), [1, (2, None)], {"b": 1, "a": [2]}, {"a": [2], "b": 1}, {1: 2}, [Pair(1, {"c": 2})]],
+)
+def test_trees_are_those_of_pytree(tree):
+    for _ in range(2):
+        leaves, spec = quick_trees.tree_flatten(tree)
+        assert (leaves, spec) == _pytree.tree_flatten(tree)
+        assert repr(quick_trees.tree_unflatten(leaves, spec)) == repr(tree)
+        assert repr(quick_trees.tree_map(str, tree)) == repr(_pytree.tree_map(str, tree))
+
+
+def test_containers_come_back_as_they_went_in():
+    x = torch.randn(3)
+    given = {"pair": Pair(x, [x]), "other": x}
+    got = vmap(grad(lambda t: t["pair"].a * t["pair"].b[0].sin()))(given)
+    assert type(got["pair"]) is Pair
+    assert_close(got, {"pair": Pair(x.sin(), [x * x.cos()]), "other": torch.zeros(3)})
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda x: vmap(torch.add)(x, x[:1]), "same size in the mapped dimension"),
+        (lambda x: vmap(torch.add, (0,))(x, x), "in_dims is not compatible"),
+        (lambda x: vmap(torch.neg, 1)(x), "dimensionality 1"),
+        (lambda x: vmap(lambda x: "text")(x), "must only return Tensors"),
+        (lambda x: grad(torch.neg)(x), "scalar Tensor"),
+        (lambda x: grad(torch.sum, 1)(x), "only 1 positional inputs"),
+        (lambda x: grad(torch.sum)(x.long()), "floating point"),
+        (lambda x: grad_and_value(torch.sum, has_aux=True)(x), "should be a tuple"),
+    ],
+)
+def test_the_errors_are_the_general_ones(call, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        call(torch.randn(3))
+
+
+def test_grad_frees_its_buffers_on_the_way_back():
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op == torch.ops.aten.cos.default:
+                made.append(weakref.ref(result.untyped_storage()))
+                alive.append(sum(storage() is not None for storage in made))
+            return result
+
+    made, alive = [], []
+    with Watch():
+        grad(lambda x: x.sin().sin().sin().sin().sum())(torch.randn(3))
+    assert alive == [1] * 4
+
+
+def test_a_gradient_can_be_differentiated_by_whatever_is_outside():
+    x, w = torch.randn(3), torch.randn(3, requires_grad=True)
+    slopes = grad(lambda x, w: (x * w).square().sum())
+    captured = grad(lambda x: (x * w).square().sum())
+    for y in slopes(x, w), captured(x), vmap(slopes)(x, w):
+        assert_close(torch.autograd.grad(y.sum(), w)[0], 4 * x * w.detach())
+    with forward_ad.dual_level():
+        y = slopes(x, forward_ad.make_dual(w.detach(), torch.ones(3)))
+        assert_close(forward_ad.unpack_dual(y).tangent, 4 * x * w.detach())
+
+
+def test_a_gradient_can_be_differentiated_in_what_only_a_hook_reads():
+    x, w = torch.randn(3), torch.randn(3, requires_grad=True)
+
+    def f(x):
+        y = x.square()
+        y.register_hook(lambda g: g * w)
+        return y.sum()
+
+    assert_close(torch.autograd.grad(grad(f)(x).sum(), w)[0], 2 * x)
