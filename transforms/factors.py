@@ -191,8 +191,8 @@ class Sum:
                 raise Unsupported
             names |= _match(ours, theirs) if ours and theirs else {i: i for i in theirs}
             dims.append(ours or theirs)
-        for theirs, ours in names.items():
-            ours.can_split &= theirs.can_split
+        for old, new in names.items():
+            new.can_split &= old.can_split
         return tuple(dims), [term.renamed(names) for term in other.terms]
 
     def _copy(self) -> "Sum":
