@@ -208,7 +208,7 @@ def checkpoint(
     """Both modes are alike here, and what was drawn at random is always drawn again."""
     is_nested = isinstance(torch.overrides._get_current_function_mode(), _Tape)
     with context_fn()[0] if context_fn else contextlib.nullcontext():
-        if is_nested or not torch.is_grad_enabled():
+        if is_nested or not torch.is_grad_enabled() or levels.is_being_compiled():
             return function(*args, **kwargs)
         with _Tape() as tape:
             result = function(*args, **kwargs)

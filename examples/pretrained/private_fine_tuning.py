@@ -27,8 +27,9 @@ data["labels"] = torch.tensor([verdicts.index(verdict) // 4 for _, verdict, _ in
 torch.manual_seed(0)
 model = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2)
 model.base_model.embeddings.requires_grad_(False)
+model.base_model.encoder.layer[:4].requires_grad_(False)
 params = {name: p for name, p in model.named_parameters() if p.requires_grad}
-optimizer = torch.optim.Adam(params.values(), lr=3e-4)
+optimizer = torch.optim.Adam(params.values(), lr=1e-3)
 
 
 def loss(params: Tensors, review: Tensors) -> Tensor:
@@ -54,7 +55,7 @@ for i, row in enumerate(rows):
     torch.testing.assert_close(tuple(g[i] for g in grads.values()), want, rtol=1e-3, atol=1e-5)
 
 model.train()
-for _ in range(16):
+for _ in range(32):
     grads = per_sample_gradients(torch.randperm(len(texts))[:BATCH])
     norms = torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0)
     scales = (MAX_NORM / norms).clamp(max=1)

@@ -135,15 +135,11 @@ def once_for_each_layer(swap: Function) -> Function:
 
     def run(accessor: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         before, absent = swap(accessor, tensors, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            return before, absent
-        if len(set(map(id, accessor.memo.values()))) < len(accessor.memo):
-            first: dict[tuple[int, str], Any] = {}
-            for name, tensor in before.items():
+        if len(set(accessor.memo.values())) < len(accessor.memo):
+            first: dict[tuple[Any, str], Any] = {}
+            for name, tensor in list(before.items()):
                 path, _, attribute = name.rpartition(".")
-                before[name] = first.setdefault(
-                    (id(accessor.get_submodule(path)), attribute), tensor
-                )
+                before[name] = first.setdefault((accessor.get_submodule(path), attribute), tensor)
         return before, absent
 
     return run

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.compilation import below_transforms
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 from helpers.oracles import assert_close, loop, plain_grad
 from helpers.programs import fallback_on, mlp
@@ -78,6 +79,18 @@ def test_a_new_batch_size_or_length_does_not_recompile(make):
         x = torch.randn(samples, length, 3)
         assert_close(f(weights, x), clipped_in_a_loop(net, x))
     assert counter.frame_count == 1
+
+
+def test_a_layer_may_be_used_twice_and_checkpointed():
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x).tanh(), use_reentrant=False)
+
+    net, x = Twice(*[nn.Linear(3, 3)] * 2), torch.randn(4, 1, 3)
+    weight = net[0].weight
+    weights = {name: p.detach() for name, p in net.named_parameters()}
+    assert_close(compiled(clipped(net))(weights, x), clipped_in_a_loop(net, x))
+    assert net[0].weight is weight
 
 
 def test_the_result_can_be_differentiated():
