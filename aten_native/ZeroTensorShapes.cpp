@@ -27,6 +27,7 @@ std::optional<Result> result_of(const Tensor& self, const Tensor& other) {
       TensorOptions(type).device(self.is_cpu() ? other.device() : self.device())};
 }
 
+// Not a ZeroTensor, since callers such as matmul go on to change the result in place.
 template <int64_t kRank>
 Tensor matrix_product(const Tensor& a, const Tensor& b) {
   const bool fits = a.dim() == kRank && b.dim() == kRank && a.sym_size(-1) == b.sym_size(-2) &&
@@ -38,7 +39,7 @@ Tensor matrix_product(const Tensor& a, const Tensor& b) {
   }
   SymDimVector sizes(a.sym_sizes());
   sizes.back() = b.sym_size(-1);
-  return at::_efficientzerotensor_symint(sizes, a.options());
+  return at::zeros_symint(sizes, a.options());
 }
 
 } // namespace

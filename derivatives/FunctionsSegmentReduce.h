@@ -29,8 +29,9 @@ inline at::Tensor segment_reduce_vjp(
   // What lies beyond the last segment takes a gradient of zero.
   const auto padded =
       at::cat({grad, at::zeros_like(grad.sum(ends.dim() - 1, true))}, ends.dim() - 1);
-  const auto spread = padded.gather(ends.dim() - 1, segments);
-  return weights * (reduce == "prod" ? spread : at::where(weights.eq(0), 0, spread));
+  auto spread = padded.gather(ends.dim() - 1, segments);
+  spread = reduce == "prod" ? spread : at::where(weights.eq(0), 0, spread);
+  return weights * spread;
 }
 
 } // namespace torch::autograd::generated::details

@@ -275,6 +275,7 @@
 - name: multi_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, Scalar p, Scalar margin, Tensor? weight=None, int reduction=Mean) -> Tensor
   grad_output: margin_scale_vjp(grad, multi_margin_loss_backward(at::ones_like(grad_output), self, target, p, margin, weight, reduction), grad_output)
   self: margin_scores_vjp(grad, grad_output, self, target, p, margin, weight, reduction)
+  weight: not_implemented("multi_margin_loss_backward weight")
   target: non_differentiable
 
 - name: multilabel_margin_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, Tensor is_target) -> Tensor

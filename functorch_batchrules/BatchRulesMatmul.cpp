@@ -1,4 +1,5 @@
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/native/Differentiation.h>
 
 // A shared matrix should meet all samples in one large product, and should not be copied for each.
 
@@ -71,6 +72,13 @@ Tensor bmm(const Tensor& a, const Tensor& b) {
       a.sym_size(0) == b.sym_size(0) && k == b.sym_size(1),
       "Expected size for first two dimensions of batch2 tensor to be: [", a.sym_size(0), ", ", k,
       "] but got: [", b.sym_size(0), ", ", b.sym_size(1), "].");
+  // A copy would no longer be known to be zero.
+  if (native::is_absent_tangent(a) || native::is_absent_tangent(b)) {
+    const auto zeros = [&](const Tensor& x, const Tensor& /*y*/) {
+      return at::zeros_symint({x.sym_size(0), x.sym_size(1), m, n}, x.options());
+    };
+    return with_batch_dim(zeros, a, b);
+  }
   // Joining the samples copies the mapped operand and the result, instead of the shared operand.
   if (is_mapped(a) && !is_mapped(b) && m * (k + n) < k * n) {
     return with_batch_dim(

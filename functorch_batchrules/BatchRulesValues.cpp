@@ -228,6 +228,9 @@ void of_view(const RuleCall& call) {
     return on_agreed_value<0>(call);
   }
   const auto& name = call.op.schema().name();
+  TORCH_CHECK(
+      !call.find("stride") || self.is_non_overlapping_and_dense(),
+      "vmap: as_strided_ needs each sample to be dense in memory. Call contiguous() first.");
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(name.substr(0, name.size() - 1).c_str(), "")
       .callBoxed(call.stack);

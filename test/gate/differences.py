@@ -125,8 +125,8 @@ DELIBERATE = [
         "Forward mode is the transpose of stock's backward, which assumes a log_softmax before it.",
     ),
     Difference(
-        "*slogdet",
-        r"^jvp precision; A \+ 1e\+06",
+        "*det linalg_matrix_rank",
+        r"^(jvp precision|vjp precision|vmap); (A|self) \+ 1e\+06.*float32",
         "The offset leaves a condition number near 1 / epsilon, where neither error means much.",
     ),
     Difference(
@@ -142,7 +142,7 @@ DELIBERATE = [
     ),
     Difference(
         "linalg_lstsq",
-        r"^\S+; -?inf in b; mapped b",
+        r"^\S+; (rows of )?-?inf in b; mapped b",
         "Eager lets an infinite column spoil the others, and samples that share A must not.",
     ),
     Difference(
@@ -189,6 +189,21 @@ DELIBERATE = [
         "rrelu*",
         r"^memory in place",
         "The slopes are drawn as a tensor, so that vmap's randomness applies. Stock raises.",
+    ),
+    Difference(
+        "index_put_",
+        r"^memory in place.*indices=\[bool.*stock RuntimeError",
+        "A mapped mask has another number of places in each sample, so it selects. Stock raises.",
+    ),
+    Difference(
+        "segment_reduce",
+        r"^(eager|vjp\(vmap\)); rows of inf in data.*reduce='(max|min)'.* -[\d.]+ at",
+        "Stock's kernel shares a gradient among ties only if it is positive.",
+    ),
+    Difference(
+        "_scaled_dot_product_flash_attention_for_cpu",
+        r"^vmap; nan in query.*is_causal=True.*has 0 at",
+        "With fewer keys than a vector holds the kernel gives 0 for NaN, and unseen keys are cut.",
     ),
 ]
 

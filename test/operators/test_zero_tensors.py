@@ -25,14 +25,20 @@ def test_arithmetic_has_the_values_types_and_shapes_of_dense_zeros(op):
 
 
 @pytest.mark.parametrize("op, batch", [(torch.mm, ()), (torch.bmm, (5,))])
-def test_a_matrix_product_is_not_filled_in(op, batch):
-    zeros, x = torch._efficientzerotensor((*batch, 2, 3)), torch.randn(*batch, 3, 2)
+def test_a_matrix_product_is_not_computed(op, batch):
+    zeros, x = torch._efficientzerotensor((*batch, 2, 3)), torch.full((*batch, 3, 2), torch.inf)
     for result, size in (op(zeros, x), 2), (op(x, zeros), 3):
-        assert result._is_zerotensor()
-        assert_close(result.clone(), torch.zeros(*batch, size, size))
+        assert_close(result.add_(1), torch.ones(*batch, size, size))
     for wrong in x.mT, x.double():
         with pytest.raises(RuntimeError) as dense:
             op(zeros.clone(), wrong)
         with pytest.raises(RuntimeError) as ours:
             op(zeros, wrong)
         assert str(ours.value) == str(dense.value)
+
+
+@pytest.mark.parametrize("op, shape", [(torch.dot, (3,)), (torch.bmm, (2, 3, 3))])
+def test_a_mapped_product_with_a_constant_has_its_tangent(op, shape):
+    constant, x, t = torch.randn(shape), torch.full((4, *shape), torch.inf), torch.randn(4, *shape)
+    got = torch.vmap(lambda x, t: torch.func.jvp(lambda x: op(constant, x), (x,), (t,))[1])(x, t)
+    assert_close(got, torch.stack([op(constant, row) for row in t]), 1e-5)

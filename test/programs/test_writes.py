@@ -153,4 +153,6 @@ def test_data_of_a_new_tensor():
 def test_as_strided_in_place_leaves_the_batch_its_shape():
     xs = torch.randn(3, 6)
     assert_close(vmap(lambda x: x.as_strided_((4, 3), (1, 1)) * 1)(xs), xs.unfold(1, 3, 1))
+    with pytest.raises(RuntimeError, match="dense in memory"):
+        vmap(lambda x: x.clone().as_strided_((2,), (1,)), 1)(xs)
     assert xs.shape == (3, 6)
