@@ -1,4 +1,9 @@
-"""Differentially private training of an LSTM: clip each sample's gradient, sum, add noise."""
+"""Differentially private training of an LSTM: clip each sample's gradient, sum, add noise.
+
+With --compile, the gradients are clipped and summed without being written out.
+"""
+
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -31,14 +36,21 @@ def loss(params: dict[str, Tensor], sequence: Tensor, label: Tensor) -> Tensor:
     return F.cross_entropy(functional_call(model, params, sequence), label)
 
 
-def private_step() -> float:
+def clipped_sum(params: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
     grads, losses = vmap(grad_and_value(loss), in_dims=(None, 0, 0))(params, sequences, labels)
     norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
     scales = (MAX_NORM / norms).clamp(max=1)
+    return {name: torch.tensordot(scales, g, 1) for name, g in grads.items()}, losses.mean()
+
+
+summed = torch.compile(clipped_sum, fullgraph=True) if "--compile" in sys.argv else clipped_sum
+
+
+def private_step() -> float:
+    totals, mean_loss = summed(params)
     for name, p in params.items():
-        total = torch.tensordot(scales, grads[name], 1) + NOISE * MAX_NORM * torch.randn_like(p)
-        p -= LEARNING_RATE * total / len(labels)
-    return float(losses.mean())
+        p -= LEARNING_RATE * (totals[name] + NOISE * MAX_NORM * torch.randn_like(p)) / len(labels)
+    return float(mean_loss)
 
 
 history = [private_step() for _ in range(60)]

@@ -111,11 +111,14 @@ std::tuple<Tensor, Tensor> flash_attention(
   if (!is_causal && can_join_queries(query, key, value, given)) {
     return with_joined_queries(query, key, value, dropout_p, given, scale);
   }
-  // A causal query sees no key beyond its own position.
+  // A causal query sees no key beyond its own position. With fewer keys than a vector holds, the
+  // kernel would give zero for NaN.
   const auto seen = [&](const Tensor& t) {
-    const bool cut =
-        is_causal && !given.defined() && query.sym_size(2) < t.sym_size(2) && query.sym_size(2) > 0;
-    return cut ? t.narrow_symint(2, 0, query.sym_size(2)) : t;
+    if (!is_causal || given.defined() || query.sym_size(2) >= t.sym_size(2) ||
+        t.sym_size(2) <= 16) {
+      return t;
+    }
+    return t.narrow_symint(2, 0, query.sym_size(2).max(16));
   };
   const auto run = [&](const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& m) {
     return at::_scaled_dot_product_flash_attention_for_cpu(

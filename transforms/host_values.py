@@ -59,6 +59,7 @@ def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def tolist(stock: Any, tensor: Tensor) -> Any:
-    if not C.is_functorch_wrapped_tensor(tensor) or levels.is_being_compiled():
+    is_ours = type(tensor) in (Tensor, torch.nn.Parameter) or C.is_functorch_wrapped_tensor(tensor)
+    if not is_ours or levels.is_being_compiled():
         return stock(tensor)
     return _on_the_host(stock, tensor, False)

@@ -167,12 +167,17 @@ def _convolution_backward(op: Any, grad: Tensor, x: Tensor, weight: Tensor, *opt
 @_rule_for(
     aten.index_add.default,
     aten.native_group_norm.default,
-    aten.native_group_norm_backward.default,
     aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,
 )
 def _in_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
     return decomposition_table[op](*args, **kwargs)
+
+
+@_rule_for(aten.native_group_norm_backward.default)
+def _group_norm_backward(op: Any, *args: Any) -> Any:
+    """Its decomposition needs a concrete number of channels."""
+    return _in_parts(op, *args[:6], int(args[6]), *args[7:])
 
 
 @aten._new_zeros_with_same_feature_meta.default.py_impl(torch._C.DispatchKey.Meta)  # type: ignore[untyped-decorator]

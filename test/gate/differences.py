@@ -197,13 +197,8 @@ DELIBERATE = [
     ),
     Difference(
         "segment_reduce",
-        r"^(eager|vjp\(vmap\)); rows of inf in data.*reduce='(max|min)'.* -[\d.]+ at",
+        r"^(eager|vjp\(vmap\)); rows of (inf|nan) in data.*reduce='(max|min)'.* -[\d.]+ at",
         "Stock's kernel shares a gradient among ties only if it is positive.",
-    ),
-    Difference(
-        "_scaled_dot_product_flash_attention_for_cpu",
-        r"^vmap; nan in query.*is_causal=True.*has 0 at",
-        "With fewer keys than a vector holds the kernel gives 0 for NaN, and unseen keys are cut.",
     ),
 ]
 

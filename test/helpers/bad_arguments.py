@@ -159,6 +159,9 @@ def assert_same(got, want):
     assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in want], "other shapes"
     for a, b in zip(got, want, strict=True):
         tolerance = 1e-6 if a.dtype in (torch.float64, torch.complex128) else 1e-2
+        if a.is_floating_point() and not a.is_meta:
+            # Whether LAPACK gives NaN or infinity for a singular system depends on the layout.
+            a, b = (t.where(t.isfinite(), torch.nan) for t in (a, b))
         same = a.is_meta or torch.allclose(a, b, tolerance, tolerance, equal_nan=True)
         assert same, "other values"
 

@@ -148,6 +148,8 @@ def _one_thread():
 def _check_opinfo(name, kind):
     if name not in database():
         pytest.skip("this release has no samples for it")
+    if name == "_chunk_cat" and torch.__version__.startswith("2.6"):
+        pytest.skip("this release takes only contiguous tensors")
     op = database()[name]
     dtype = next((d for d in DTYPES[kind] if d in op.supported_dtypes("cpu")), None)
     if dtype is None:

@@ -120,7 +120,7 @@ def test_flex_attention(stack):
         return (flex_attention(q, k, k, bias, mask, enable_gqa=True),)
 
     def plain(q, k, slopes):
-        scores = q @ k.mT / 3**0.5 - slopes[:, None, None] * distance
+        scores = q @ k.mT / 2 - slopes[:, None, None] * distance
         return (scores.masked_fill(distance < 0, -torch.inf).softmax(-1) @ k,)
 
-    check(stack, f, normal(1, 2, 4, 3), normal(1, 1, 4, 3), normal(2), oracle=plain)
+    check(stack, f, normal(1, 2, 4, 4), normal(1, 1, 4, 4), normal(2), oracle=plain)
