@@ -66,8 +66,10 @@ class _Gamma(torch.autograd.Function):
         return gradient * torch._standard_gamma_grad(*ctx.saved_tensors)
 
 
-def standard_gamma(stock: Any, concentration: Tensor) -> Any:
+def standard_gamma(stock: Any, concentration: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Some releases also take a generator."""
     mapped = levels.mapping_levels(concentration)
     same = any(level.randomness == "same" and level.number in mapped for level in levels.stack())
-    draw: Any = _Gamma.apply if same else stock
-    return draw(concentration)
+    if same and not any((*args, *kwargs.values())):
+        return _Gamma.apply(concentration)
+    return stock(concentration, *args, **kwargs)

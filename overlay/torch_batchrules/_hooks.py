@@ -9,7 +9,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch._functorch
@@ -111,7 +118,7 @@ _DIVERTED: list[tuple[str, Any]] = [
     ("torch._higher_order_ops.cond:cond", "control_flow:cond"),
     ("torch._higher_order_ops.scan:scan", "control_flow:scan"),
     ("torch._higher_order_ops.while_loop:while_loop", "control_flow:while_loop"),
-    ("torch.autograd:Function.apply", "custom_functions:apply"),
+    ("torch.autograd:Function.apply", _stand_ins.apply),
     ("torch.autograd:backward", _stand_ins.backward),
     ("torch.autograd.graph:_engine_run_backward", "inner_autograd:run_backward"),
     ("torch.distributions.gamma:_standard_gamma", "sampling:standard_gamma"),
@@ -174,6 +181,9 @@ def _divert(target: str, handler: Any) -> None:
         _in_place.divert_attribute(_stand_ins.library, found, *map(_resolve, handler))
     elif isinstance(found, WrapperDescriptorType):
         _in_place.divert_indexing(_stand_ins.library, found, _resolve(handler))
+    elif isinstance(found, BuiltinMethodType) and isinstance(found.__self__, type):
+        method = inspect.getattr_static(found.__self__, found.__name__)
+        _in_place.divert_method(_stand_ins.library, method, hook)
     elif isinstance(found, MethodDescriptorType):
         _in_place.divert_method(_stand_ins.library, found, hook)
     elif isinstance(function := getattr(found, "__func__", found), FunctionType):

@@ -18,7 +18,7 @@ Handler = Callable[..., Any]
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _WITH_KEYWORDS, _WITHOUT_ARGUMENTS, _SETTER, _GET_ITEM, _SET_ITEM = range(5)
-_METH_NOARGS, _METH_WITH_KEYWORDS = 4, 3
+_METH_NOARGS, _METH_WITH_KEYWORDS, _METH_CLASS = 4, 3, 16
 #: What C now points to.
 _kept: list[object] = []
 
@@ -101,12 +101,14 @@ def _stand_in(library: ctypes.CDLL, kind: int, stock: int, hook: Function) -> in
 def divert_method(
     library: ctypes.CDLL, method: Any, make_hook: Callable[[Function], Function]
 ) -> None:
-    """The same for a method of Tensor that is written in C, under transforms."""
-    definition, stock = _definition(method, _Method, "PyDescr_NewMethod")
+    """The same for a method or a class method that is written in C, under transforms."""
+    is_of_class = isinstance(method, types.ClassMethodDescriptorType)
+    maker = "PyDescr_NewClassMethod" if is_of_class else "PyDescr_NewMethod"
+    definition, stock = _definition(method, _Method, maker)
     kinds = {_METH_NOARGS: _WITHOUT_ARGUMENTS, _METH_WITH_KEYWORDS: _WITH_KEYWORDS}
-    if definition.flags not in kinds:
+    if (flags := definition.flags & ~_METH_CLASS) not in kinds:
         raise AttributeError(method)
-    definition.call = _stand_in(library, kinds[definition.flags], definition.call, make_hook(stock))
+    definition.call = _stand_in(library, kinds[flags], definition.call, make_hook(stock))
 
 
 def divert_attribute(library: ctypes.CDLL, attribute: Any, get: Handler, set: Handler) -> None:

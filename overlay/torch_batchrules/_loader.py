@@ -14,7 +14,7 @@ from . import _hooks
 from ._identity import is_patched, running_torch
 from ._nodes import adopt_stock_types
 from ._overrides import OVERRIDES
-from ._releases import OVERLAY_LIBRARY, untested_notice
+from ._releases import MENDED, OVERLAY_LIBRARY, untested_notice
 
 _HERE = Path(__file__).parent
 _REBUILD = "Build it again: pip install --no-build-isolation --no-cache-dir --force-reinstall ."
@@ -64,7 +64,7 @@ def activate() -> tuple[Registration, ...]:
     if notice := untested_notice():
         warnings.warn(notice, stacklevel=2)
     register.restype = ctypes.c_char_p
-    allowed = (f"{key} {operator}" for key, operator in OVERRIDES)
+    allowed = (f"{key} {operator}" for key, operator in OVERRIDES if operator not in MENDED)
     report: str = register("\n".join(allowed).encode()).decode()
     if report.startswith("error "):
         raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")

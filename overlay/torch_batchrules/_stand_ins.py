@@ -154,6 +154,15 @@ def read_attribute(get: Function, module: Any, name: str) -> Any:
     return read_buffer(module, value)
 
 
+def apply(stock: Function, function: type, *args: Any, **kwargs: Any) -> Any:
+    """Where it is written in C, functorch's own Functions for one level share it."""
+    if not issubclass(function, torch.autograd.Function):
+        return stock(function, *args, **kwargs)
+    from torch._functorch.custom_functions import apply
+
+    return apply(stock, function, *args, **kwargs)
+
+
 def get_requires_grad(get: Function, tensor: Tensor) -> Any:
     if not is_batchedtensor(tensor):
         return get(tensor)

@@ -89,7 +89,9 @@ test_table = table(
     in_place("index_reduce_", lambda x, i: x.index_reduce_(0, i, x[:3] + 1, "prod")),
     in_place("scatter_", lambda x, i: x.scatter_(0, i[None], 2.0)),
     in_place("put_", lambda x, i: x.T.put_(i - 1, x[0, :3] + 1, accumulate=True)),
-    in_place("masked_fill_", lambda x, i: x.masked_fill_(x[0] > 0, i[0].double())),
+    # From 2.14 torch has a rule of its own, which copies.
+    *[in_place("masked_fill_", lambda x, i: x.masked_fill_(x[0] > 0, i[0].double()))]
+    * (torch.__version__ < "2.14"),
     in_groups("masked_scatter_", lambda x: x.clone().masked_scatter_(x > 0, x + 1)),
 )
 

@@ -186,6 +186,11 @@ DELIBERATE = [
         "Each sample has its own differences, deviations or partial products of that size.",
     ),
     Difference(
+        "_pdist_backward",
+        r"differentiated \S*(self|pdist)\S*: .*stock raises",
+        "Where torch differentiates it, the distances are taken to be those of self.",
+    ),
+    Difference(
         "rrelu*",
         r"^memory in place",
         "The slopes are drawn as a tensor, so that vmap's randomness applies. Stock raises.",

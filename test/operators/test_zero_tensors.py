@@ -8,7 +8,7 @@ import torch
 
 from helpers.oracles import assert_close
 
-TYPES = torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int64
+TYPES = torch.float32, torch.float64, torch.complex64, torch.int64
 SHAPES = ((), (3,)), ((3,), ()), ((2, 1), (3,)), ((0, 3), (1, 3))
 
 

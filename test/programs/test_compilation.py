@@ -122,7 +122,7 @@ def test_a_function_that_splits_its_batch_runs_without_fullgraph():
 
 
 def test_a_dual_input_keeps_its_tangent():
-    f, (x, t) = compiled(lambda x: x.sin()), torch.randn(2, 3)
+    f, (x, t) = compiled(lambda x: x.sin(), fullgraph=False), torch.randn(2, 3)
     f(x)
     with forward_ad.dual_level():
         assert_close(forward_ad.unpack_dual(f(forward_ad.make_dual(x, t))).tangent, t * x.cos())

@@ -17,6 +17,8 @@ LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
 #: others are composite in 2.6.
 IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}
+#: Of those, the ones that this release gets right.
+MENDED = {"ldexp.Tensor", "ldexp_"} if torch.__version__ >= "2.14" else set()
 
 OVERLAY_LIBRARY = "libbatchrules.so"
 PYTHON_BINDINGS = Path(torch.__file__).parent / "lib/libtorch_python.so"
