@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from . import report
-from .cases import CASES, TEXTS
+from .cases import CASES, MODELS, TEXTS
 from .measure import Contest
 
 EVERYWHERE = ["loop", "stock", "jax"]
 # Too slow to be worth waiting for in the sweeps.
 RIVALS = ["workaround", "opacus", "batched"]
-# For the cases that fit in one graph.
 VARIANTS = ["compiled", "stock-huge", "stock-compiled"]
 
 
@@ -57,7 +56,11 @@ def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[st
         return [*ours, "loop", "batched"]
     if case.startswith("sweep"):
         return [*ours, *EVERYWHERE]
-    return [*ours, *EVERYWHERE, *RIVALS, *([] if case.startswith(("eager", "text")) else VARIANTS)]
+    # Elsewhere stock may loop over the samples, which would take hours to compile.
+    variants = (
+        VARIANTS if case in MODELS else [] if case.startswith(("eager", "text")) else ["compiled"]
+    )
+    return [*ours, *EVERYWHERE, *RIVALS, *variants]
 
 
 def main() -> None:
