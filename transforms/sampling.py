@@ -71,5 +71,5 @@ def standard_gamma(stock: Any, concentration: Tensor, *args: Any, **kwargs: Any)
     mapped = levels.mapping_levels(concentration)
     same = any(level.randomness == "same" and level.number in mapped for level in levels.stack())
     if same and not any((*args, *kwargs.values())):
-        return _Gamma.apply(concentration)
+        return _Gamma.apply(concentration)  # type: ignore[no-untyped-call]
     return stock(concentration, *args, **kwargs)
