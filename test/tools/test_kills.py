@@ -237,12 +237,12 @@ def test_abort_after_a_kill(project, newer, killed, count):
 def test_the_nightly_run_and_publishing_a_wheel(project):
     script = """
 from batchrules_tools.building import wheel
-from batchrules_tools.ci import nightly_cli
+from batchrules_tools.ci import stages
 from batchrules_tools.common import ROOT
 
-nightly_cli.time.monotonic = lambda: 0
+stages.time.monotonic = lambda: 0
 publish = lambda: wheel.publish(ROOT / "pin.toml", ROOT / "dist", {}).name
-nightly_cli.run_stages({"wheel": publish, "suite": lambda: "fine"}, [], ROOT / "dist", "key")
+stages.run_stages({"wheel": publish, "suite": lambda: "fine"}, [], ROOT / "dist", "key")
 """
     (project.root / "tools/two_stages.py").write_text(script)
     trial = Trial(project, "two_stages")
