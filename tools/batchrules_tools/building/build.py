@@ -5,17 +5,17 @@ import os
 import re
 import shlex
 import shutil
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..common import ROOT, Refusal, capture, current_text, read_text, say, write_if_changed
+from ..common import ROOT, Refusal, current_text, read_text, say, write_if_changed
 from ..common.venvs import clean_environment
 from ..series.config import Pin
 from .machine import fast_allocator, host_compiler, nvcc
 from .progress import run_logged
-from .wheel import bundle_libraries
 
-# What upstream's setup.py hands from the environment to CMake.
+# What upstream's build hands from the environment to CMake.
 _OPTION_PREFIXES = ("USE_", "BUILD_", "CMAKE_", "TORCH_CUDA_", "CUDA_", "CUDNN_", "BLAS", "ATEN_")
 _FLAGS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "DEBUG", "REL_WITH_DEB_INFO")
 _GNU = ("g++", "g++-13", "g++-12", "g++-11", "g++-10")
@@ -28,6 +28,11 @@ _GENERATED_FROM = {
 
 def _is_on(value: str) -> bool:
     return value.upper() in ("1", "ON", "TRUE", "YES")
+
+
+def backend_requirements(pyproject: str | None) -> list[str]:
+    """What PyTorch's build backend needs: setuptools in the pin, scikit-build-core later."""
+    return list(tomllib.loads(pyproject or "").get("build-system", {}).get("requires", []))
 
 
 def compilers(pin: Pin, own_submodules: bool) -> dict[str, str]:
@@ -84,12 +89,13 @@ class Build:
             "MAX_JOBS": str(jobs),
             "PYTORCH_BUILD_VERSION": version,
             "PYTORCH_BUILD_NUMBER": "1",
-            # Or setup.py would take the commit of some repository above the cache for torch's.
+            # Or the build would take the commit of some repository above the cache for torch's.
             "GIT_CEILING_DIRECTORIES": str(folder),
         }
+        self.definitions: dict[str, str] = {}
         (folder / "build.log").unlink(missing_ok=True)
 
-    def configure(self, profile: str, options: dict[str, str], optimised: list[str]) -> None:
+    def prepare(self, profile: str, options: dict[str, str], optimised: list[str]) -> None:
         # Copies, so that the folder does not depend on the checkout from which it was configured.
         include, listing = self.folder / "profile.cmake", self.folder / "optimised.txt"
         write_if_changed(include, read_text(ROOT / "tools/cmake/profile.cmake"))
@@ -100,19 +106,21 @@ class Build:
             "BUILD_BATCHRULES_OPTIMISED": str(listing),
         }
         self.env |= options
-        stamp, wanted = self.folder / "options.json", json.dumps(options, indent=1, sort_keys=True)
-        if current_text(stamp) != wanted:
+        self.definitions = options
+
+    def configure(self) -> None:
+        """With CMake itself, since a build front end cannot stop short of a wheel."""
+        self._forget_other_configuration("cmake")
+        if not (self.tree / "build/build.ninja").exists():
             say("Configuring")
-            stamp.unlink(missing_ok=True)
-            (self.tree / "build/CMakeCache.txt").unlink(missing_ok=True)
-            self._run(self.venv / "bin/python", "setup.py", "build", "--cmake-only")
-            write_if_changed(stamp, wanted)
-        # Upstream globs for sources, and does not notice when one comes or goes.
-        sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.c[pu]*"))
-        stamp, wanted = self.folder / "sources.txt", "\n".join(sources)
-        if current_text(stamp) != wanted:
-            self._run(self.venv / "bin/cmake", "build")
-            write_if_changed(stamp, wanted)
+            site = next(self.venv.glob("lib/*/site-packages"))
+            definitions = {"CMAKE_BUILD_TYPE": "Release", **self.definitions} | {
+                "Python_EXECUTABLE": self.venv / "bin/python",
+                "CMAKE_PREFIX_PATH": f"{site};{self.definitions.get('CMAKE_PREFIX_PATH', '')}",
+                "CMAKE_INSTALL_PREFIX": self.tree / "torch",
+            }
+            settings = [f"-D{name}={value}" for name, value in definitions.items()]
+            self._run(self.venv / "bin/cmake", "-GNinja", "-Bbuild", *settings)
         self.compile(["build.ninja"])
 
     def compile(self, targets: list[str]) -> None:
@@ -139,16 +147,30 @@ class Build:
                 "see source_lists in patches/manifest.toml"
             )
 
-    def package(self) -> Path:
-        """Returns the wheel, which is still inside the build's folder."""
-        for library in bundle_libraries(self.tree / "torch"):
-            capture([self.venv / "bin/patchelf", "--set-rpath", "$ORIGIN", library])
+    def wheel(self) -> Path:
+        """Configures, compiles and packages. Returns the backend's own wheel."""
+        self._forget_other_configuration("backend")
         out = self.folder / "wheel"
         # setuptools never removes a file from its staging folders.
         for stale in (out, *self.tree.glob("build/lib.*"), *self.tree.glob("build/bdist.*")):
             shutil.rmtree(stale, ignore_errors=True)
-        self._run(self.venv / "bin/python", "setup.py", "bdist_wheel", "--dist-dir", out)
+        # These are for scikit-build-core. Under setuptools, PyTorch reads the environment.
+        settings = ["-Cbuild-dir=build"]
+        settings += [f"-Ccmake.define.{name}={value}" for name, value in self.definitions.items()]
+        front_end = ["-P", "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+        self._run(self.venv / "bin/python", *front_end, *settings, "--outdir", out)
         return next(out.glob("*.whl"))
+
+    def _forget_other_configuration(self, configurer: str) -> None:
+        """The object files stay, and Ninja keeps those whose commands come out the same."""
+        # Upstream globs for sources, and does not notice when one comes or goes.
+        sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.c[pu]*"))
+        stamp = self.folder / "options.json"
+        wanted = json.dumps([configurer, self.definitions, sources], indent=1, sort_keys=True)
+        if current_text(stamp) != wanted:
+            for name in ("build.ninja", "CMakeCache.txt"):
+                (self.tree / "build" / name).unlink(missing_ok=True)
+            write_if_changed(stamp, wanted)
 
     def _compilations(self) -> Iterator[tuple[str, str]]:
         """Each source, relative to the tree, with an object file that is made from it."""

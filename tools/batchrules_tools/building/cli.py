@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ..common import ROOT, Refusal, cache_folder, cores, locked, say, sha256_of
 from ..common.debian import install_packages
-from ..common.venvs import ensure_venv
+from ..common.venvs import ensure_venv, requirements
 from ..series import source
 from ..series.cli import add_source_option
 from ..series.patchset import Patchset
 from ..series.standalone import syntax_errors
-from . import machine, wheel
-from .build import Build, build_options, compilers
+from . import machine, portable, wheel
+from .build import Build, backend_requirements, build_options, compilers
 
 # Gigabytes for a first build, and for one that finds its folder in place.
 DISK_FIRST, DISK_AGAIN, DISK_WHEEL = 9.0, 2.5, 0.5
@@ -68,8 +68,10 @@ def main() -> None:
 
     install_packages(pin.build.apt)
     compiler = machine.require_compiler(compilers(pin, own_submodules)["CXX"])
+    backend = backend_requirements(store.read(patched, "pyproject.toml"))
+    tools = [*pin.build.pip, *backend, *requirements("wheel")]
     with locked(venv):
-        ensure_venv(venv, pin.build.pip, pin.build.pip_without_dependencies)
+        ensure_venv(venv, tools, pin.build.pip_without_dependencies)
     options = build_options(pin, venv, own_submodules)
     version = f"{pin.version}+batchrules.{args.profile}.s{patchset.digest[:8]}"
 
@@ -77,18 +79,20 @@ def main() -> None:
         build = Build(folder, venv, lock, args.jobs, version)
         store.check_out(tree, build.tree)
         ours = [path for path in patchset.manifest.upstream_files() if path.endswith(".cpp")]
-        build.configure(args.profile, options, ours)
-        build.require_compiled(ours)
+        build.prepare(args.profile, options, ours)
         if args.compile_only:
+            build.configure()
+            build.require_compiled(ours)
             objects = build.objects_of(store.changed_paths(base, patched))
             say(f"Compiling {len(objects)} files in {build.tree}")
             build.compile(objects or ["build.ninja"])
             say("They compile.")
             return
         say(f"Compiling in {build.tree}")
-        build.compile(["install"])
-        say("Packaging")
-        built = build.package()
+        built = build.wheel()
+        build.require_compiled(ours)
+        say("Bundling its libraries and their licences")
+        built = portable.repair(built, venv, pin.build)
         say("Trying the wheel in a new environment")
         wheel.smoke_test(built, folder)
         record: dict[str, object] = {

@@ -115,8 +115,8 @@ def snapshot(store: Store, source: Path, cache: Path) -> str:
     say(f"Reading {source}")
     if not source.is_dir():
         return _tree_of_archive(store, source, "*", cache)
-    if not (source / "setup.py").exists():
-        raise Refusal(f"{source} is not a PyTorch tree: it has no setup.py")
+    if not (source / "version.txt").exists():
+        raise Refusal(f"{source} is not a PyTorch tree: it has no version.txt")
     return store.snapshot(source, _files(source))
 
 
