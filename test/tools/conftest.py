@@ -13,7 +13,6 @@ from batchrules_tools.common import ROOT, cache_folder, sha256_of
 from batchrules_tools.series.patchset import Patchset
 
 UPSTREAM = {
-    "setup.py": "raise SystemExit('this tree cannot be built')\n",
     "version.txt": "2.6.0a0\n",
     "build_variables.bzl": 'natives = [\n    "aten/native/A.cpp",\n    "aten/native/Z.cpp",\n]\n',
     "aten/native/A.cpp": "".join(f"line {i}\n" for i in range(30)),
@@ -54,6 +53,7 @@ class Project:
         self.env = os.environ | {
             "TORCH_BATCHRULES_CACHE": str(self.cache),
             "TORCH_BATCHRULES_MIRROR": (folder / "mirror").as_uri(),
+            "TORCH_BATCHRULES_SNAPSHOTS": (folder / "snapshots").as_uri(),
             **{f"GIT_{who}_NAME": "Test" for who in ("AUTHOR", "COMMITTER")},
             **{f"GIT_{who}_EMAIL": "test@example.com" for who in ("AUTHOR", "COMMITTER")},
         }

@@ -176,8 +176,10 @@ class Build:
         """Each source, relative to the tree, with an object file that is made from it."""
         for entry in json.loads((self.tree / "build/compile_commands.json").read_text()):
             file = os.path.relpath(entry["file"], self.tree)
+            # CMake 4 gives this in full, and Ninja does not know it so.
+            output = os.path.relpath(self.tree / "build" / entry["output"], self.tree / "build")
             # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
-            yield re.sub(r"^build/(.*\.cpp)\.\w+\.cpp$", r"\1", file), entry["output"]
+            yield re.sub(r"^build/(.*\.cpp)\.\w+\.cpp$", r"\1", file), output
 
     def _run(self, *command: str | Path) -> None:
         run_logged(command, self.tree, self.env, self.folder / "build.log", self.lock)

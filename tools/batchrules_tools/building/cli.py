@@ -15,7 +15,7 @@ from ..series.standalone import syntax_errors
 from . import machine, portable, wheel
 from .build import Build, backend_requirements, build_options, compilers
 
-# Gigabytes for a first build, and for one that finds its folder in place.
+# Gigabytes for a first wheel, and for --compile-only or a build that finds its folder in place.
 DISK_FIRST, DISK_AGAIN, DISK_WHEEL = 9.0, 2.5, 0.5
 
 
@@ -45,7 +45,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args, start, cache = parse_arguments(), time.monotonic(), cache_folder()
     folder, venv, out = cache / "build" / args.profile, cache / "build/venv", args.out.resolve()
-    machine.require_disk(cache, DISK_AGAIN if (folder / "options.json").exists() else DISK_FIRST)
+    is_small = args.compile_only or (folder / "options.json").exists()
+    machine.require_disk(cache, DISK_AGAIN if is_small else DISK_FIRST)
     existing = machine.require_disk(out, DISK_WHEEL)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise Refusal(f"--out {out}: {existing} is not a folder that can be written to")

@@ -53,7 +53,7 @@ def patched(wheel: Path) -> Iterator[Path]:
         stamp, digest = venv / "wheel.sha256", sha256_of(wheel)
         if current_text(stamp) != digest:
             shutil.rmtree(venv, ignore_errors=True)
-            ensure_venv(venv, [str(wheel.resolve()), *requirements("test", "overlay")])
+            ensure_venv(venv, [str(wheel.resolve()), *requirements("test", "overlay", "wheel")])
             stamp.write_text(digest)
         pip_install(venv, "--no-build-isolation", ROOT)
         yield venv

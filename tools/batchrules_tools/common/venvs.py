@@ -52,5 +52,5 @@ def active_venv(name: str) -> Iterator[Path]:
 @contextmanager
 def stock_venv(torch_version: str) -> Iterator[Path]:
     with active_venv(f"torch-{torch_version}") as venv:
-        ensure_venv(venv, [f"torch=={torch_version}", *requirements("test", "overlay")])
+        ensure_venv(venv, [f"torch=={torch_version}", *requirements("test", "overlay", "wheel")])
         yield venv

@@ -17,6 +17,8 @@ class Archive:
     sha256: str
     into: str = ""
     member: str = "*"
+    #: Its name in Debian's snapshot archive. The download is still verified by `sha256`.
+    sha1: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Pin:
     source: Archive | None
     submodules: list[Archive]
     build: BuildRecipe
+    torchvision: Archive | None = None
 
     @staticmethod
     def load(root: Path) -> "Pin":
@@ -52,6 +55,7 @@ class Pin:
                 Archive(**data["source"]) if "source" in data else None,
                 [Archive(**entry) for entry in data.get("submodules", [])],
                 BuildRecipe(**data["build"]),
+                Archive(**data["torchvision"]) if "torchvision" in data else None,
             )
 
 

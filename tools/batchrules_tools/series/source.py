@@ -1,67 +1,13 @@
 """Gets the pinned PyTorch into the store, from Debian's archives or from the user's own copy."""
 
 import hashlib
-import os
-import shutil
 import tempfile
-import urllib.parse
 from pathlib import Path
 
-from ..common import Refusal, capture, locked, say, sha256_of
+from ..common import Refusal, capture, locked, say
 from .config import Archive, Pin
+from .downloads import download
 from .store import Store, git
-
-_APT_HELPER = "/usr/lib/apt/apt-helper"
-
-
-def _mirrors() -> list[str]:
-    if mirror := os.environ.get("TORCH_BATCHRULES_MIRROR"):
-        return [mirror]
-    listed = ""
-    if shutil.which("apt-get"):
-        listed = capture(
-            ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
-        )
-    mirrors = [uri for uri in dict.fromkeys(listed.split()) if "security" not in uri]
-    if not mirrors:
-        raise Refusal("apt names no Debian mirror: set TORCH_BATCHRULES_MIRROR, or pass --source")
-    # Other vendors' repositories are asked only if nothing looks like Debian's own.
-    return [uri for uri in mirrors if uri.rstrip("/").endswith("debian")] or mirrors
-
-
-def _fetch(pool: str, target: Path) -> None:
-    """Downloads with apt's own transport, which knows the machine's proxies and credentials."""
-    failures = []
-    for mirror in _mirrors():
-        url = f"{mirror.rstrip('/')}/pool/{urllib.parse.quote(pool)}"
-        target.unlink(missing_ok=True)
-        try:
-            if url.startswith("file:"):
-                shutil.copyfile(urllib.parse.unquote(urllib.parse.urlparse(url).path), target)
-            else:
-                capture(
-                    [_APT_HELPER, "-o", "APT::Sandbox::User=root", "download-file", url, target]
-                )
-            return
-        except (Refusal, OSError) as error:
-            failures.append(f"{url}: {error}")
-    raise Refusal(f"cannot download {Path(pool).name}:\n" + "\n".join(failures))
-
-
-def download(archive: Archive, cache: Path) -> Path:
-    path = cache / "downloads" / Path(archive.pool).name
-    with locked(path):
-        if not path.exists() or sha256_of(path) != archive.sha256:
-            say(f"Downloading {path.name}")
-            partial = path.with_name(path.name + ".partial")
-            _fetch(archive.pool, partial)
-            if (found := sha256_of(partial)) != archive.sha256:
-                partial.unlink()
-                raise Refusal(
-                    f"{path.name} has SHA-256 {found}, but pin.toml says {archive.sha256}"
-                )
-            partial.replace(path)
-    return path
 
 
 def _tree_of_archive(store: Store, archive: Path, member: str, scratch: Path) -> str:
