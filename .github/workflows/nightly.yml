@@ -1,3 +1,4 @@
+# A job for each stage of .ci/nightly: together they fit neither a runner's disk nor its six hours.
 name: nightly
 
 on:
@@ -11,23 +12,27 @@ permissions:
 concurrency: nightly
 
 jobs:
-  nightly:
-    runs-on: ubuntu-latest
-    container: debian:12
-    timeout-minutes: 350
-    steps:
-      - name: Install git and Python
-        run: |
-          apt-get update
-          apt-get install --yes ca-certificates git python3 xz-utils
-          git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - uses: actions/checkout@v4
-      - run: .ci/nightly
-      - name: Show the summary
-        if: always()
-        run: cat dist/nightly/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
-        if: always()
-        with:
-          name: nightly
-          path: dist/nightly
+  wheel:
+    uses: ./.github/workflows/stage.yml
+    with:
+      stage: wheel
+
+  on-wheel:
+    needs: wheel
+    strategy:
+      fail-fast: false
+      matrix:
+        stage: [suite, gate, upstream, schemas, benchmarks]
+    uses: ./.github/workflows/stage.yml
+    with:
+      stage: ${{ matrix.stage }}
+      on-wheel: true
+
+  on-stock:
+    strategy:
+      fail-fast: false
+      matrix:
+        stage: [libraries, drift, cuda]
+    uses: ./.github/workflows/stage.yml
+    with:
+      stage: ${{ matrix.stage }}
