@@ -1,89 +1,15 @@
-"""list, stage, rebase and drift, on real git repositories."""
+"""check, rebase and drift, on real git repositories."""
 
 import shutil
 import sys
 
 import pytest
 
-A, NATIVE = "aten/native/A.cpp", "aten/src/ATen/native/native_functions.yaml"
-DERIVATIVES = "tools/autograd/derivatives.yaml"
-STATUS = "Upstream-Status: Pending"
-
-
-def add_patch(project, name, old, new, body=f"Why.\n\n{STATUS}"):
-    tree = project.edit()
-    project.replace(tree / A, old, new)
-    project.commit(tree, name, body)
-    project.tool("patchset", "export")
-
-
-def move_on(project, checkout, old="line 2\n", new="line two\n"):
-    project.replace(checkout / A, old, new)
-    (checkout / "version.txt").write_text("2.7.0a0\n")
-    project.commit(checkout, "Later")
-
-
-def subjects(project, folder, commits):
-    return project.git(folder, "log", "--reverse", "--format=%s", commits).splitlines()
+from helpers.toy_series import DERIVATIVES, NATIVE, STATUS, A, add_patch, move_on
 
 
 def stored(project):
     return project.patches(), (project.root / "pin.toml").read_bytes()
-
-
-def test_list(project):
-    add_patch(project, "More", "mended\n", "better\n", f"Why.\n\n{STATUS}\nDepends-On: mend-a")
-    rows = [line.split() for line in project.tool("patchset", "list").splitlines()]
-    assert rows[1] == ["mend-a", "Pending", "1", "+1", "-1", "-"]
-    assert rows[3] == ["more", "Pending", "1", "+1", "-1", "mend-a"]
-
-
-def test_stage_takes_only_prerequisites_and_leaves_the_checkout_alone(project, checkout):
-    body = f"It is off.\n\nReproducer:\n\n    assert torch.new\n\n{STATUS}\nDepends-On: mend-a"
-    add_patch(project, "More", "mended\n", "better\n", body)
-    move_on(project, checkout)
-    (checkout / "version.txt").write_text("unsaved work\n")
-    for _ in range(2):
-        assert "batchrules/more" in project.tool("patchset", "stage", "more", "--onto", checkout)
-    assert subjects(project, checkout, "main..batchrules/more") == ["Mend A", "More"]
-    assert "Upstream-Status" not in project.git(checkout, "log", "main..batchrules/more")
-    staged = project.git(checkout, "show", f"batchrules/more:{A}")
-    assert "better\n" in staged and "line two\n" in staged
-    assert project.git(checkout, "status", "--short", "--branch") == "## main\n M version.txt\n"
-    text = (project.root / "dist/staged/more.md").read_text()
-    assert "## Problem\n\nIt is off.\n" in text and "\nassert torch.new\n```" in text
-    assert "## Prerequisites\n\n- Mend A" in text
-
-
-def test_stage_on_the_pin_names_new_schemas(project):
-    project.tool("patchset", "stage", "add-new")
-    assert subjects(project, project.edit(), "pin..batchrules/add-new") == ["Add new"]
-    text = (project.root / "dist/staged/add-new.md").read_text()
-    assert "- New: `new(Tensor self) -> Tensor`" in text
-
-
-def test_stage_overwrites_nothing(project, checkout):
-    project.git(checkout, "branch", "batchrules/mend-a")
-    stage = ("patchset", "stage", "mend-a", "--onto", checkout)
-    assert "already has another branch" in project.tool(*stage, fails=True)
-    assert subjects(project, checkout, "batchrules/mend-a") == ["Upstream"]
-    (mine := project.folder / "mine.md").write_text("my words")
-    assert "another text" in project.tool(*stage, "--out", mine, fails=True)
-    assert mine.read_text() == "my words"
-
-
-def test_what_cannot_be_staged(project, checkout):
-    def refusal(*args):
-        return project.tool("patchset", "stage", *args, fails=True)
-
-    add_patch(project, "Local", "line 25\n", "ours\n", "Why.\n\nUpstream-Status: Inappropriate")
-    add_patch(project, "User", "line 28\n", "uses\n", f"Why.\n\n{STATUS}\nDepends-On: local")
-    assert "not for upstream" in refusal("local") and "not for upstream" in refusal("user")
-    assert "no patch named" in refusal("nothing")
-    assert "not the top of a git checkout" in refusal("mend-a", "--onto", project.upstream)
-    move_on(project, checkout, "line 15\n", "theirs\n")
-    assert f"conflicts with {checkout} in {A}" in refusal("mend-a", "--onto", checkout)
-    assert project.git(checkout, "branch") == "* main\n"
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 
-from ..common import ROOT, Refusal, cache_folder, locked, write_if_changed
+from ..common import ROOT, Refusal, cache_folder, locked, say
 from ..common.venvs import STOCK_TORCH, stock_venv
-from . import allow_list
+from . import allow_list, sending
 from . import drift as drifting
 from . import stage as staging
 from .edit_tree import UNDER_WAY
@@ -49,31 +49,43 @@ def check(patchset: Patchset, args: Arguments) -> None:
 
 
 def show(patchset: Patchset, args: Arguments) -> None:
+    changes, trees = (
+        patchset.isolation.changes,
+        [patchset.base, *(c.tree for c in patchset.changes)],
+    )
+    sizes = dict(zip(changes, map(patchset.store.difference, trees, trees[1:]), strict=True))
+    order = sending.order(patchset.isolation, {name: size.lines for name, size in sizes.items()})
     rows = [("PATCH", "STATUS", "FILES", "LINES", "PREREQUISITES")]
-    before = patchset.base
-    for change in patchset.changes:
-        stats = patchset.store.git("diff-tree", "-r", "--numstat", before, change.tree).splitlines()
-        added, removed = (sum(int(s.split()[i].strip("-") or 0) for s in stats) for i in (0, 1))
+    for name in order if args.order else changes:
+        change, (files, added, removed) = changes[name], sizes[name]
         needs = ", ".join(change.prerequisites) or "-"
-        rows.append((change.name, change.status, str(len(stats)), f"+{added} -{removed}", needs))
-        before = change.tree
+        rows.append((name, change.status, str(files), f"+{added} -{removed}", needs))
     _print_table(rows)
+    if order and not args.order:
+        sys.stdout.flush()
+        first = "".join(f"\n{i:3}. {name}" for i, name in enumerate(order[:10], 1))
+        say(f"Send small fixes of wrong numbers first; `list --order` has all the order.{first}")
 
 
 def stage(patchset: Patchset, args: Arguments) -> None:
     name, isolation = Path(args.name).name.removesuffix(".patch"), patchset.isolation
     parts = staging.select(isolation, name, only=args.only)
-    description = "\n".join(staging.describe(isolation, part) for part in parts)
-    file = args.out or ROOT / "dist/staged" / f"{name}.md"
-    if file.exists() and file.read_bytes() != description.encode():
-        raise Refusal(f"{file} holds another text: move it away, or pass --out")
     patchset.require_exported()
     if not args.onto:
         patchset.edit()
     checkout = args.onto or patchset.tree.path
-    branch = staging.make_branch(isolation, name, parts, checkout, "HEAD" if args.onto else "pin")
-    write_if_changed(file, description)
-    print(f"branch:      {branch}\nin:          {checkout}\ndescription: {file}")
+    staged = staging.Staging(isolation, parts, checkout, "HEAD" if args.onto else "pin")
+    requests = staged.pull_requests(name, args.out or ROOT / "dist/staged" / f"{name}.md")
+    staged.save(requests)
+    *below, top = requests
+    print(f"branch:      {top.branch}\nin:          {checkout}\ndescription: {top.file}")
+    if below:
+        print(
+            f"That is over {staging.MOST_LINES} lines, so it is the top of a stack. Below it are:"
+        )
+        _print_table([(request.branch, str(request.file)) for request in below])
+    if len(requests) > staging.MOST_IN_A_STACK:
+        print(f"Upstream allows {staging.MOST_IN_A_STACK} open PRs in a stack: let the first land.")
     if not args.onto:
         print(f"It stands on PyTorch {patchset.pin.version}. A PR needs --onto upstream's main.")
 
@@ -113,7 +125,8 @@ def parse_arguments() -> Arguments:
     add("edit", edit, "print the path of a git work tree with one commit per patch")
     add("export", export, "regenerate patches/ from the source folders and the edit tree")
     add("check", check, "fail on drift, offsets, or a missing patch, reason or prerequisite")
-    add("list", show, "show each patch with its status, size and prerequisites")
+    command = add("list", show, "show each patch with its status, size and prerequisites")
+    command.add_argument("--order", action="store_true", help="the Pending ones, as best sent")
     option = add("stage", stage, "make a branch and a description for an upstream PR").add_argument
     option("name", metavar="NAME", help="a patch, as `list` shows it, or a former name")
     option("--only", action="store_true", help="the patch NAME, though NAME is a former name too")

@@ -11,6 +11,10 @@ from ..common import Refusal, read_text
 from .store import Repository, Store
 
 STATUSES = ("Pending", "Submitted", "Backport", "Denied", "Inappropriate")
+# What stock does without a patch, worst first: a wrong result or a crash, an error or a loop over
+# the samples, or only a slow run.
+FAULTS = ("wrong", "missing", "slow")
+_ISSUE_LINK = re.compile(r"(Fixes|Part of) #\d+")
 # In a commit, this trailer holds the name of its patch file.
 _NAME_TRAILER = re.compile(r"^Patch-Name: *(\S+) *\n", re.M)
 _TRAILER = re.compile(r"^[A-Z]\w*(-\w+)+:.*\n?", re.M)
@@ -57,6 +61,17 @@ class Change:
         return " and ".join(re.findall(r"^Upstream-Status: *(\S*)", self.message, re.M))
 
     @property
+    def fault(self) -> str:
+        return " and ".join(self._trailers("Stock-Fault")) or "missing"
+
+    @property
+    def issue_links(self) -> list[str]:
+        return self._trailers("Upstream-Issue")
+
+    def _trailers(self, key: str) -> list[str]:
+        return [value.strip() for value in re.findall(rf"^{key}:(.*)", self.message, re.M)]
+
+    @property
     def is_for_upstream(self) -> bool:
         return self.status != "Inappropriate"
 
@@ -76,6 +91,10 @@ class Change:
         found = []
         if self.status not in STATUSES:
             found.append(f"needs one 'Upstream-Status:' line, with one of {', '.join(STATUSES)}")
+        if self.fault not in FAULTS:
+            found.append(f"may have one 'Stock-Fault:' line, with one of {', '.join(FAULTS)}")
+        if not all(map(_ISSUE_LINK.fullmatch, self.issue_links)):
+            found.append("has an 'Upstream-Issue:' line that is not 'Fixes #N' or 'Part of #N'")
         if not self.reason:
             found.append("gives no reason: below the subject, say why the patch exists")
         return [f"patches/{self.name}.patch {problem}" for problem in found]

@@ -1,17 +1,27 @@
-"""Turns a patch into a branch and a description, ready to be an upstream PR. Nothing is pushed."""
+"""Turns a patch into branches and descriptions, ready to be upstream PRs. Nothing is pushed."""
 
-import re
+import os
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from ..common import Refusal
-from . import mails, reproducers
-from .generated import TABLES
+from ..common import Refusal, capture, say, write_if_changed
+from . import mails
+from .description import describe
 from .isolation import Isolation, replay
+from .mails import Change
 from .merge import Conflict
 from .store import Repository
 
-_TESTS = re.compile(r"^test/(.*/)?test_\w+\.py$")
+# Upstream's limits: the lines that a PR adds and removes, and the open PRs of a stack.
+MOST_LINES, MOST_IN_A_STACK = 2000, 9
+
+
+class PullRequest(NamedTuple):
+    branch: str
+    commit: str
+    file: Path
+    description: str
 
 
 def select(isolation: Isolation, name: str, *, only: bool) -> list[str]:
@@ -26,79 +36,81 @@ def select(isolation: Isolation, name: str, *, only: bool) -> list[str]:
     return parts
 
 
-def make_branch(
-    isolation: Isolation, name: str, parts: list[str], checkout: Path, start: str
-) -> str:
-    """Adds the branch to a checkout, on top of `start`. Its files and HEAD stay as they are."""
-    target = Repository.of_checkout(checkout)
-    if not (head := target.resolve(start)):
-        raise Refusal(f"{checkout} has no commit yet")
-    before, committed = isolation.base, set()
-    for change in isolation.stack(*parts):
+def _stager(checkout: Path) -> dict[str, str]:
+    """Who a commit made in the checkout would be by, as fields of a Change."""
+    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
+    ask = ["git", "-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT"]
+    try:
+        name, _, rest = capture(ask, cwd=checkout, env=env).partition(" <")
+    except Refusal:
+        say("git has no user.name and user.email for you. Set them and stage again before sending")
+        return {}
+    return {"author": name, "email": rest.partition(">")[0]}
+
+
+class Staging:
+    """Commits in a checkout, on top of `start`. Its files and HEAD stay as they are."""
+
+    def __init__(self, isolation: Isolation, parts: list[str], checkout: Path, start: str) -> None:
+        self.isolation, self.parts, self.checkout = isolation, parts, checkout
+        self.target = Repository.of_checkout(checkout)
+        if not (head := self.target.resolve(start)):
+            raise Refusal(f"{checkout} has no commit yet")
+        self.start = head
+        #: The patches that the checkout lacks, each with its commit.
+        self.commits: dict[str, str] = {}
+        before, stager = isolation.base, _stager(checkout)
+        for change in isolation.stack(*parts):
+            tree = self._replay(before, change, head)
+            if tree != self.target.resolve(f"{head}^{{tree}}"):
+                message = f"{change.subject}\n\n{change.reason}\n"
+                staged = replace(change, tree=tree, message=message, **stager)
+                [head] = mails.commit(self.target, head, [staged])
+                self.commits[change.name] = head
+            before = change.tree
+
+    def pull_requests(self, name: str, file: Path) -> list[PullRequest]:
+        """One, or above upstream's limit one for each patch. The last has the name and the file."""
+        if self.commits.keys().isdisjoint(self.parts):
+            raise Refusal(f"{self.checkout} already has everything that {name} changes")
+        branch, head = f"batchrules/{name}", list(self.commits.values())[-1]
+        if self._size(self.start, head) <= MOST_LINES:
+            text = "\n".join(describe(self.isolation, part) for part in self.parts)
+            return [PullRequest(branch, head, file, text)]
+        stack, below = [], list[Change]()
+        for number, (patch, commit) in enumerate(self.commits.items(), 1):
+            if (size := self._size(f"{commit}^", commit)) > MOST_LINES:
+                say(f"{patch} alone changes {size} lines. Upstream takes {MOST_LINES}: split it")
+            step, text = f"{number:02}-{patch}", describe(self.isolation, patch, below)
+            beside = file.with_name(f"{file.stem}.{step}.md")
+            stack.append(PullRequest(f"batchrules-stack/{name}/{step}", commit, beside, text))
+            below.append(self.isolation.changes[patch])
+        return [*stack[:-1], stack[-1]._replace(branch=branch, file=file)]
+
+    def save(self, requests: list[PullRequest]) -> None:
+        """All of them, or none if one would overwrite something else."""
+        for request in requests:
+            if request.file.exists() and request.file.read_bytes() != request.description.encode():
+                raise Refusal(f"{request.file} holds another text: move it away, or pass --out")
+        for branch, commit, *_ in requests:
+            if self.target.resolve(f"refs/heads/{branch}") not in (None, commit):
+                raise Refusal(
+                    f"{self.checkout} already has another branch {branch}: "
+                    "rename or delete it, and stage again"
+                )
+        for branch, commit, file, description in requests:
+            if not self.target.resolve(f"refs/heads/{branch}"):
+                self.target.git("branch", branch, commit)
+            write_if_changed(file, description)
+
+    def _size(self, old: str, new: str) -> int:
+        return self.target.difference(old, new).lines
+
+    def _replay(self, before: str, change: Change, head: str) -> str:
         try:
-            tree = replay(isolation.store, before, change.tree, target, head)
+            return replay(self.isolation.store, before, change.tree, self.target, head)
         except Conflict as files:
             raise Refusal(
-                f"{change.name} conflicts with {checkout} in {files}. Move the series there "
+                f"{change.name} conflicts with {self.checkout} in {files}. Move the series there "
                 "first, with tools/patchset rebase --onto"
             ) from None
-        if tree != target.resolve(f"{head}^{{tree}}"):
-            message = f"{change.subject}\n\n{change.reason}\n"
-            [head] = mails.commit(target, head, [replace(change, tree=tree, message=message)])
-            committed.add(change.name)
-        before = change.tree
-    if committed.isdisjoint(parts):
-        raise Refusal(f"{checkout} already has everything that {name} changes")
-    branch = f"batchrules/{name}"
-    if (existing := target.resolve(f"refs/heads/{branch}")) not in (None, head):
-        raise Refusal(
-            f"{checkout} already has another branch {branch}: rename or delete it, and stage again"
-        )
-    if not existing:
-        target.git("branch", branch, head)
-    return branch
-
-
-def _test_plan(isolation: Isolation, name: str) -> list[str]:
-    store, step = isolation.store, isolation.step(name)
-    commands = []
-    for path in store.changed_paths(*step):
-        added = store.git("diff-tree", "-r", "-U0", *step, "--", path)
-        if _TESTS.match(path):
-            tests = re.findall(r"^\+ *def (test_\w+)", added, re.M)
-            commands += [f"python {path} -k {test}" for test in tests] or [f"python {path}"]
-        for operator in re.findall(r'^\+ *OpInfo\(\n\+ *"([\w.]+)"', added, re.M):
-            commands += [
-                f"python test/{s}.py -k {operator}" for s in ("test_ops", "functorch/test_ops")
-            ]
-    return commands
-
-
-def _schema_changes(isolation: Isolation, name: str) -> list[str]:
-    old, new = (
-        {op: entry.splitlines()[0].partition(": ")[2] for op, entry in entries.items()}
-        for entries in (TABLES[0].read(isolation.store, tree) for tree in isolation.step(name))
-    )
-    return [
-        *(f"- New: `{schema}`" for op, schema in new.items() if op not in old),
-        *(f"- Changed: `{old[op]}` to `{s}`" for op, s in new.items() if old.get(op, s) != s),
-        *(f"- Removed: `{schema}`" for op, schema in old.items() if op not in new),
-    ]
-
-
-def describe(isolation: Isolation, name: str) -> str:
-    *prerequisites, change = isolation.stack(name)
-    meaning, others = isolation.manifest.meaning, isolation.changes.values()
-    users = [c.subject for c in others if any(name in meaning(n, c.name) for n in c.prerequisites)]
-    indirect = "It has no behaviour of its own." + "".join(f"\n- Needed by: {s}" for s in users)
-    script, plan = reproducers.script(change), "\n".join(_test_plan(isolation, name))
-    sections = {
-        "Problem": change.reason,
-        "Reproducer": f"This fails without the change:\n\n```python\n{script}```"
-        if script
-        else indirect,
-        "Test plan": f"```sh\n{plan}\n```" if plan else "The tests of the changes that use it.",
-        "Schema changes": "\n".join(_schema_changes(isolation, name)) or "None.",
-        "Prerequisites": "\n".join(f"- {c.subject}" for c in prerequisites) or "None.",
-    }
-    return f"# {change.subject}\n" + "".join(f"\n## {t}\n\n{s}\n" for t, s in sections.items())

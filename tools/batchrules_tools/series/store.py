@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..common import Refusal, capture, locked, write_if_changed
 
@@ -26,6 +27,16 @@ _ISOLATED = {
 def git(*args: str | Path, stdin: str = "", cwd: Path | None = None, **env: str) -> str:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
     return capture(["git", *args], stdin=stdin, cwd=cwd, env=inherited | _ISOLATED | env)
+
+
+class Difference(NamedTuple):
+    files: int
+    added: int
+    removed: int
+
+    @property
+    def lines(self) -> int:
+        return self.added + self.removed
 
 
 class Repository:
@@ -61,6 +72,11 @@ class Repository:
 
     def changed_paths(self, old: str, new: str) -> list[str]:
         return self.git("diff-tree", "-r", "-z", "--name-only", old, new).split("\0")[:-1]
+
+    def difference(self, old: str, new: str) -> Difference:
+        stats = self.git("diff-tree", "-r", "--numstat", old, new).splitlines()
+        added, removed = (sum(int(s.split()[i].strip("-") or 0) for s in stats) for i in (0, 1))
+        return Difference(len(stats), added, removed)
 
     def modes(self, tree: str, paths: list[str]) -> dict[str, str]:
         records = self.git("ls-tree", "-z", tree, "--", *paths).split("\0")[:-1]
