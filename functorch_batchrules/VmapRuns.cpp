@@ -291,6 +291,11 @@ void watch_writes(int64_t level, const Tensor& tensor) {
   }
 }
 
+// Python can ask this only of a build with CUDA.
+int64_t storage_users(const Tensor& tensor) {
+  return static_cast<int64_t>(tensor.storage().use_count());
+}
+
 } // namespace
 
 void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
@@ -317,9 +322,12 @@ void report_divergence(const Tensor& keys) {
 TORCH_LIBRARY_FRAGMENT(_vmap, m) {
   m.def("set_plan(int level, int[] born_mapped, bool tells_every_draw) -> ()", set_plan);
   m.def("watch_writes(int level, Tensor tensor) -> ()");
+  m.def("storage_users(Tensor tensor) -> int");
   m.impl("set_plan", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, set_plan));
   m.impl(
       "watch_writes", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, watch_writes));
+  m.impl(
+      "storage_users", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, storage_users));
 }
 
 } // namespace at::functorch

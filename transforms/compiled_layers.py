@@ -34,6 +34,8 @@ def restoring_flat_weights(call: Function) -> Function:
         if not torch.compiler.is_dynamo_compiling():
             return call(module, *args, **kwargs)
         layers = [m for m in module.modules() if isinstance(m, torch.nn.RNNBase)]
+        if not layers:
+            return call(module, *args, **kwargs)
         before = [(layer._flat_weights, layer._flat_weight_refs) for layer in layers]
         result = call(module, *args, **kwargs)
         for layer, (weights, references) in zip(layers, before):  # noqa: B905

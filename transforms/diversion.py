@@ -26,9 +26,10 @@ def under_transforms(name: str) -> Callable[[Function], Function]:
     def decorate(usual: Function) -> Function:
         @functools.wraps(usual)
         def run(*args: Any, **kwargs: Any) -> Any:
+            # In the other order Dynamo would put the question into its graph.
             if (
-                not torch._C._are_functorch_transforms_active()
-                or torch.compiler.is_dynamo_compiling()
+                torch.compiler.is_dynamo_compiling()
+                or not torch._C._are_functorch_transforms_active()
             ):
                 return usual(*args, **kwargs)
             return handler(name)(usual, *args, **kwargs)

@@ -266,6 +266,12 @@ def run_backward(
     def is_mapped(t: object) -> bool:
         return isinstance(t, Tensor) and C.is_batchedtensor(t)
 
+    for seed in filter(is_mapped, seeds):
+        # zeros_like(y, requires_grad=True) marks only the wrapper, which autograd never sees.
+        with levels.outside():
+            is_marked = seed.requires_grad
+        if is_marked:
+            seed.requires_grad_()
     if any(map(is_mapped, outputs)) and allow_unreachable and not accumulate_grad:
         # A transform's function may return a mapped tensor that it has only captured.
         pairs = [

@@ -14,8 +14,7 @@ Function = Callable[..., Any]
 
 
 def _chosen(argnums: Any, args: tuple[Any, ...]) -> list[int]:
-    checked = torch._functorch.eager_transforms._validate_and_wrap_argnums(argnums, len(args))
-    return [checked] if isinstance(checked, int) else list(checked)
+    return list(torch._functorch.eager_transforms._slice_argnums(range(len(args)), argnums))
 
 
 def beside_complex_constants(jacobian: Function) -> Function:

@@ -12,9 +12,9 @@ from .levels import VMAP, C, Level
 def _has_memory_to_itself(tensor: Tensor) -> bool:
     if (inner := levels.plain(tensor)).layout != torch.strided:
         return False
-    # This object is the second user.
-    storage = inner.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) == 2
+    # This object is the second user, as in some releases it would be even after its use.
+    _storage = inner.untyped_storage()
+    return bool(torch.ops._vmap.storage_users(inner) == 2)
 
 
 def become_mapped(tensor: Tensor, level: Level) -> bool:

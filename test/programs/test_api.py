@@ -88,6 +88,14 @@ def test_aux_may_hold_anything():
     assert all(result[-1] == f(x)[1] for result in results)
 
 
+@pytest.mark.parametrize(
+    "argnums,complaint", [(0.0, "int or Tuple"), ((0, 0), "unique"), ((), "non-empty"), (2, "only")]
+)
+def test_jacfwd_names_what_is_wrong_with_argnums(argnums, complaint):
+    with pytest.raises(RuntimeError, match=complaint):
+        jacfwd(torch.mul, argnums)(torch.ones(2), torch.ones(2))
+
+
 def test_chunks_of_vmap_with_an_unmapped_result():
     x, scale = torch.randn(5, 3), torch.randn(3)
     got = vmap(lambda x: (x * scale, scale.exp()), out_dims=(1, None), chunk_size=2)(x)

@@ -136,6 +136,16 @@ def test_the_functional_api_inside(stack, vectorize):
     check(stack, f, normal(3), oracle=lambda x: f(x, False))
 
 
+@pytest.mark.parametrize("api", ["vjp", "jvp", "vhp", "hvp"])
+@pytest.mark.parametrize("stack", ["vmap", "vmap vmap", "vjp", "vmap vjp", "vjp vmap"])
+def test_the_functional_products_inside(stack, api):
+    def f(x, v):
+        g = (lambda x: x.cumsum(0).sin().sum()) if "h" in api else (lambda x: x.cumsum(0).sin())
+        return getattr(functional, api)(g, x, v, create_graph=True)
+
+    check(stack, f, normal(3), normal(3))
+
+
 @pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
 def test_vectorize_does_not_loop(strategy):
     def f(x, y):

@@ -1,5 +1,6 @@
 """A pytest plugin that saves PyTorch's tests work whose result they never read."""
 
+import functools
 import gc
 import inspect
 import sys
@@ -25,4 +26,4 @@ def pytest_collection_finish() -> None:
     # Each sample is seeded, and a GPU that has not started queues its seed with a traceback.
     for backend in (utils.torch.cuda, utils.torch.xpu):
         if not backend.is_available():
-            backend.manual_seed_all = lambda seed: None
+            backend.manual_seed_all = functools.wraps(backend.manual_seed_all)(lambda seed: None)

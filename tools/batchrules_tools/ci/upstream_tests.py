@@ -43,6 +43,8 @@ class Site(NamedTuple):
             options = ["-q", "--noconftest", "--tb=short", "--disable-warnings", "--timeout=900"]
             options += ["-n", str(cores()), f"--junitxml={partial}"]
             options += ["--dist=worksteal", "-p", "less_bookkeeping"]
+            # Tests of PyTorch's logging count the handlers, to which pytest would add its own.
+            options += ["-p", "no:logging"]
             env = machine.fast_allocator() | {
                 "OMP_NUM_THREADS": "1",
                 "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu",
