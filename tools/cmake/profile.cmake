@@ -98,11 +98,14 @@ function(batchrules_compile_cheaply optimised)
     PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
-# torch.compile and C++ extensions include these. Upstream installs them only from its submodules.
-function(batchrules_install_system_headers)
+# What torch.compile and C++ extensions need, and upstream supplies only from its submodules.
+function(batchrules_supply_system_libraries)
   if(USE_SYSTEM_SLEEF)
     find_file(BATCHRULES_SLEEF_HEADER sleef.h REQUIRED)
     install(FILES "${BATCHRULES_SLEEF_HEADER}" DESTINATION include)
+    # Compiled kernels expect Sleef inside torch_cpu. What this library needs is loaded for all.
+    set_property(TARGET torch_global_deps
+      APPEND PROPERTY LINK_LIBRARIES -Wl,--no-as-needed "${SLEEF_LIBRARY}")
   endif()
   if(USE_SYSTEM_PYBIND11)
     install(DIRECTORY "${pybind11_INCLUDE_DIR}/pybind11" DESTINATION include)
@@ -110,7 +113,7 @@ function(batchrules_install_system_headers)
 endfunction()
 
 function(batchrules_apply_profile)
-  batchrules_install_system_headers()
+  batchrules_supply_system_libraries()
   if(USE_SYSTEM_CPUINFO)
     batchrules_allow_old_cpuinfo()
   endif()
