@@ -1,5 +1,5 @@
 // Stands in for the series' calls of ZeroTensorShapes.h, at the top of stock's kernels, and for its
-// edit to their fallback, which fixes symbolic sizes.
+// edits to ZeroTensorFallback.cpp.
 
 #include <ATen/native/ZeroTensorShapes.h>
 
@@ -31,6 +31,21 @@ Tensor aliased(const Tensor& self, SymIntArrayRef size, SymIntArrayRef stride) {
             self, C10_AS_INTARRAYREF_SLOW(size), C10_AS_INTARRAYREF_SLOW(stride));
 }
 
+constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::ZeroTensor);
+
+Tensor times_number(DispatchKeySet keys, const Tensor& self, const Scalar& other) {
+  return self.unsafeGetTensorImpl()->is_python_dispatch()
+      ? _ops::mul_Scalar::redispatch(keys & kBelow, self, other)
+      : native::mul(self, other);
+}
+
+Tensor
+plus_number(DispatchKeySet keys, const Tensor& self, const Scalar& other, const Scalar& alpha) {
+  return self.unsafeGetTensorImpl()->is_python_dispatch()
+      ? _ops::add_Scalar::redispatch(keys & kBelow, self, other, alpha)
+      : native::add(self, other, alpha);
+}
+
 const c10::KernelFunction* stock_fallback = nullptr;
 
 Tensor filled_if_symbolic(const Tensor& t) {
@@ -59,6 +74,8 @@ TORCH_LIBRARY_IMPL(aten, ZeroTensor, m) {
   m.impl("sub.Tensor", &first_of<difference, sub_zerotensor, const Tensor&, const Scalar&>);
   m.impl("mul.Tensor", &first_of<zero_tensor_product, mul_zerotensor, const Tensor&>);
   m.impl("div.Tensor", &first_of<zero_tensor_quotient, div_zerotensor, const Tensor&>);
+  m.impl("add.Scalar", TORCH_FN(plus_number));
+  m.impl("mul.Scalar", TORCH_FN(times_number));
   m.impl("view", viewed);
   m.impl("_reshape_alias", aliased);
 

@@ -369,6 +369,11 @@ _ZERO_TENSORS = [
         "op(zero(2), rand(2))\nassert not any('_prims_common' in file for file in calls[:])",
     ),
     Replacement(
+        "add.Scalar mul.Scalar",
+        "Under a dispatch mode it reads the memory that a ZeroTensor lacks, and crashes.",
+        "assert op.overloadpacket.__name__ not in operators_of(op, zero(0), 2)",
+    ),
+    Replacement(
         "_reshape_alias view",
         "A fake tensor's view is a real one on the meta device.",
         "sizes = [[2], [1]][: len(op._schema.arguments) - 1]\n"

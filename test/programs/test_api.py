@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.func import grad, jacfwd, jacrev, jvp, linearize, vjp, vmap
 
-from helpers.oracles import assert_close, operators_of, plain_jacobian
+from helpers.oracles import OperatorLog, assert_close, operators_of, plain_jacobian
 from helpers.programs import mlp
 
 
@@ -30,6 +30,7 @@ def assigning(x):
     [
         lambda: residual,
         lambda: assigning,
+        lambda: lambda x, c=torch.randn(3): torch.add(x, c, alpha=2).sin(),  # noqa: B008
         lambda: mlp(nn.ReLU(inplace=True), nn.BatchNorm1d(4)),
         lambda: lambda x, gru=nn.GRU(3, 4): gru(x)[0],  # noqa: B008
         lambda: lambda x, lstm=nn.LSTM(3, 4): lstm(x)[1][1],  # noqa: B008
@@ -46,6 +47,17 @@ def test_linearize_is_right_in_every_call(make):
 def test_linearize_computes_values_once():
     linear = linearize(lambda x: residual(x).exp().relu_().tanh(), torch.randn(3))[1]
     assert not {"sin", "cos", "exp", "relu_", "tanh"} & set(operators_of(linear, torch.randn(3)))
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.add.Scalar, torch.ops.aten.mul.Scalar])
+@pytest.mark.parametrize("number", [True, 2, 0.5, 1j])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.half, torch.double, torch.cfloat])
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_absent_tangents_beside_numbers_under_a_dispatch_mode(op, number, dtype, shape):
+    absent = torch._efficientzerotensor(shape, dtype=dtype)
+    with OperatorLog():
+        got = op(absent, number)
+    torch.testing.assert_close(got.clone(), op(torch.zeros(shape, dtype=dtype), number))
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2, 100])

@@ -34,6 +34,8 @@ def test_every_reproducer_passes_with_the_patches(patchset):
 
 @pytest.mark.skipif(not torch.__version__.startswith(Pin.load(ROOT).version), reason="not the pin")
 def test_torch_can_import_the_series_python_while_it_is_itself_half_imported(patchset, tmp_path):
+    for folder in Path(torch.__file__).parents[1].glob("torch.libs"):
+        (tmp_path / folder.name).symlink_to(folder)
     shutil.copytree(Path(torch.__file__).parent, tmp_path / "torch", copy_function=os.symlink)
     tree = patchset.changes[-1].tree
     for path in patchset.store.changed_paths(patchset.base, tree):
