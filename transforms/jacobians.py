@@ -14,7 +14,8 @@ Function = Callable[..., Any]
 
 
 def _chosen(argnums: Any, args: tuple[Any, ...]) -> list[int]:
-    return list(torch._functorch.eager_transforms._slice_argnums(range(len(args)), argnums))
+    places = tuple(range(len(args)))
+    return list(torch._functorch.eager_transforms._slice_argnums(places, argnums))
 
 
 def beside_complex_constants(jacobian: Function) -> Function:
