@@ -36,14 +36,15 @@ constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::ZeroTen
 Tensor times_number(DispatchKeySet keys, const Tensor& self, const Scalar& other) {
   return self.unsafeGetTensorImpl()->is_python_dispatch()
       ? _ops::mul_Scalar::redispatch(keys & kBelow, self, other)
-      : native::mul(self, other);
+      : at::_efficientzerotensor(
+            self.sizes(), self.options().dtype(native::result_type(self, other)));
 }
 
 Tensor
 plus_number(DispatchKeySet keys, const Tensor& self, const Scalar& other, const Scalar& alpha) {
   return self.unsafeGetTensorImpl()->is_python_dispatch()
       ? _ops::add_Scalar::redispatch(keys & kBelow, self, other, alpha)
-      : native::add(self, other, alpha);
+      : at::add(self.clone(), other, alpha);
 }
 
 const c10::KernelFunction* stock_fallback = nullptr;

@@ -371,7 +371,7 @@ _ZERO_TENSORS = [
     Replacement(
         "add.Scalar mul.Scalar",
         "Under a dispatch mode it reads the memory that a ZeroTensor lacks, and crashes.",
-        "assert op.overloadpacket.__name__ not in operators_of(op, zero(0), 2)",
+        "assert operators_of(op, zero(0), 2)[0] != op.overloadpacket.__name__",
     ),
     Replacement(
         "_reshape_alias view",
