@@ -8,7 +8,18 @@ import os
 import tempfile
 from pathlib import Path
 
-from ..common import ROOT, Refusal, cache_folder, capture, cores, locked, run, say, sha256_of
+from ..common import (
+    ROOT,
+    Refusal,
+    cache_folder,
+    capture,
+    cores,
+    locked,
+    read_text,
+    run,
+    say,
+    sha256_of,
+)
 from ..common.debian import install_packages
 from ..common.venvs import clean_environment, ensure_venv, pip_install, requirements
 from ..series.config import Pin
@@ -45,10 +56,11 @@ def main() -> None:
         python = ensure_venv(venv, [str(args.wheel.resolve()), *requirements("torchvision")])
         tree.mkdir()
         capture(["tar", "--extract", "--no-same-owner", "--strip=1", "-f", archive, "-C", tree])
+        release = read_text(tree / "version.txt").strip().partition("a")[0]
         env = clean_environment() | {
             "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
             "MAX_JOBS": str(cores()),
-            "BUILD_VERSION": tree.joinpath("version.txt").read_text().split("a")[0] + "+batchrules",
+            "BUILD_VERSION": f"{release}+batchrules",
             "PYTORCH_VERSION": pin.version,
             "TORCHVISION_USE_FFMPEG": "0",
         }
