@@ -28,7 +28,7 @@ bool has_values(const Tensor& t) {
 }
 
 // The value that all samples have, as a tensor that this vmap does not map.
-std::optional<Tensor> agreed(const Tensor& value) {
+std::optional<Tensor> agreed(const RuleCall& call, const Tensor& value) {
   if (!is_mapped(value)) {
     return value;
   }
@@ -42,7 +42,7 @@ std::optional<Tensor> agreed(const Tensor& value) {
   if (keys.eq(keys[0]).all().item<bool>()) {
     return all[0];
   }
-  report_divergence(keys);
+  report_divergence(call.op, keys);
   return std::nullopt;
 }
 
@@ -55,7 +55,7 @@ void finish(const RuleCall& call, const torch::jit::Stack& results) {
 template <size_t kArgument>
 void on_agreed_value(const RuleCall& call) {
   const auto given = call[kArgument].toTensor();
-  const auto value = agreed(given);
+  const auto value = agreed(call, given);
   if (!value) {
     return call.run_rule();
   }
@@ -90,7 +90,7 @@ void nonzero(const RuleCall& call) {
   if (!is_mapped(self)) {
     return on_agreed_value<0>(call);
   }
-  const auto count = agreed(self.ne(0).sum());
+  const auto count = agreed(call, self.ne(0).sum());
   if (!count) {
     return call.run_rule();
   }
@@ -109,7 +109,7 @@ void of_agreed_length(const RuleCall& call) {
   const auto self = call[0].toTensor();
   if (is_mapped(self) && has_values(self) && self.numel() > 0) {
     if (const auto value = length(call); value.defined()) {
-      agreed(value);
+      agreed(call, value);
     }
   }
   call.run_rule();

@@ -315,8 +315,8 @@ void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
   call.after();
 }
 
-void report_divergence(const Tensor& keys) {
-  tell("diverged", getDynamicLayerStack().back().layerId(), {keys});
+void report_divergence(const OperatorHandle& op, const Tensor& keys) {
+  tell("diverged", getDynamicLayerStack().back().layerId(), {keys, op.schema().name()});
 }
 
 TORCH_LIBRARY_FRAGMENT(_vmap, m) {

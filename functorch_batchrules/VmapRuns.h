@@ -17,6 +17,6 @@ void watch_call(const c10::OperatorHandle& op, torch::jit::Stack* stack, BoxedFu
 
 // For a rule. `keys` has a row of bytes for each sample. It throws if the vmap will run again on
 // the groups of samples with equal rows.
-void report_divergence(const Tensor& keys);
+void report_divergence(const c10::OperatorHandle& op, const Tensor& keys);
 
 } // namespace at::functorch

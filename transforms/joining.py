@@ -15,6 +15,23 @@ from .vmap_runs import memory_of
 #: From this many elements a sample, copying each is faster than index_copy_.
 _LONG_ROW = 1 << 14
 
+_READ = "a value was read, as by `if`, .item() or .tolist()"
+_CAUSES = {
+    "": _READ,
+    "aten::_local_scalar_dense": _READ,
+    "aten::bincount": "bincount's length follows the values. Pass a minlength above them all",
+    "aten::repeat_interleave": "the repeats do not have the same sum in every sample",
+    "aten::_pack_padded_sequence": (
+        "lengths cannot be mapped over where packed data is returned. Pad and mask it"
+    ),
+}
+
+
+def cause(operator: str, file: str, line: int) -> str:
+    """Why the samples ran apart, for the error if their results do not fit together."""
+    why = _CAUSES.get(operator, f"{operator} has a dynamic shape. Pad its result, or reduce it")
+    return f"\nThe samples ran apart at {file}:{line}: {why}."
+
 
 class Part(NamedTuple):
     rows: Sequence[int]
@@ -51,11 +68,6 @@ def _index(rows: Sequence[int], beside: Tensor) -> Tensor:
 
 def _join(parts: Sequence[Part], values: list[Tensor], size: int, is_own: bool) -> Tensor:
     """The values have their samples first. `is_own`: the last one has its memory to itself."""
-    if len(shapes := {tuple(y.shape[1:]) for y in values}) > 1:
-        raise RuntimeError(
-            "vmap: the samples' results cannot be stacked, since their shapes differ: "
-            + ", ".join(map(str, sorted(shapes)))
-        )
     last, into = values[-1], None
     in_place = all(is_ordinary(y) and y.dtype == last.dtype for y in values)
     if parts[-1].is_padded:
@@ -80,11 +92,13 @@ def _join(parts: Sequence[Part], values: list[Tensor], size: int, is_own: bool) 
     return into
 
 
-def join(parts: Sequence[Part], out_dims: Any, size: int) -> Any:
+def join(parts: Sequence[Part], out_dims: Any, size: int, causes: str) -> Any:
     """Only the last part may be padded."""
     spec = parts[0].spec
     if other := next((part.spec for part in parts if part.spec != spec), None):
-        raise RuntimeError(f"vmap: the samples' results differ in structure: {spec} and {other}")
+        raise RuntimeError(
+            f"vmap: the samples' results differ in structure: {spec} and {other}.{causes}"
+        )
     is_alone = spec.is_leaf() and isinstance(out_dims, tuple)
     dims: Any = out_dims if is_alone else _broadcast_to_and_flatten(out_dims, spec)
     users = Counter(memory_of(y) for y in parts[-1].leaves if isinstance(y, Tensor))
@@ -93,9 +107,13 @@ def join(parts: Sequence[Part], out_dims: Any, size: int) -> Any:
         values = [part.leaves[i] for part in parts]
         if dim is not None:
             is_own = users[memory_of(values[-1])] == 1
-            joined.append(
-                _join(parts, [y.movedim(dim, 0) for y in values], size, is_own).movedim(0, dim)
-            )
+            values = [y.movedim(dim, 0) for y in values]
+            if len(shapes := {tuple(y.shape[1:]) for y in values}) > 1:
+                raise RuntimeError(
+                    "vmap: the samples' results cannot be stacked, since their shapes differ: "
+                    f"{', '.join(map(str, sorted(shapes)))}.{causes}"
+                )
+            joined.append(_join(parts, values, size, is_own).movedim(0, dim))
         elif all(are_alike(values[0], y) for y in values[1:]):
             joined.append(values[0])
         else:

@@ -95,6 +95,7 @@ class Call:
         self.written: dict[Any, tuple[Write, Tensor]] = {}
         #: Called once all groups have run.
         self.effects: dict[Any, Callable[[], object]] = {}
+        self.causes: set[str] = set()
         self.may_pad = True
 
     def finish(self, run: Run) -> Any:
@@ -116,7 +117,7 @@ class Call:
                     self._give_up(run)
             finally:
                 set_states(draws.furthest if self.parts else {})
-        result = joining.join(self.parts, self.out_dims, self.size)
+        result = joining.join(self.parts, self.out_dims, self.size, "".join(sorted(self.causes)))
         for write, value in self.written.values():
             write.put(value)
         for effect in self.effects.values():
@@ -142,6 +143,7 @@ class Call:
         if reason.keys is None:
             self.pending.append((rows, earlier or run.draws))
             return
+        self.causes.add(joining.cause(reason.operator, *reason.line))
         groups, keys = defaultdict(list), reason.keys.tolist()
         for place, row in enumerate(rows or range(self.size)):
             key = keys[row if len(keys) == self.size else place]

@@ -11,8 +11,8 @@ from .levels import C
 from .vmap_runs import Run, run_at
 
 
-def _diverged(run: Run, keys: Tensor) -> None:
-    run.give_up(keys)
+def _diverged(run: Run, keys: Tensor, operator: str) -> None:
+    run.give_up(keys, operator)
 
 
 def _needs_mapped(run: Run, kind: int, shape: int, one: int) -> None:

@@ -9,7 +9,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +19,8 @@ from .draws import Draws
 
 #: A first run may well be the only one, so it copies no more than this to be able to undo writes.
 _FREE_BYTES = 1 << 20
-_OURS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_PACKAGE = sys.modules[__name__.partition(".")[0]]
+_OURS = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, _PACKAGE))
 
 
 def users_line() -> tuple[str, int]:
@@ -33,13 +33,13 @@ def users_line() -> tuple[str, int]:
 class GiveUp(BaseException):
     """No Exception, so that the function's own handlers let it through.
 
-    With `keys`, a row for each sample, those whose rows differ must run apart. Without, the run's
-    needs have grown.
+    With `keys`, a row for each sample, those whose rows differ must run apart, because `operator`
+    or else Python reads them. Without, the run's needs have grown.
     """
 
-    def __init__(self, run: "Run", keys: Tensor | None) -> None:
+    def __init__(self, run: "Run", keys: Tensor | None, operator: str) -> None:
         super().__init__("vmap will run its function again")
-        self.run, self.keys, self.line = run, keys, users_line()
+        self.run, self.keys, self.operator, self.line = run, keys, operator, users_line()
 
     def withdraw(self) -> None:
         """For whoever has caught it, and found another way."""
@@ -119,8 +119,8 @@ class Run:
         self.needs = self.needs or Needs()
         return self.needs
 
-    def give_up(self, keys: Tensor | None = None) -> NoReturn:
-        reason = GiveUp(self, keys)
+    def give_up(self, keys: Tensor | None = None, operator: str = "") -> NoReturn:
+        reason = GiveUp(self, keys, operator)
         self.reason = self.reason or reason
         raise reason
 

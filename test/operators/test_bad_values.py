@@ -40,8 +40,8 @@ def test_an_index_out_of_range(name, bad):
     "message,f",
     [
         ("non-negative", lambda x: (x.long() - 1).bincount(minlength=12)),
-        ("shapes differ", lambda x: x.long().bincount()),
-        ("shapes differ", lambda x: x.repeat_interleave(x.long())),
+        ("Pass a minlength", lambda x: x.long().bincount()),
+        ("same sum in every sample", lambda x: x.repeat_interleave(x.long())),
         ("output_size|required size", lambda x: x.repeat_interleave(x.long(), output_size=22)),
         ("number of ones in mask", lambda x: x.masked_scatter(x > 6, ONES)),
         ("must be in the range", lambda x: x.quantile(x / 8)),
@@ -56,8 +56,8 @@ def test_an_index_out_of_range(name, bad):
         ("not possible", lambda x: X[0].addcmul_(x, x)),
         ("can't be cast", lambda x: x.long().pow_(x)),
         ("broadcast shape", lambda x: x[:1].clone().hypot_(x)),
-        ("shapes differ", torch.argwhere),
-        ("shapes differ", lambda x: x.tensor_split(x.long())),
+        ("argwhere has a dynamic shape", torch.argwhere),
+        (r"\.item\(\)", lambda x: x.tensor_split(x.long())),
     ],
 )
 def test_the_error_names_the_cause(message, f):

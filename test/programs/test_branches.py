@@ -99,6 +99,21 @@ def test_numpy_gets_each_sample(loops):
     assert_close(vmap(lambda x: x + float(x.numpy().max()))(xs), xs + xs.amax(1, True))
 
 
+@pytest.mark.parametrize(
+    "f,cause",
+    [
+        (lambda x: x[x > 0], "nonzero has a dynamic shape"),
+        (lambda x: x if x[0] > 0 else x[1:], "a value was read"),
+        (lambda x: (x,) if x[0] > 0 else {"x": x}, "a value was read"),
+        (lambda x: x[: int(x[0].tolist())], "a value was read"),
+    ],
+)
+def test_results_that_do_not_fit_name_the_line_that_split_them(f, cause):
+    line = f.__code__.co_firstlineno
+    with pytest.raises(RuntimeError, match=rf"test_branches.py:{line}: .*{cause}"):
+        vmap(f)(torch.tensor([[2.0, -1], [1, 1], [-1, 1]]))
+
+
 def test_results_that_cannot_be_stacked():
     xs = torch.tensor([[1.0, -1], [1, 1], [-1, 1]])
     with pytest.raises(RuntimeError, match=r"shapes differ: \(1,\), \(2,\)"):

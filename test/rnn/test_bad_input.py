@@ -70,8 +70,10 @@ def test_parameters_of_the_wrong_shape(kind, name):
 
 
 @pytest.mark.parametrize("enforce_sorted", [True, False])
-def test_mapped_lengths_name_the_shapes_that_differ(enforce_sorted):
-    with pytest.raises(RuntimeError, match=r"shapes differ: \(3, 1\), \(5, 1\)"):
+def test_mapped_lengths_say_what_to_do(enforce_sorted):
+    with pytest.raises(
+        RuntimeError, match=r"shapes differ: \(3, 1\), \(5, 1\).\n.*mapped over.*mask"
+    ):
         vmap(lambda x, n: pack_padded_sequence(x, n, enforce_sorted=enforce_sorted).data)(
             torch.randn(2, 3, 2, 1), torch.tensor([[3, 2], [2, 1]])
         )
