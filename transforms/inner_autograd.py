@@ -251,6 +251,7 @@ def run_backward(
     inputs: Any,
     allow_unreachable: bool = False,
     accumulate_grad: bool = False,
+    **kwargs: Any,
 ) -> Any:
     """_engine_run_backward, through which autograd.grad and backward both go."""
     keep_graph, state.keep_graph = keep_graph or state.keep_graph, False
@@ -261,7 +262,9 @@ def run_backward(
         on_device = any(isinstance(y, Tensor) and not y.is_cpu for y in args[0])
         apart = torch._C._is_multithreading_enabled() and not (on_device and vmap_runs.running())
         with torch.autograd.set_multithreading_enabled(apart):
-            return stock(*args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6])
+            return stock(
+                *args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6], **kwargs
+            )
 
     def is_mapped(t: object) -> bool:
         return isinstance(t, Tensor) and C.is_batchedtensor(t)

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -19,8 +20,7 @@ from .draws import Draws
 
 #: A first run may well be the only one, so it copies no more than this to be able to undo writes.
 _FREE_BYTES = 1 << 20
-_PACKAGE = sys.modules[__name__.partition(".")[0]]
-_OURS = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, _PACKAGE))
+_OURS = tuple(f"{at}{os.sep}" for at in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 def users_line() -> tuple[str, int]:

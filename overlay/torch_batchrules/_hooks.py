@@ -127,7 +127,9 @@ _DIVERTED: list[tuple[str, Any]] = [
     ("torch.nn.functional:batch_norm", "buffers:batch_norm"),
     ("torch.nn.functional:instance_norm", "buffers:instance_norm"),
     ("torch.nn.functional:normalize", "buffers:normalize"),
-    ("torch.utils.checkpoint:checkpoint", "checkpointing:checkpoint"),
+    ("torch.utils.checkpoint:_checkpoint_impl", _stand_ins.checkpoint)
+    if _releases.CHECKPOINT_DECORATES
+    else ("torch.utils.checkpoint:checkpoint", "checkpointing:checkpoint"),
     ("torch.utils.hooks:BackwardHook._apply_on_tensors", "gradient_hooks:pass_through_hook"),
 ]
 

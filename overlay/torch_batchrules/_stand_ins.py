@@ -3,6 +3,7 @@
 Each gives stock's function only arguments that it gets right.
 """
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -163,6 +164,14 @@ def apply(stock: Function, function: type, *args: Any, **kwargs: Any) -> Any:
     return apply(stock, function, *args, **kwargs)
 
 
+def checkpoint(stock: Function, function: Function, args: Any, kwargs: Any, **options: Any) -> Any:
+    from torch._functorch.checkpointing import checkpoint
+
+    # Transforms ignore those hooks.
+    options.pop("respect_saved_tensors_hooks")
+    return checkpoint(stock, functools.partial(function, **kwargs), *args, **options)
+
+
 def get_requires_grad(get: Function, tensor: Tensor) -> Any:
     if not is_batchedtensor(tensor):
         return get(tensor)
@@ -186,6 +195,7 @@ def backward(
     create_graph: bool = False,
     grad_variables: Any = None,
     inputs: Any = None,
+    **kwargs: Any,
 ) -> None:
     """Stock's refuses before it does anything else."""
     autograd: Any = torch.autograd
@@ -198,8 +208,10 @@ def backward(
     given = grad_variables if grad_tensors is None else grad_tensors
     if torch.overrides.has_torch_function(outputs):
         options = given, retain_graph, create_graph, None, inputs or None
-        return torch.overrides.handle_torch_function(autograd.backward, outputs, outputs, *options)  # type: ignore[no-any-return]
+        return torch.overrides.handle_torch_function(  # type: ignore[no-any-return]
+            autograd.backward, outputs, outputs, *options, **kwargs
+        )
     seeds = autograd._tensor_or_tensors_to_tuple(given, len(outputs))
     seeds = autograd._make_grads(outputs, seeds, is_grads_batched=False)
     keep = create_graph if retain_graph is None else retain_graph
-    autograd._engine_run_backward(outputs, seeds, keep, create_graph, inputs, True, True)
+    autograd._engine_run_backward(outputs, seeds, keep, create_graph, inputs, True, True, **kwargs)

@@ -1,6 +1,7 @@
 """torch.utils.checkpoint, and hooks for saved tensors."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -42,6 +43,28 @@ def test_weights_that_only_the_module_knows(stack, reentrant):
     net.reentrant = reentrant
     f, makers = with_weights(net)
     check(stack, f, normal(3), *makers, oracle=with_weights(net.plain())[0])
+
+
+@pytest.mark.skipif(
+    inspect.signature(checkpoint).parameters["function"].default is not None,
+    reason="checkpoint is no decorator in this torch",
+)
+@two_orders
+def test_as_a_decorator(stack):
+    def plain(x, w, debug=2):
+        return (x * w * debug).sin()
+
+    options = {"use_reentrant": False, "respect_saved_tensors_hooks": True}
+    outside = checkpoint(**options)(plain)
+
+    def f(x, w):
+        return (
+            outside(x, w, debug=3)
+            * checkpoint(**options)(plain)(x, w)
+            * checkpoint(plain, x, w, **options)
+        )
+
+    check(stack, f, normal(3), normal(3), oracle=lambda x, w: plain(x, w, 3) * plain(x, w) ** 2)
 
 
 class Cube(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """requires_grad_, autograd.grad and backward inside transforms, and their batched gradients."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,6 +30,21 @@ def curvature(x, w):
 @pytest.mark.parametrize("f", [force, curvature])
 def test_autograd_grad(stack, f):
     check(stack, f, normal(2, 3), normal(3), tol=1e-8)
+
+
+@pytest.mark.skipif(
+    "disallow_implicit_grad_accumulation" not in inspect.signature(torch.autograd.grad).parameters,
+    reason="an option of newer releases",
+)
+def test_options_reach_the_engine():
+    def slope(f, x):
+        f(x.requires_grad_()).backward(disallow_implicit_grad_accumulation=True)
+        return x.grad
+
+    x = torch.randn(3)
+    assert_close(vmap(lambda x: slope(torch.sin, x))(x), x.cos())
+    with pytest.raises(RuntimeError, match="accumulat"):
+        vmap(lambda x: slope(lambda x: x.sin() * x.cos(), x))(x)
 
 
 def test_an_argument_of_vmap_is_left_as_it_was():

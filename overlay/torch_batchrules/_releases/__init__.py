@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch._functorch import eager_transforms
+from torch.utils import checkpoint
 
 #: The releases on which the test suite has passed.
 TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
 #: Newer releases' transforms do so by themselves.
 LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
+#: From 2.14 checkpoint is a decorator too, and both forms go through one function.
+CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
 #: others are composite in 2.6.
 IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}
