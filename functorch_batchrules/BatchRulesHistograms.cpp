@@ -24,8 +24,9 @@ struct Limits {
           "] is not finite");
       TORCH_CHECK(from <= to, "min should not exceed max, but got min ", from, " max ", to);
       margin = from == to ? margin : 0;
-      low = at::full({}, from - margin, values.options());
-      high = at::full({}, to + margin, values.options());
+      fixed_ = {from - margin, to + margin};
+      low = at::full({}, fixed_->first, values.options());
+      high = at::full({}, fixed_->second, values.options());
       lost_ = margin > 0 ? low.eq(from) | high.eq(to) : low.eq(high);
       return;
     }
@@ -50,9 +51,12 @@ struct Limits {
     return at::full({}, number, low.options().dtype(kLong)).to(low.scalar_type());
   }
 
-  // Counts from the nearer end and rounds as linspace does, so that a value on an edge falls as in
-  // eager. Half types round each product, and the others fuse it with the sum.
+  // A value on an edge must fall as in eager. So this is linspace, or else counts from the nearer
+  // end and fuses each product with its sum, as linspace does.
   Tensor edges(int64_t bins) const {
+    if (fixed_) {
+      return at::linspace(fixed_->first, fixed_->second, bins + 1, low.options());
+    }
     const auto type = low.scalar_type();
     const auto i = at::arange(bins + 1, low.options().dtype(kLong));
     const auto lower = i < (bins + 1) / 2;
@@ -61,7 +65,7 @@ struct Limits {
     if (type == kFloat && low.is_cpu()) {
       return (from.to(kDouble) + step.to(kDouble) * steps.to(kDouble)).to(type);
     }
-    return isReducedFloatingType(type) ? from + step * steps : from.addcmul(step, steps);
+    return from.addcmul(step, steps);
   }
 
   // The bin that division finds. That is the first where the quotient is not finite.
@@ -72,6 +76,8 @@ struct Limits {
  private:
   // Whether rounding has undone the distance between the limits.
   Tensor lost_;
+  // The limits, where they do not depend on the data.
+  std::optional<std::pair<double, double>> fixed_;
 };
 
 void check_input(const Tensor& self, IntArrayRef bins) {

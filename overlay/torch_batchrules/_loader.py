@@ -64,7 +64,7 @@ def activate() -> tuple[Registration, ...]:
     if notice := untested_notice():
         warnings.warn(notice, stacklevel=2)
     register.restype = ctypes.c_char_p
-    allowed = (f"{key} {operator}" for key, operator in OVERRIDES if operator not in MENDED)
+    allowed = (f"{key} {operator}" for key, operator in OVERRIDES.keys() - MENDED)
     report: str = register("\n".join(allowed).encode()).decode()
     if report.startswith("error "):
         raise ImportError(f"torch refused the overlay's kernels: {report.removeprefix('error ')}")

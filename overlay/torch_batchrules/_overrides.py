@@ -117,13 +117,14 @@ _FORMULAS = [
     ),
     Replacement(
         "_linalg_slogdet",
-        "The tangent reads saved factors, which have no derivative.",
-        "derives('ff', lambda a: op(a)[1], rand(3, 3))",
+        "Its formulas read saved factors, which have no derivative.",
+        "derives('ff', f := lambda a: op(a)[1], rand(3, 3)); gradient_has_tangent(f, rand(3, 3))",
     ),
     Replacement(
         "_linalg_solve_ex",
-        "The tangent reads saved factors, which have no derivative.",
-        "derives('ff', op, rand(3, 3), rand(3, 2))",
+        "Its formulas read saved factors, which have no derivative.",
+        "derives('ff', op, rand(3, 3), b := rand(3, 2))\n"
+        "gradient_has_tangent(lambda a: op(a, b)[0].sum(), rand(3, 3))",
     ),
     Replacement(
         "_linalg_eigh linalg_eig",
@@ -148,7 +149,8 @@ _FORMULAS = [
     Replacement(
         "linalg_householder_product",
         "The tangent detaches the result, and inverts reflectors that may be singular.",
-        "derives('ff', op, rand(3, 2), rand(2))",
+        "derives('ff', op, rand(3, 2), rand(2))\n"
+        "derives('f', op, tensor([[1], [1]]), tensor([0.5]))",
     ),
     Replacement(
         "block_diag",

@@ -85,6 +85,14 @@ def tangent_has_gradient(f):
         forward_ad.unpack_dual(f(forward_ad.make_dual(x, rand(3)))).tangent.sum().backward()
 
 
+def gradient_has_tangent(f, x):
+    v = torch.rand_like(x)
+    want = jvp(grad(f), (x,), (v,))[1]
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(f(forward_ad.make_dual(x.requires_grad_(), v)), x)
+        assert_close(forward_ad.unpack_dual(gradient).tangent, want)
+
+
 def maps(f, *xs):
     """vmap gives what a loop does, or the same type of error."""
     try:

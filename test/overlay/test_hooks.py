@@ -75,7 +75,7 @@ def test_mapped_variances_by_keyword_and_under_grad():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_torchscript_and_pickle_take_hooked_functions():
     model, x = encoder(), torch.rand(2, 3, 4).double()
-    assert_close(torch.jit.script(model)(x), model(x))
+    assert_close(torch.jit._script.script(model)(x), model(x))
     assert pickle.loads(pickle.dumps(F.gaussian_nll_loss)) is F.gaussian_nll_loss
 
 

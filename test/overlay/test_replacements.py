@@ -11,7 +11,7 @@ import pytest
 import torch_batchrules
 from helpers.stock_torch import IS_WHEEL, stock_python
 from torch_batchrules._overrides import OVERRIDES
-from torch_batchrules._releases import IN_SOME_RELEASES
+from torch_batchrules._releases import IN_SOME_RELEASES, MENDED
 
 REPLACED = {r[1:] for r in torch_batchrules.registrations if r.outcome == "replaced"}
 CASES = sorted(REPLACED or (key for key in OVERRIDES if key[1] not in IN_SOME_RELEASES))
@@ -33,7 +33,7 @@ def outcomes():
 @pytest.mark.skipif(IS_WHEEL, reason="the overlay does nothing on a patched torch")
 def test_exactly_the_declared_kernels_are_replaced():
     assert OVERRIDES.keys() >= REPLACED
-    assert {name for _, name in OVERRIDES.keys() - REPLACED} <= IN_SOME_RELEASES
+    assert {name for _, name in OVERRIDES.keys() - REPLACED - MENDED} <= IN_SOME_RELEASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=" ".join)

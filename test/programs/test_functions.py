@@ -343,7 +343,7 @@ def gelu(x, gain: float = 0.5):
 @pytest.mark.parametrize("source", [gelu, mlp], ids=["function", "module"])
 def test_torchscript_after_it_has_optimised(source):
     plain = source if source is gelu else source()
-    scripted = torch.jit.script(plain)
+    scripted = torch.jit._script.script(plain)  # 2.16 drops the public name
     for _ in range(4):
         scripted(torch.randn(3, requires_grad=True)).sum().backward()
     for stack in ["vmap", "vmap vjp", "vjp vmap", "vmap jvp", "jvp vjp"] * 2:

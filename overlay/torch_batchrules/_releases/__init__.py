@@ -20,8 +20,18 @@ CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
 #: others are composite in 2.6.
 IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}
-#: Of those, the ones that this release gets right.
-MENDED = {"ldexp.Tensor", "ldexp_"} if torch.__version__ >= "2.14" else set()
+_MENDED_SINCE = [
+    ("2.14", "Autograd", "ldexp.Tensor ldexp_"),
+    ("2.16", "Autograd", "cholesky_solve triangular_solve"),
+    ("2.16", "ZeroTensor", "add.Tensor div.Tensor mul.Tensor sub.Tensor"),
+]
+#: The kernels that this release gets right, and so keeps, by dispatch key and operator.
+MENDED = {
+    (key, operator)
+    for release, key, operators in _MENDED_SINCE
+    if torch.__version__ >= release
+    for operator in operators.split()
+}
 
 OVERLAY_LIBRARY = "libbatchrules.so"
 PYTHON_BINDINGS = Path(torch.__file__).parent / "lib/libtorch_python.so"
