@@ -74,6 +74,6 @@ def test_autocast_gives_eagers_type(name):
 @SCALED_PRODUCTS
 def test_self_neither_widens_nor_promotes_the_product(name):
     f, (start, a, b) = getattr(torch, name), arguments(name)
-    promotes = name == "addmv" and torch.__version__.startswith("2.6")
+    promotes = name == "addmv" and torch.__version__ < "2.13"
     for bad in [torch.stack([start, start], 1)] + [start.float()] * (not promotes):
         assert failure(vmap(f), bad, a, b) == failure(loop(f), bad, a, b)

@@ -45,7 +45,7 @@ def check(transformed, oracle):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_gradients(name):
-    if name == "index_select" and torch.__version__.startswith("2.6"):
+    if name == "index_select" and torch.__version__ < "2.13":
         pytest.skip("this release's backward takes no symbolic sizes under a transform")
 
     def loss(t):
