@@ -90,9 +90,12 @@ Tensor front_mode::pad_sequence(
     longest = longest.max(sequence.sym_size(0));
   }
   const auto padded = c10::fmap(sequences, [&](const Tensor& sequence) {
-    SymDimVector amounts(2 * sequence.dim(), 0);
-    amounts[amounts.size() - (side == "left" ? 2 : 1)] = longest - sequence.sym_size(0);
-    return at::constant_pad_nd_symint(sequence.to(sequences[0].options()), amounts, value);
+    // constant_pad_nd would refuse a sequence whose steps are empty.
+    auto shape = sequence.sym_sizes().vec();
+    shape.at(0) = longest - shape.at(0);
+    const auto steps = sequence.to(sequences[0].options());
+    const auto filler = at::full({}, value, steps.options()).expand_symint(shape);
+    return side == "left" ? at::cat({filler, steps}) : at::cat({steps, filler});
   });
   return at::stack(padded, batch_first ? 0 : 1);
 }

@@ -28,6 +28,13 @@ test_table = table(
     gradients(
         "pad_sequence", lambda *s: pad_sequence(s, padding_value=2), normal(3, 2), normal(1, 2)
     ),
+    gradients(
+        "pad_sequence, left",
+        lambda *s: pad_sequence(s, True, 2, "left"),
+        normal(1),
+        normal(3),
+    ),
+    values("pad_sequence, empty steps", lambda *s: pad_sequence(s), normal(3, 0), normal(1, 0)),
     gradients("select_copy", lambda x: torch.select_copy(x, 1, -1), normal(3, 2)),
     gradients("split_copy", lambda x: torch.split_copy(x, 2), normal(3, 2)),
 )

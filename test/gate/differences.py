@@ -125,6 +125,11 @@ DELIBERATE = [
         "Forward mode is the transpose of stock's backward, which assumes a log_softmax before it.",
     ),
     Difference(
+        "_linalg_det det linalg_det",
+        r"^eager; (A|self) \+ -1e\+10.*float32.*last bits",
+        "The offset rounds the matrix to a singular one, where stock's formula is not ours.",
+    ),
+    Difference(
         "*det linalg_matrix_rank",
         r"^(jvp precision|vjp precision|vmap); (A|self) \+ 1e\+06.*float32",
         "The offset leaves a condition number near 1 / epsilon, where neither error means much.",
