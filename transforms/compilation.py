@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -73,6 +74,25 @@ def _traced_below(module: fx.GraphModule) -> fx.GraphModule | None:
     return traced if is_faithful else None
 
 
+def _loosen_views(graph: fx.Graph) -> None:
+    """Turns each view back into a reshape, unless a later write needs it to share memory.
+
+    The backend traces the graph again, and its decompositions may give other strides.
+    """
+
+    def storages(nodes: Iterable[fx.Node]) -> set[StorageWeakRef]:
+        values = tree_leaves([node.meta.get("val") for node in nodes])
+        dense = (x for x in values if isinstance(x, Tensor) and x.layout == torch.strided)
+        return {StorageWeakRef(x.untyped_storage()) for x in dense}
+
+    written: set[StorageWeakRef] = set()
+    for node in reversed(graph.nodes):
+        if node.target is torch.ops.aten.view.default and written.isdisjoint(storages([node])):
+            node.target = torch.ops.aten.reshape.default
+        elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            written |= storages(node.all_input_nodes)
+
+
 def _lower(module: fx.GraphModule) -> bool:
     """Returns whether it has rewritten the graph."""
     from torch._inductor.decomposition import decompositions
@@ -84,6 +104,7 @@ def _lower(module: fx.GraphModule) -> bool:
     if not (traced := _traced_below(module)):
         return False
     keep_factors(traced)
+    _loosen_views(traced.graph)
     # The inputs keep all that Dynamo knows of them.
     graph, inputs = fx.Graph(), {}
     pairs = (m.graph.find_nodes(op="placeholder") for m in (module, traced))

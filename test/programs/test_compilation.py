@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.compilation import below_transforms
+from torch._functorch.compilers import nop
+from torch._inductor.decomposition import select_decomp_table
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
@@ -48,6 +51,42 @@ def clipped_in_a_loop(net, x):
     rows = [torch.autograd.grad(net(row)[0].sin().sum(), [*net.parameters()]) for row in x]
     norms = [max(1, nn.utils.parameters_to_vector(row).norm()) for row in rows]
     return [sum(map(torch.div, column, norms)) for column in zip(*rows, strict=True)]
+
+
+def with_inductors_decompositions(module, inputs):
+    backend = aot_autograd(fw_compiler=nop, decompositions=select_decomp_table())
+    return below_transforms(module, lambda: backend(module, inputs))
+
+
+def test_a_reshape_of_what_a_decomposition_lays_out_otherwise():
+    def loss(x):
+        return (torch.cat([x.sin().T]).flatten() * torch.arange(6)).sum()
+
+    x = torch.randn(4, 2, 3)
+    f = compiled(vmap(grad(loss)), with_inductors_decompositions)
+    assert_close(f(x), loop(plain_grad(loss))(x))
+
+
+def test_a_write_through_a_view_reaches_its_base():
+    def loss(x):
+        y = x.sin()
+        y.view(-1).mul_(torch.arange(6))
+        return y.square().sum()
+
+    x = torch.randn(4, 2, 3)
+    f = compiled(vmap(grad(loss)), with_inductors_decompositions)
+    assert_close(f(x), loop(plain_grad(loss))(x))
+
+
+def test_an_ensemble_of_recurrent_layers():
+    layer, x = nn.LSTM(2, 3), torch.randn(5, 4, 2)
+    weights = {name: torch.randn(3, *w.shape) for name, w in layer.named_parameters()}
+
+    def loss(weights):
+        return F.mse_loss(functional_call(layer, weights, x)[0], torch.ones(5, 4, 3))
+
+    found = compiled(vmap(grad(loss)), with_inductors_decompositions)(weights)
+    assert_close(found, loop(plain_grad(loss))(weights))
 
 
 def test_the_default_backend_differentiates_laplacians():
