@@ -30,6 +30,9 @@ if(TORCH_IS_PATCHED)
   return()
 endif()
 
+# Before any target, since each takes its CUDA architectures when it is made.
+include(${releases}/cuda.cmake)
+
 set(CMAKE_CXX_STANDARD ${TORCH_CXX_STANDARD})
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -54,7 +57,6 @@ foreach(capability IN LISTS capabilities)
   target_link_libraries(batchrules PRIVATE $<TARGET_OBJECTS:kernels_${capability}>)
 endforeach()
 
-include(${releases}/cuda.cmake)
 if(WITH_CUDA)
   file(GLOB cuda_kernels CONFIGURE_DEPENDS aten_native/cuda/*.cu)
   add_library(kernels_CUDA OBJECT ${cuda_kernels})
