@@ -21,10 +21,14 @@ def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
         return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        def result(t: Any) -> Any:
+            # A Function that works in place must return the very tangent that it was given.
+            return t if any(t is given for given in tangents) else primal(t)
+
         with forward_ad._set_fwd_grad_enabled(True):
             saved = tuple(map(primal, ctx.saved_tensors))
             found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
-            return tuple(map(primal, found)) if isinstance(found, tuple) else primal(found)
+            return tuple(map(result, found)) if isinstance(found, tuple) else result(found)
 
     generated.jvp = staticmethod(jvp)
     return generated

@@ -17,7 +17,8 @@ void batch_norm(const RuleCall& call) {
   }
   call.run_rule();
   for (const auto& [given, updated] : copies) {
-    given.copy_(updated);
+    // Like the kernel's own write, this is one that grad and jvp do not see.
+    at::_unsafe_view_symint(given, given.sym_sizes()).copy_(updated);
   }
 }
 

@@ -62,6 +62,20 @@ def test_running_statistics_are_updated_along_any_axis(dim):
     assert_close(got, want)
 
 
+@pytest.mark.parametrize("derivative", [grad, jacfwd])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_captured_running_statistics_are_updated_along_any_axis(dim, derivative):
+    x = normal(3, 5, 4)()
+    got = [torch.ones(3, 4).double().movedim(0, dim).contiguous() for _ in "mv"]
+
+    def f(x, mean=None, variance=None):
+        return F.batch_norm(x, mean, variance, training=True).sin()
+
+    want = plain_grad(lambda x: loop(f)(x).sum())(x)
+    assert_close(derivative(lambda x: vmap(f, (0, dim, dim))(x, *got).sum())(x), want)
+    assert_close([t.movedim(dim, 0) for t in got], [0.9 + 0.1 * x.mean(1), 0.9 + 0.1 * x.var(1)])
+
+
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (0, 3, 2), (2, 3, 0)])
 def test_second_derivatives_of_batch_norm_of_nothing(shape):
     def f(x):

@@ -64,8 +64,30 @@ class ExpInPlace(Function):
         return g * ctx.saved_tensors[0]
 
 
+class ExpInPlaceWithRules(Function):
+    backward = staticmethod(ExpInPlace.backward)
+
+    @staticmethod
+    def forward(x):
+        return x.exp_()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(*inputs)
+        ctx.save_for_backward(output)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def jvp(ctx, t):
+        return t.mul_(ctx.saved_tensors[0])
+
+    @staticmethod
+    def vmap(_info, in_dims, x):
+        return ExpInPlaceWithRules.apply(x), in_dims[0]
+
+
 @two_orders
-@pytest.mark.parametrize("function", [SquareInPlace, ExpInPlace])
+@pytest.mark.parametrize("function", [SquareInPlace, ExpInPlace, ExpInPlaceWithRules])
 def test_mark_dirty(stack, function):
     def f(x):
         y = x.sin() * 1
