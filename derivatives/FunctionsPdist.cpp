@@ -13,8 +13,11 @@ Tensor pdist_jvp(const Tensor& x, double p, const Tensor& x_t) {
 }
 
 Tensor pdist_vjp(const Tensor& grad, const Tensor& x, double p, const Tensor& result) {
-  return differentiated_again({x, grad}) ? at::native::pdist_gradient(grad, x, p, result)
-                                         : at::_pdist_backward(grad, x, p, result);
+  // The CPU kernel divides by the number of points.
+  if (x.sym_size(0) == 0 || differentiated_again({x, grad})) {
+    return at::native::pdist_gradient(grad, x, p, result);
+  }
+  return at::_pdist_backward(grad, x, p, result);
 }
 
 } // namespace torch::autograd::generated::details

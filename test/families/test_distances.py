@@ -73,6 +73,14 @@ def test_second_derivatives_of_distances_that_are_empty_and_broadcast(shapes):
     assert torch.autograd.gradgradcheck(torch.cdist, points, check_fwd_over_rev=True)
 
 
+@pytest.mark.parametrize("shape", [(0, 0), (0, 3), (0, 64), (1, 64), (3, 0)])
+@pytest.mark.parametrize("p", [1, 2, 3, INF])
+def test_pdist_without_a_difference_has_a_gradient_of_zero(shape, p):
+    x = torch.ones(shape, requires_grad=True)
+    F.pdist(x, p).sum().backward()
+    assert torch.equal(x.grad, torch.zeros(shape))
+
+
 @WILD
 @with_and_without_shortcuts
 def test_what_a_maximum_distance_ignores_has_no_part(wild):
