@@ -56,9 +56,10 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("addmm", like_eager(scaled_product<at::mm>));
   m.impl("addbmm", like_eager(scaled_product<summed_bmm>));
   m.impl("baddbmm", like_eager(scaled_product<at::bmm>));
-  for (const std::string name : {"addbmm", "addmm", "addmv", "addr", "baddbmm"}) {
+  for (const std::string name : {"addbmm", "addmm", "addmv", "baddbmm"}) {
     m.impl((name + "_").c_str(), through_copy(name));
   }
+  m.impl("addr_", through_copy("addr", /*casts=*/true));
 }
 
 } // namespace at::functorch

@@ -11,6 +11,7 @@ int64_t current_level() {
 
 void copy_result_of(
     const std::string& functional,
+    bool casts,
     const c10::OperatorHandle& op,
     torch::jit::Stack* stack) {
   const auto first = stack->end() - static_cast<int64_t>(op.schema().arguments().size());
@@ -29,9 +30,10 @@ void copy_result_of(
   TORCH_CHECK(
       result.sym_sizes() == self.sym_sizes(), "output with shape ", self.sym_sizes(),
       " doesn't match the broadcast shape ", result.sym_sizes());
+  const auto from = result.scalar_type(), to = self.scalar_type();
   TORCH_CHECK(
-      c10::canCast(result.scalar_type(), self.scalar_type()), "result type ", result.scalar_type(),
-      " can't be cast to the desired output type ", self.scalar_type());
+      from == to || (casts && c10::canCast(from, to)), "result type ", from,
+      " can't be cast to the desired output type ", to);
   stack->emplace_back(self.copy_(result));
 }
 
@@ -96,10 +98,10 @@ Tensor pad_rank(Tensor t, int64_t rank) {
   return t;
 }
 
-torch::CppFunction through_copy(std::string functional) {
-  const auto rule = [functional = std::move(functional)](
+torch::CppFunction through_copy(std::string functional, bool casts) {
+  const auto rule = [functional = std::move(functional), casts](
                         const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    copy_result_of(functional, op, stack);
+    copy_result_of(functional, casts, op, stack);
   };
   return in_groups(rule, elements_of_self);
 }

@@ -119,8 +119,9 @@ SymDimVector prepend(c10::SymInt size, SymIntArrayRef sizes);
 Tensor pad_rank(Tensor t, int64_t rank);
 
 // A kernel for an in-place operator that writes all of self. It copies in the result of the
-// `functional` one, whose backward must not need self.
-torch::CppFunction through_copy(std::string functional);
+// `functional` one, whose backward must not need self. That result must have self's dtype, unless
+// the operator `casts` it.
+torch::CppFunction through_copy(std::string functional, bool casts = false);
 
 // "name" or "name.overload".
 c10::OperatorHandle find_aten_operator(const std::string& name);

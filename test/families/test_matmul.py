@@ -1,11 +1,14 @@
 """Matrix products, addmm and its relatives, and bilinear."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import vmap
 
 from helpers.oracles import assert_close, failure, loop, normal
+from helpers.programs import fallback_on
 from helpers.table import gradients, in_place, large_and_shared, opinfos, table
 
 test_table = table(
@@ -77,3 +80,20 @@ def test_self_neither_widens_nor_promotes_the_product(name):
     promotes = name == "addmv" and torch.__version__ < "2.13"
     for bad in [torch.stack([start, start], 1)] + [start.float()] * (not promotes):
         assert failure(vmap(f), bad, a, b) == failure(loop(f), bad, a, b)
+
+
+@pytest.mark.parametrize("wide", [0, 1])
+@SCALED_PRODUCTS
+def test_in_place_self_has_the_type_of_the_product(name, wide):
+    types = [torch.float32, torch.float64]
+    f = getattr(torch.Tensor, f"{name}_")
+    args = arguments(name, types[wide])[0], *arguments(name, types[1 - wide])[1:]
+    # Where addmv takes such a self, it loops.
+    with fallback_on(), warnings.catch_warnings(action="ignore"):
+        assert failure(vmap(f), *args) == failure(loop(f), *args)
+
+
+def test_addr_in_place_casts_its_result():
+    start, a, b = torch.randn(3, 2, 4), normal(3, 2)(), normal(3, 4)()
+    f = torch.Tensor.addr_
+    torch.testing.assert_close(vmap(f)(start.clone(), a, b), loop(f)(start.clone(), a, b))
