@@ -4,6 +4,8 @@ import re
 from fnmatch import fnmatch
 from typing import NamedTuple
 
+from helpers.stock_torch import IS_WHEEL
+
 from .calls import Call
 
 #: No CPU kernel, so no sample. test/rnn and test/devices run most of them on stand-ins.
@@ -56,7 +58,8 @@ DELIBERATE = [
         "_embedding_bag embedding_bag* *_norm_backward gelu_backward logaddexp logcumsumexp "
         "scatter_reduce* special_i1 _linalg_det det linalg_det",
         r"gradients with create_graph differ from stock's in the last bits"
-        r"|^eager; \w+ (\+|from) .*gradients with create_graph have",
+        r"|^eager; \w+ (\+|from) .*gradients with create_graph have"
+        r"|^eager; autocast;.* \S*det\(.*gradients with create_graph have",
         "Stock's graph has wrong derivatives, or none. Ours is another, and rounds otherwise.",
     ),
     Difference(
@@ -141,6 +144,16 @@ DELIBERATE = [
         "A result that is itself not finite spreads NaN further through its own sample.",
     ),
     Difference(
+        "_linalg_small_lu",
+        r"; 0.0 in A;.*A=float64\[1, 1\].* nan at",
+        "The derivative of LU factors divides by the pivots, as that of stock's lu_factor does.",
+    ),
+    Difference(
+        "_rnn_scan",
+        r"; autocast;.*but got a Strided c10::BFloat16",
+        "The layers switch autocast off for it. A formula cannot, between two transforms.",
+    ),
+    Difference(
         "soft_margin_loss*",
         r"^jvp.*torch.float16.* nan at",
         "Stock's backward kernel overflows in half precision, and stock has no such derivative.",
@@ -159,6 +172,11 @@ DELIBERATE = [
         "_grouped_mm",
         r"; non-contiguous;.*accepts what eager refuses with RuntimeError: Invalid strides",
         "The rule copies its operands into the layout that the kernel wants.",
+    ),
+    Difference(
+        "view*.dtype",
+        r"; non-contiguous;.*accepts what eager refuses.*stride\(-1\) must be 1",
+        "The gate stacks the samples anew, and so in a layout that can be viewed.",
     ),
     Difference(
         "addmm_ lstm_cell segment_reduce",
@@ -212,6 +230,19 @@ DELIBERATE = [
     ),
 ]
 
+#: Stock's own code, which a wheel's compiler translates otherwise than its stock pin's did.
+OF_THE_COMPILER = [
+    Difference(
+        "*batch_norm* _weight_norm_interface",
+        r"^eager; \w+ \+ \S+;.*float32.*(values|gradients) have",
+        "The offset cancels, and what is left depends on which products are fused with a sum.",
+    ),
+    Difference(
+        "kl_div",
+        r"; sparse \w+;.*add\(sparse, dense\) is not supported",
+        "C++ leaves open which term is computed first, and sparse + dense works in one order only.",
+    ),
+]
 
 #: These are not run: stock's kernels write out of bounds, which would hit some later call.
 UNSAFE = [
@@ -230,7 +261,8 @@ def _is_listed(table, name, subject):
 
 
 def is_deliberate(fault):
-    return _is_listed(DELIBERATE, fault.probe.call.name, fault)
+    table = DELIBERATE + OF_THE_COMPILER if IS_WHEEL else DELIBERATE
+    return _is_listed(table, fault.probe.call.name, fault)
 
 
 def is_unsafe(probe):

@@ -30,6 +30,12 @@ def _solve():
     return [(rand(364, 364), rand(364, 1))]
 
 
+def _cofactor():
+    """Repeated values would make it singular, where each direction multiplies the cost by n."""
+    a = torch.eye(64) + rand(64, 64) / 64
+    return [(a, rand(k, 64, 64)) for k in range(3)]
+
+
 def _ldl_solve():
     a = rand(364, 364)
     return [(*torch.linalg.ldl_factor(a @ a.T + torch.eye(364)), rand(364, 1))]
@@ -70,6 +76,7 @@ _ARGUMENTS = {
     "_embedding_bag": _bags,
     "_embedding_bag_forward_only": _bags,
     "_euclidean_dist": lambda: [(rand(1, 512), rand(256, 512))],
+    "_linalg_cofactor": _cofactor,
     "_linalg_solve_ex": _solve,
     "_pdist_backward": _pdist_backward,
     "_pdist_forward": lambda: [(rand(512, 4),)],

@@ -93,6 +93,8 @@ class Subject:
     dims: tuple
     #: One sample's operands.
     sample: list
+    #: Without one, vmap in torch 2.6 takes the repr, which cannot read a transform's tensors.
+    __name__ = "subject"
 
     def __call__(self, *operands):
         # An assertion has no result but that it lets its operand pass.
