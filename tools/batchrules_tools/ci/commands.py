@@ -56,9 +56,10 @@ def benchmarks() -> None:
     with ExitStack() as stack:
         if wheel:
             patched = stack.enter_context(environments.patched(wheel))
+            pip_install(patched, *requirements("bench_models"))
             rest += ["--wheel-python", str(patched / "bin/python")]
         with environments.overlay(torch) as venv:
-            pip_install(venv, *requirements("bench"))
+            pip_install(venv, *requirements("bench", "bench_models"))
             _run_python(venv, "-m", "benchmarks", *rest, cwd=Path.cwd())
 
 
