@@ -7,6 +7,10 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # The driver compiles the first for older GPUs, and the last for newer ones.
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
 endif()
+string(REGEX MATCH "^[0-9]+" wanted "${TORCH_CUDA_VERSION}")
+# pip's nvcc looks for the runtime in lib64, and pip puts it in lib. CMake's probe links it.
+string(JOIN ":" libraries $ENV{LIBRARY_PATH} "${TORCH_ROOT}/../nvidia/cu${wanted}/lib")
+set(ENV{LIBRARY_PATH} "${libraries}")
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
@@ -17,7 +21,6 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 
 enable_language(CUDA)
-string(REGEX MATCH "^[0-9]+" wanted "${TORCH_CUDA_VERSION}")
 if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^${wanted}[.]")
   set(WITH_CUDA ON)
 else()
