@@ -8,7 +8,6 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -48,53 +47,53 @@ def _each(owner: str, names: str) -> str:
 #: Targets, as "module:name", and their decorator. A later row wraps an earlier one. A decorator
 #: that is text is in transforms/.
 _DECORATED: list[tuple[str, Any]] = [
-    (_WITH_GRAD, "saved_tensor_hooks:ignoring_saved_tensor_hooks"),
-    (_WITH_LEVELS, "levels:with_exits"),
-    ("torch._functorch.vmap:_flat_vmap", "splitting:with_reruns"),
-    ("torch._functorch.vmap:_chunked_vmap", "splitting:over_all_chunks"),
+    (_WITH_GRAD, "autograd.saved_tensor_hooks:ignoring_saved_tensor_hooks"),
+    (_WITH_LEVELS, "core.levels:with_exits"),
+    ("torch._functorch.vmap:_flat_vmap", "runs.splitting:with_reruns"),
+    ("torch._functorch.vmap:_chunked_vmap", "runs.splitting:over_all_chunks"),
     (
         ""
         if _releases.LEAVES_INFERENCE_MODE
         else f"{_WITH_GRAD} {_TRANSFORMS}:_jvp_with_argnums {_TRANSFORMS}:_autograd_grad",
-        "inference_mode:outside_inference_mode",
+        "autograd.inference_mode:outside_inference_mode",
     ),
     (f"{_TRANSFORMS}:_undo_create_differentiable", _stand_ins.passing_other_leaves),
     (f"{_TRANSFORMS}:lazy_dynamo_disallow", _stand_ins.folding_around_writes),
-    (f"{_TRANSFORMS}:jacfwd", "jacobians:with_chunks_and_any_aux"),
-    (f"{_TRANSFORMS}:jacfwd {_TRANSFORMS}:jacrev", "jacobians:beside_complex_constants"),
-    (_WITH_GRAD, "exporting:in_reverse_mode"),
+    (f"{_TRANSFORMS}:jacfwd", "api.jacobians:with_chunks_and_any_aux"),
+    (f"{_TRANSFORMS}:jacfwd {_TRANSFORMS}:jacrev", "api.jacobians:beside_complex_constants"),
+    (_WITH_GRAD, "graphs.exporting:in_reverse_mode"),
     (
         f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums "
         "torch._functorch.vmap:vmap_impl",
-        "exporting:exportable",
+        "graphs.exporting:exportable",
     ),
-    (f"{_TRANSFORMS}:jacrev", "exporting:making_exportable"),
-    (f"{_TRANSFORMS}:grad_and_value_impl", "subclasses:into_grad"),
-    (f"{_TRANSFORMS}:_jvp_with_argnums", "subclasses:into_jvp"),
-    (f"{_TRANSFORMS}:_vjp_with_argnums", "subclasses:into_vjp"),
-    (f"{_TRANSFORMS}:safe_unpack_dual", "subclasses:out_of_dual"),
-    (f"{_TRANSFORMS}:linearize", "nested_linearize:without_tracing"),
-    (f"{_TRANSFORMS}:_undo_create_differentiable", "subclasses:out_of_grad"),
-    (f"{_TRANSFORMS}:functionalize", "subclasses:into_functionalize"),
-    (f"{_TRANSFORMS}:_unwrap_all_tensors_from_functional", "subclasses:out_of_grad"),
-    ("torch._functorch.vmap:vmap_impl", "subclasses:into_vmap"),
-    (f"{_TRANSFORMS}:grad_and_value_impl", "shortcuts:for_grad"),
-    ("torch._functorch.vmap:vmap_impl", "shortcuts:for_vmap"),
+    (f"{_TRANSFORMS}:jacrev", "graphs.exporting:making_exportable"),
+    (f"{_TRANSFORMS}:grad_and_value_impl", "core.subclasses:into_grad"),
+    (f"{_TRANSFORMS}:_jvp_with_argnums", "core.subclasses:into_jvp"),
+    (f"{_TRANSFORMS}:_vjp_with_argnums", "core.subclasses:into_vjp"),
+    (f"{_TRANSFORMS}:safe_unpack_dual", "core.subclasses:out_of_dual"),
+    (f"{_TRANSFORMS}:linearize", "api.nested_linearize:without_tracing"),
+    (f"{_TRANSFORMS}:_undo_create_differentiable", "core.subclasses:out_of_grad"),
+    (f"{_TRANSFORMS}:functionalize", "core.subclasses:into_functionalize"),
+    (f"{_TRANSFORMS}:_unwrap_all_tensors_from_functional", "core.subclasses:out_of_grad"),
+    ("torch._functorch.vmap:vmap_impl", "core.subclasses:into_vmap"),
+    (f"{_TRANSFORMS}:grad_and_value_impl", "api.shortcuts:for_grad"),
+    ("torch._functorch.vmap:vmap_impl", "api.shortcuts:for_vmap"),
     ("torch:_TorchCompileInductorWrapper.__call__", _stand_ins.compiling_below_transforms),
-    (_CALL_BACKEND, "double_backward:eager_for_double_backward"),
-    (_CALL_BACKEND, "compiled_functions:refusing_lost_derivatives"),
-    (_CALL_BACKEND, "compilation:eager_for_duals"),
+    (_CALL_BACKEND, "graphs.double_backward:eager_for_double_backward"),
+    (_CALL_BACKEND, "graphs.compiled_functions:refusing_lost_derivatives"),
+    (_CALL_BACKEND, "graphs.compilation:eager_for_duals"),
     (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
-        "double_backward:noticing_create_graph",
+        "graphs.double_backward:noticing_create_graph",
     ),
     (
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
-        "double_backward:refusing_double_backward",
+        "graphs.double_backward:refusing_double_backward",
     ),
     (
         _each("torch.autograd.functional:", "hessian hvp jacobian jvp vhp vjp"),
-        "double_backward:with_uncompiled_function",
+        "graphs.double_backward:with_uncompiled_function",
     ),
     ("torch._inductor.codecache:torch_key", _stand_ins.with_our_sources),
     (
@@ -103,34 +102,37 @@ _DECORATED: list[tuple[str, Any]] = [
     ),
     (
         "torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops_core",
-        "reinplacing:writing_into_copies",
+        "graphs.reinplacing:writing_into_copies",
     ),
-    ("torch._dynamo.utils:clone_input", "strict_export:cloning_outside_transforms"),
-    ("torch.export._trace:_export_to_torch_ir", "strict_export:with_transforms_as_calls"),
+    ("torch._dynamo.utils:clone_input", "graphs.strict_export:cloning_outside_transforms"),
+    ("torch.export._trace:_export_to_torch_ir", "graphs.strict_export:with_transforms_as_calls"),
     (
         "torch._dynamo.variables.builder:VariableBuilder.wrap_module",
-        "compiled_layers:allowing_recurrent_layers",
+        "graphs.compiled_layers:allowing_recurrent_layers",
     ),
     (
         "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
-        "compiled_functions:as_one_call",
+        "graphs.compiled_functions:as_one_call",
     ),
     ("torch._functorch.functional_call:stack_module_state", _stand_ins.of_parametrized_modules),
     ("torch._functorch.vmap:_concat_chunked_outputs", _stand_ins.keeping_unmapped_outputs),
     ("torch._functorch.vmap:_maybe_remove_batch_dim", _stand_ins.at_any_out_dim),
-    ("torch._functorch.vmap:_maybe_remove_batch_dim", "subclasses:out_of_vmap"),
-    ("torch._functorch.vmap:lazy_load_decompositions", "foreach_rules:with_foreach_rules"),
-    ("torch._library.autograd:make_autograd_impl", "custom_operators:making_it_for_every_mode"),
+    ("torch._functorch.vmap:_maybe_remove_batch_dim", "core.subclasses:out_of_vmap"),
+    ("torch._functorch.vmap:lazy_load_decompositions", "handlers.foreach_rules:with_foreach_rules"),
+    (
+        "torch._library.autograd:make_autograd_impl",
+        "autograd.custom_operators:making_it_for_every_mode",
+    ),
     ("torch._vmap_internals:_vmap", _stand_ins.for_batched_gradients),
-    ("torch.autograd.functional:_jacfwd", "batched_gradients:through_jacfwd"),
+    ("torch.autograd.functional:_jacfwd", "autograd.batched_gradients:through_jacfwd"),
     (
         _each("torch.autograd.functional:", "hessian hvp jacobian jvp vhp vjp"),
-        "inference_mode:on_ordinary_tensors",
+        "autograd.inference_mode:on_ordinary_tensors",
     ),
     ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
     (
         "torch.export.exported_program:ExportedProgram.run_decompositions",
-        "stock_forms:without_private_operators",
+        "graphs.stock_forms:without_private_operators",
     ),
     ("torch.nn.functional:gaussian_nll_loss", _stand_ins.checking_all_variances),
     ("torch.nn.modules.rnn:RNNBase.flatten_parameters", _stand_ins.unless_transformed),
@@ -145,46 +147,56 @@ _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
 
 #: Targets that have a handler under transforms, as diversion.under_transforms gives in the series.
 _DIVERTED: list[tuple[str, Any]] = [
-    (_each("torch:Tensor.", _DRAWS), "sampling:draw_in_place"),
-    ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", "scripted:call"),
-    ("torch:Tensor.__getitem__", "mapped_indices:get_item"),
-    ("torch:Tensor.__setitem__", "mapped_indices:set_item"),
-    ("torch:Tensor.data", ("tensor_data:get_data", "tensor_data:set_data")),
-    ("torch:Tensor.numpy", "host_values:numpy"),
-    ("torch:Tensor.register_hook", "gradient_hooks:register_hook"),
+    (_each("torch:Tensor.", _DRAWS), "handlers.sampling:draw_in_place"),
+    ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", "handlers.scripted:call"),
+    ("torch:Tensor.__getitem__", "handlers.mapped_indices:get_item"),
+    ("torch:Tensor.__setitem__", "handlers.mapped_indices:set_item"),
+    ("torch:Tensor.data", ("handlers.tensor_data:get_data", "handlers.tensor_data:set_data")),
+    ("torch:Tensor.numpy", "handlers.host_values:numpy"),
+    ("torch:Tensor.register_hook", "autograd.gradient_hooks:register_hook"),
     ("torch:Tensor.requires_grad", (_stand_ins.get_requires_grad, _stand_ins.set_requires_grad)),
-    ("torch:Tensor.requires_grad_", "inner_autograd:requires_grad_"),
-    ("torch:Tensor.retain_grad", "inner_autograd:retain_grad"),
-    ("torch:Tensor.tolist", "host_values:tolist"),
+    ("torch:Tensor.requires_grad_", "autograd.inner_autograd:requires_grad_"),
+    ("torch:Tensor.retain_grad", "autograd.inner_autograd:retain_grad"),
+    ("torch:Tensor.tolist", "handlers.host_values:tolist"),
     (
         "torch._functorch.autograd_function:generate_single_level_function",
-        "nested_tangents:with_outer_tangents",
+        "autograd.nested_tangents:with_outer_tangents",
     ),
-    ("torch._higher_order_ops.cond:cond", "control_flow:cond"),
-    ("torch._higher_order_ops.scan:scan", "control_flow:scan"),
-    ("torch._higher_order_ops.while_loop:while_loop", "control_flow:while_loop"),
+    ("torch._higher_order_ops.cond:cond", "handlers.control_flow:cond"),
+    ("torch._higher_order_ops.scan:scan", "handlers.control_flow:scan"),
+    ("torch._higher_order_ops.while_loop:while_loop", "handlers.control_flow:while_loop"),
     ("torch.autograd:Function.apply", _stand_ins.apply),
     ("torch.autograd:backward", _stand_ins.backward),
-    ("torch.autograd.graph:_engine_run_backward", "inner_autograd:run_backward"),
-    ("torch.distributions.gamma:_standard_gamma", "sampling:standard_gamma"),
+    ("torch.autograd.graph:_engine_run_backward", "autograd.inner_autograd:run_backward"),
+    ("torch.distributions.gamma:_standard_gamma", "handlers.sampling:standard_gamma"),
     ("torch.nn:Module.__getattr__", _stand_ins.read_attribute),
-    ("torch.nn:MultiheadAttention.forward", "transformer_layers:attention"),
-    ("torch.nn:TransformerEncoder.forward", "transformer_layers:encoder"),
-    ("torch.nn:TransformerEncoderLayer.forward", "transformer_layers:encoder_layer"),
-    ("torch.nn.attention.flex_attention:flex_attention", "flexible_attention:flex_attention"),
-    ("torch.nn.functional:batch_norm", "running_statistics:batch_norm"),
-    ("torch.nn.functional:instance_norm", "running_statistics:instance_norm"),
-    ("torch.nn.functional:normalize", "buffers:normalize"),
-    ("torch.nn.utils.stateless:_functional_call", "given_weights:functional_call"),
+    ("torch.nn:MultiheadAttention.forward", "handlers.transformer_layers:attention"),
+    ("torch.nn:TransformerEncoder.forward", "handlers.transformer_layers:encoder"),
+    ("torch.nn:TransformerEncoderLayer.forward", "handlers.transformer_layers:encoder_layer"),
+    (
+        "torch.nn.attention.flex_attention:flex_attention",
+        "handlers.flexible_attention:flex_attention",
+    ),
+    ("torch.nn.functional:batch_norm", "handlers.running_statistics:batch_norm"),
+    ("torch.nn.functional:instance_norm", "handlers.running_statistics:instance_norm"),
+    ("torch.nn.functional:normalize", "handlers.buffers:normalize"),
+    ("torch.nn.utils.stateless:_functional_call", "autograd.given_weights:functional_call"),
     ("torch.utils.checkpoint:_checkpoint_impl", _stand_ins.checkpoint)
     if _releases.CHECKPOINT_DECORATES
-    else ("torch.utils.checkpoint:checkpoint", "checkpointing:checkpoint"),
-    ("torch.utils.hooks:BackwardHook._apply_on_tensors", "gradient_hooks:pass_through_hook"),
+    else ("torch.utils.checkpoint:checkpoint", "autograd.checkpointing:checkpoint"),
+    (
+        "torch.utils.hooks:BackwardHook._apply_on_tensors",
+        "autograd.gradient_hooks:pass_through_hook",
+    ),
 ]
 
 
 def _resolve(given: Any) -> Any:
-    return pkgutil.resolve_name(f"torch._functorch.{given}") if isinstance(given, str) else given
+    return (
+        pkgutil.resolve_name(f"torch_batchrules.transforms.{given}")
+        if isinstance(given, str)
+        else given
+    )
 
 
 def _replace(target: str, hooked: Any) -> None:
@@ -217,7 +229,7 @@ def _decorate(target: str, decorator: Any) -> None:
 
 
 def _divert(target: str, handler: Any) -> None:
-    from torch._functorch.diversion import under_transforms
+    from torch_batchrules.transforms.core.diversion import under_transforms
 
     def hook(stock: Function) -> Function:
         run = _resolve(handler)
@@ -268,18 +280,16 @@ def _hook(target: str, apply: Function, hook: Any) -> None:
 
 
 def install(library: ctypes.CDLL) -> None:
-    # The modules of transforms/ get the names that they have in a patched torch.
-    torch._functorch.__path__.append(str(Path(__file__).parent / "transforms"))
     _stand_ins.library = library
     rows: list[tuple[str, Function, Any]] = [
         (
             "torch._library.autograd:make_autograd_impl",
             _divert_kernels,
-            "custom_operators:for_every_mode",
+            "autograd.custom_operators:for_every_mode",
         )
     ]
     rows += [
-        (f"{_TRANSFORMS}:{name}", _import_instead, f"quick_trees:{name}")
+        (f"{_TRANSFORMS}:{name}", _import_instead, f"core.quick_trees:{name}")
         for name in ("tree_flatten", "tree_map", "tree_unflatten")
     ]
     rows += [(t, _decorate, hook) for targets, hook in _DECORATED for t in targets.split()]
@@ -288,8 +298,8 @@ def install(library: ctypes.CDLL) -> None:
     rows.append(
         ("torch.nn.utils.stateless:_functional_call", _decorate, _stand_ins.restoring_flat_weights)
     )
-    rows.append((f"{_TRANSFORMS}:", _import_too, "repeated_values"))
-    rows.append(("torch._dynamo.output_graph:", _import_too, "symbolic_rules"))
+    rows.append((f"{_TRANSFORMS}:", _import_too, "handlers.repeated_values"))
+    rows.append(("torch._dynamo.output_graph:", _import_too, "graphs.symbolic_rules"))
     for target, apply, hook in rows:
         run = functools.partial(_hook, target, apply, hook)
         if target.startswith(_SLOW_TO_IMPORT):

@@ -41,7 +41,7 @@ def off_under_transforms(is_enabled: Function) -> Function:
 
 
 def unless_transformed(flatten: Function) -> Function:
-    from torch._functorch.wrapped_weights import are_transformed
+    from torch_batchrules.transforms.handlers.wrapped_weights import are_transformed
 
     return lambda self: None if are_transformed(self._flat_weights) else flatten(self)
 
@@ -87,14 +87,14 @@ def passing_other_leaves(unwrap: Function) -> Function:
 
 def folding_around_writes(disallow: Function) -> Function:
     """linearize passes the function that folds its constants through this one."""
-    from torch._functorch.linearization import fold_constants
+    from torch_batchrules.transforms.api.linearization import fold_constants
 
     return lambda f: fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
 
 
 def compiling_below_transforms(compile_graph: Function) -> Function:
     def run(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch._functorch.compilation import below_transforms
+        from torch_batchrules.transforms.graphs.compilation import below_transforms
 
         return below_transforms(module, lambda: compile_graph(backend, module, *args, **kwargs))
 
@@ -108,7 +108,7 @@ def restoring_flat_weights(call: Function) -> Function:
     would compile the module of a function that it has given up on, such as MAML's inner loop, whose
     gradients could then not be differentiated.
     """
-    from torch._functorch import compiled_layers  # type: ignore[attr-defined]
+    from torch_batchrules.transforms.graphs import compiled_layers
 
     hooked: Function = compiled_layers.restoring_flat_weights(call)
     frames: Any = torch._C._dynamo.eval_frame
@@ -168,7 +168,7 @@ def keeping_unmapped_outputs(concatenate: Function) -> Function:
 
 
 def for_batched_gradients(older_vmap: Function) -> Function:
-    from torch._functorch.batched_gradients import vmap_gradients
+    from torch_batchrules.transforms.autograd.batched_gradients import vmap_gradients
 
     def run(func: Function, *args: Any, **kwargs: Any) -> Any:
         older = older_vmap(func, *args, **kwargs)
@@ -197,7 +197,7 @@ def read_attribute(get: Function, module: Any, name: str) -> Any:
     value = get(module, name)
     if type(value) is not Tensor or name not in module._buffers:
         return value
-    from torch._functorch.buffers import read_buffer
+    from torch_batchrules.transforms.handlers.buffers import read_buffer
 
     return read_buffer(module, value)
 
@@ -206,13 +206,13 @@ def apply(stock: Function, function: type, *args: Any, **kwargs: Any) -> Any:
     """Where it is written in C, functorch's own Functions for one level share it."""
     if not issubclass(function, torch.autograd.Function):
         return stock(function, *args, **kwargs)
-    from torch._functorch.custom_functions import apply
+    from torch_batchrules.transforms.autograd.custom_functions import apply
 
     return apply(stock, function, *args, **kwargs)
 
 
 def checkpoint(stock: Function, function: Function, args: Any, kwargs: Any, **options: Any) -> Any:
-    from torch._functorch.checkpointing import checkpoint
+    from torch_batchrules.transforms.autograd.checkpointing import checkpoint
 
     # Transforms ignore those hooks.
     options.pop("respect_saved_tensors_hooks")
@@ -222,7 +222,7 @@ def checkpoint(stock: Function, function: Function, args: Any, kwargs: Any, **op
 def get_requires_grad(get: Function, tensor: Tensor) -> Any:
     if not is_batchedtensor(tensor):
         return get(tensor)
-    from torch._functorch.inner_autograd import get_requires_grad
+    from torch_batchrules.transforms.autograd.inner_autograd import get_requires_grad
 
     return get_requires_grad(tensor)
 

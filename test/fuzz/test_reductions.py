@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch._functorch.factoring import keep_factors
 from torch.func import functional_call, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_batchrules.transforms.graphs.factoring import keep_factors
 
 from .stacks import pattern
 

@@ -67,7 +67,7 @@ def test_no_worse_than_stock(name, ours, stock, pytestconfig):
     if found := [fault for fault in found if not is_deliberate(fault)]:
         pytest.fail(report(found), pytrace=False)
     answered = {p.check for p, o in zip(probes, outcomes, strict=True) if o.grade != Grade.VOID}
-    # test/programs/test_sparse.py maps those that only take or only give sparse tensors.
+    # test/transforms/handlers/test_sparse.py maps those that only take or only give sparse tensors.
     is_sparse = name == "sparse_mask" or all(x.is_sparse for x in samples.valid[0].operands)
     assert "vmap" in answered or name.endswith(".out") or is_sparse, "no sample could be mapped"
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import linalg, nn
-from torch._functorch import stock_forms
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 from torch.func import grad, hessian, jacrev, vmap
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from helpers.linalg_cases import leibniz
 from helpers.oracles import Case, assert_close, loop, normal, plain_grad, plain_jacobian
 from helpers.stock_torch import stock_python
+from torch_batchrules.transforms.graphs import stock_forms
 
 aten = torch.ops.aten
 SCHEMAS = Path(__file__).parents[2] / "aten_native/native_functions.yaml"

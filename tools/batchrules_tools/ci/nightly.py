@@ -114,7 +114,7 @@ class Nightly:
         return self.run_tests("fuzz", *options, on_wheel=False)
 
     def device(self) -> str:
-        options = ["--pretend-device", "test/families", "test/programs"]
+        options = ["--pretend-device", "test/families", "test/transforms"]
         return self.run_tests("device", *options, on_wheel=False)
 
     def upstream(self) -> str:

@@ -1,0 +1,1 @@
+"""Extends the functions of torch.func themselves."""

@@ -1,0 +1,102 @@
+"""linearize inside a transform, where stock's traced graph would lose the outer levels.
+
+The function runs once, under a jvp whose tangents a vjp records. Transposing that record twice
+gives the linear map, which the outer levels can differentiate and map like any other code.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from ..core import levels, subclasses
+from ..core.levels import C
+
+
+class _RefusingUnrecordedTangents(levels.Observer):
+    """Forward mode carries tangents through no_grad, but the vjp cannot record them there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: That of the vjp, which is directly outside the jvp that is running.
+        self.level = C.current_level() - 1
+
+    def follows_tangent(self, x: object) -> bool:
+        """Whether `x` has a tangent, or is one, as in a Function's jvp."""
+        if not isinstance(x, Tensor) or not levels.is_inexact(x):
+            return False
+        is_one = any(
+            C.maybe_get_level(t) == self.level and t.requires_grad for t in levels.layers(x)
+        )
+        return is_one or (levels.in_forward_mode() and levels.has_tangent(x))
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = f(*args, **kwargs)
+        if f in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            is_unrecorded = not kwargs.get("create_graph")
+        else:
+            is_unrecorded = not torch.is_grad_enabled() and f != Tensor.detach
+            is_unrecorded &= any(map(levels.is_inexact, tree_leaves(result)))
+        if is_unrecorded and any(map(self.follows_tangent, tree_leaves((args, kwargs)))):
+            raise levels.refusal(
+                "Here linearize cannot follow a tangent through no_grad, or through a backward "
+                "pass without create_graph. Detach the tensors first, or use jvp."
+            )
+        return result
+
+
+def _check_tangents(tangents: list[Tensor], likes: list[tuple[Any, ...]]) -> None:
+    for i, (t, like) in enumerate(zip(tangents, likes, strict=True)):
+        for name, wanted in zip(("shape", "device", "dtype"), like, strict=True):
+            if getattr(t, name) != wanted:
+                raise RuntimeError(
+                    f"tangent:{i} with {name} {getattr(t, name)} in flattened pytree doesn't match "
+                    f"the {name} {wanted} of the corresponding primal."
+                )
+
+
+def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, Any]:
+    def watched(*args: Any) -> Any:
+        with _RefusingUnrecordedTangents():
+            return func(*args)
+
+    def push(*tangents: Any) -> tuple[list[Tensor], Any]:
+        output, pushed = torch.func.jvp(watched, primals, tangents)[:2]
+        return [t for t in tree_leaves(pushed) if levels.is_inexact(t)], output
+
+    zeros, pull, output = torch.func.vjp(push, *tree_map(torch.zeros_like, primals), has_aux=True)  # type: ignore[misc]
+    push_again = torch.func.vjp(pull, [torch.zeros_like(t) for t in zeros])[1]
+    leaves, spec = tree_flatten(primals)
+    likes = [(x.shape, x.device, x.dtype) for x in leaves]
+
+    def jvp_fn(*tangents: Any) -> Any:
+        given, given_spec = tree_flatten(tangents)
+        if given_spec != spec:
+            raise RuntimeError(
+                f"Expected the tangents {given_spec} to have the same argspec as the primals {spec}"
+            )
+        _check_tangents(given, likes)
+        found = iter(push_again(tree_unflatten(given, spec))[0])
+        return tree_map(
+            lambda y: next(found) if levels.is_inexact(y) else torch.zeros_like(y), output
+        )
+
+    return output, jvp_fn
+
+
+def without_tracing(linearize: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates torch.func.linearize. Its tracer cannot take a tensor subclass either."""
+
+    @functools.wraps(linearize)
+    def run(func: Callable[..., Any], *primals: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (
+            torch._C._are_functorch_transforms_active() or subclasses.occur_in(primals)
+        ):
+            return _by_transposing(func, primals)
+        return linearize(func, *primals)
+
+    return run

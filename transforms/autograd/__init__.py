@@ -1,0 +1,1 @@
+"""Functions, hooks, checkpoints and autograd calls inside a transform."""

@@ -1,0 +1,447 @@
+"""An autograd.Function that lacks something which a transform needs.
+
+Its forward runs as any other code does under the transforms, with derivatives off. Then the results
+get its backward as their derivative. A body that needs plain tensors runs on those, one by one.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..core import batch_dims, levels, subclasses
+from ..core.batch_dims import Tensors
+from ..core.levels import GRAD, VMAP, C
+from ..core.quick_trees import map_leaves
+from ..runs import vmap_runs
+from . import attach, given_weights, nested_passes, probing, tapes
+from .function_context import Context, Like, Place, Places, Record, materialized, spread
+
+_ONCE = once_differentiable(print).__code__
+_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+
+
+def _overrides(function: Any, name: str) -> bool:
+    return getattr(function, name) is not getattr(Function, name)
+
+
+def _needs_plain_tensors(error: Exception) -> bool:
+    """Whether a loop over plain tensors may cure the error. It must not hide a refusal."""
+    is_refusal = levels.is_refusal(error) or "randomness error" in str(error)
+    return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
+
+
+def _decorated(f: Any) -> Iterator[Any]:
+    while f is not None:
+        yield f
+        f = getattr(f, "__wrapped__", None)
+
+
+def _without_once(backward: Any) -> Any:
+    """Returns the backward without its once_differentiable, or None if it has none.
+
+    Unwrapping also drops the decorators above that one. So unless those are autocast's, the
+    backward is returned as it is.
+    """
+    droppable = True
+    for f in _decorated(backward):
+        code = getattr(f, "__code__", None)
+        if code is _ONCE:
+            return f.__wrapped__ if droppable else backward
+        droppable &= code is not None and code.co_filename == torch.amp.autocast_mode.__file__
+    return None
+
+
+def _is_simple(value: Any) -> bool:
+    return all(isinstance(leaf, _SIMPLE) for leaf in tree_leaves(value))
+
+
+def _are_only_data(args: Any) -> bool:
+    """Whether the arguments are tensors and literals, and so hold no module and no closure."""
+    return all(isinstance(x, (Tensor, *_SIMPLE)) for x in tree_leaves(args))
+
+
+class _RefusingTangents(levels.Observer):
+    """Raises if a Function's forward computes with one of those tensors.
+
+    Libraries such as torchdiffeq pass on only the weights that require a gradient, and in forward
+    mode none does.
+    """
+
+    def __init__(self, name: str, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.name, self.ids = name, set(map(id, tensors))
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = f(*args, **kwargs or {})
+        is_used = not self.ids.isdisjoint(map(id, tree_leaves((args, kwargs))))
+        if is_used and f != Tensor.detach and any(map(levels.is_inexact, tree_leaves(result))):
+            raise levels.refusal(
+                f"{self.name} reads a weight that has a tangent and is not among its inputs, so "
+                "forward mode cannot follow it. Pass the weight as an input, or use reverse mode."
+            )
+        return result
+
+
+def _watching_tangents(name: str, args: Any, weights: given_weights.Weights) -> Any:
+    if not levels.in_forward_mode() or _are_only_data(args):
+        return contextlib.nullcontext()
+    inputs = set(map(id, args))
+    others = (x for *_, x in weights if levels.is_inexact(x) and id(x) not in inputs)
+    return _RefusingTangents(name, [x for x in others if levels.has_tangent(x)])
+
+
+@contextlib.contextmanager
+def _requiring_grad(inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Makes each input that is differentiated report requires_grad, which a forward may ask.
+
+    The innermost wrapper does not, in forward mode or if only an outer level records the input.
+    """
+    with torch._C.DisableTorchFunction(), forward_ad._set_fwd_grad_enabled(True):
+        wrappers = [batch_dims.peel(x)[0] for x in inputs]
+        unmarked = [
+            x
+            for x in wrappers
+            if C.is_gradtrackingtensor(x)
+            and not x.requires_grad
+            and (levels.is_recorded(x) or levels.has_tangent(x))
+        ]
+        for x in unmarked:
+            x.requires_grad = True
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            for x in unmarked:
+                x.requires_grad = False
+
+
+class _Call:
+    """One call of `apply`. It outlives the forward, so it keeps no tensor that has a history."""
+
+    def __init__(self, function: Any, args: Sequence[Any]) -> None:
+        self.function, self.name = function, function.__name__
+        self.backward = function.vjp if _overrides(function, "vjp") else function.backward
+        self.args = [Like.of(arg) for arg in args]
+        self.inputs = [i for i, arg in enumerate(args) if levels.is_inexact(arg)]
+        self.needs = tuple(levels.is_inexact(x) and attach.is_differentiated([x]) for x in args)
+        #: What the forward left on its ctx. If it ran for each sample and left different things,
+        #: there is a record for each, and the saved tensor at `choice` holds each sample's number.
+        self.records: list[Record] = []
+        self.choice: int | None = None
+        self.saved: list[int] = []
+        #: The weights functional_call had given. `save_weights` puts a Place for each wrapper.
+        self.weights: given_weights.Weights = ()
+        self.has_placed_weights = False
+        #: The positions that are saved only for those weights.
+        self.of_weights: set[int] = set()
+        #: By position, the saved tensors as the forward saw them, which a closure may still hold.
+        self.originals: dict[int, weakref.ref[Tensor]] = {}
+        #: The number of the innermost level, if that is a grad, and for as long as it runs.
+        self.home: set[int] = set()
+        if (level := levels.innermost()) and level.kind == GRAD and not levels.is_being_compiled():
+            self.home.add(level.number)
+            levels.at_exit(level.number, self.home.clear)
+
+    def run(self, args: Sequence[Any], kwargs: Any, stock: Any = None) -> tuple[Context, list[Any]]:
+        ctx = Context(self.needs)
+        ctx._forward_cls = self.function
+        if not _overrides(self.function, "setup_context"):
+            result = self.function.forward(ctx, *args, **kwargs)
+        else:
+            if stock and _overrides(self.function, "vmap"):
+                detached = [x.detach() if isinstance(x, Tensor) else x for x in args]
+                with tapes.paused():
+                    result = stock(self.function, *detached)
+                # A Function that works in place returns the argument itself.
+                given = {id(a): x for a, x in zip(detached, args, strict=True)}
+                result = map_leaves(lambda y: given.get(id(y), y), result)
+            else:
+                result = self.function.forward(*args)
+            self.function.setup_context(ctx, tuple(args), result)
+        self.is_tuple = isinstance(result, tuple)
+        results = list(result) if self.is_tuple else [result]
+        self.results = [Like.of(y) for y in results]
+        self.outputs = [
+            i
+            for i, y in enumerate(results)
+            if levels.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
+        ]
+        #: By a result's position, that of the argument which it is.
+        self.dirty = {
+            i: next(k for k, x in enumerate(args) if x is y)
+            for i, y in enumerate(results)
+            if any(y is t for t in ctx.dirty_tensors)
+        }
+        return ctx, results
+
+    def places(self, args: Sequence[Any], results: Sequence[Any], ctx: Context) -> Places:
+        inputs, outputs = [args[i] for i in self.inputs], [results[i] for i in self.outputs]
+        return Places(inputs, outputs, ctx.dirty_tensors)
+
+    def in_batches(self, args: Sequence[Any], kwargs: Any, stock: Any) -> tuple[Any, list[Tensor]]:
+        """Returns the results and the constants."""
+        with _requiring_grad([args[i] for i in self.inputs]):
+            ctx, results = self.run(args, kwargs, stock)
+        places = self.places(args, results, ctx)
+        self.records, self.saved = [Record.of(ctx, places)], sorted(places.used)
+        return results, places.constants
+
+    def one_by_one(self, args: Sequence[Any], kwargs: Any) -> tuple[Any, list[Tensor]]:
+        leaves, spec = tree_flatten((tuple(args), kwargs))
+        where = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        used: set[int] = set()
+        others: list[Any] = []
+
+        def on_sample(*tensors: Tensor) -> Tensors:
+            given = dict(zip(where, tensors, strict=True))
+            args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], spec)
+            ctx, results = self.run(args, kwargs)
+            places = self.places(args, results, ctx)
+            self.records.append(Record.of(ctx, places.if_known))
+            used.update(places.used)
+            others.append([None if isinstance(y, Tensor) else y for y in results])
+            tensors_only = [y if isinstance(y, Tensor) else None for y in results]
+            return *tensors_only, torch.tensor(len(self.records) - 1, device="cpu")
+
+        *results, choice = batch_dims.one_by_one(on_sample, [leaves[i] for i in where], self.name)
+        if len(others) > 1 and not (_is_simple(others) and all(o == others[0] for o in others)):
+            raise RuntimeError(f"vmap: {self.name} returns what is no tensor, and not one value")
+        results = [other if y is None else y for y, other in zip(results, others[0], strict=True)]
+        for i, k in self.dirty.items():
+            results[i] = args[k]
+        self.saved = sorted(used)
+        simple = all(record.is_simple(_SIMPLE) for record in self.records)
+        if len(self.records) == 1 or (simple and all(r == self.records[0] for r in self.records)):
+            del self.records[1:]
+            return results, []
+        self.choice = len(self.inputs) + len(self.outputs)
+        self.saved.append(self.choice)
+        return results, [choice]  # type: ignore[list-item]
+
+    def save_weights(
+        self, weights: given_weights.Weights, inputs: Sequence[Tensor], constants: list[Tensor]
+    ) -> None:
+        """Saves the weights that are wrappers, so that each level's backward gets its own."""
+        count = len(self.inputs) + len(self.outputs)
+        positions = {id(x): i for i, x in enumerate(inputs)}
+        positions |= {id(x): count + i for i, x in enumerate(constants)}
+
+        def placed(x: Any) -> Any:
+            if not isinstance(x, Tensor) or not C.is_functorch_wrapped_tensor(x):
+                return x
+            if id(x) not in positions:
+                positions[id(x)] = count + len(constants)
+                constants.append(x)
+            return Place.of(positions[id(x)], x)
+
+        self.weights = [(table, name, placed(x)) for table, name, x in weights]
+        self.has_placed_weights = True
+        self.of_weights = {x.position for *_, x in self.weights if isinstance(x, Place)}
+        self.of_weights -= set(self.saved)
+        self.saved += sorted(self.of_weights)
+
+    @contextlib.contextmanager
+    def as_in_the_forward(self, tensors: dict[int, Tensor]) -> Iterator[None]:
+        """Makes modules and closures hold the tensors that this backward has been given."""
+        weights = self.weights
+        if self.has_placed_weights:
+            weights = [
+                (t, n, x.filled(tensors) if isinstance(x, Place) else x) for t, n, x in weights
+            ]
+        with contextlib.ExitStack() as stack:
+            if weights:
+                stack.enter_context(given_weights.reinstated(weights))
+            if C.maybe_current_level() not in self.home:
+                alive = {i: x for i, ref in self.originals.items() if (x := ref()) is not None}
+                pairs = ((x, Place.of(i, x).filled(tensors)) for i, x in alive.items())
+                changed = [(old, new) for old, new in pairs if old is not new]
+                stack.enter_context(nested_passes.Substitution(changed))
+            yield
+
+    def record(self, saved: Sequence[Tensor]) -> tuple[Record, dict[int, Tensor]]:
+        tensors = dict(zip(self.saved, saved, strict=False))
+        return self.records[0 if self.choice is None else int(tensors[self.choice])], tensors
+
+    def call(self, method: Any, context: Any, given: Sequence[Any]) -> Any:
+        with context as ctx:
+            ctx._forward_cls = self.function
+            return method(ctx, *given)
+
+    def pull(self, backward: Any, saved: Any, seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
+        record, tensors = self.record(saved)
+        needs = tuple(map(bool, spread(wanted[: len(self.inputs)], self.inputs, len(self.args))))
+        given = spread(seeds, self.outputs, len(self.results))
+        given = materialized(given, self.results) if record.materialize_grads else given
+        with self.as_in_the_forward(tensors), probing.noticing_reads():
+            found = self.call(backward, record.context(tensors, needs), given)
+        found = found if isinstance(found, tuple) else (found,)
+        if len(found) < len(self.args) or any(g is not None for g in found[len(self.args) :]):
+            raise RuntimeError(
+                f"function {self.name}Backward returned an incorrect number of gradients "
+                f"(expected {len(self.args)}, got {len(found)})"
+            )
+        likes: Any = self.args
+        gradients = [
+            likes[i].as_gradient(found[i]) if needs[i] and found[i] is not None else None
+            for i in self.inputs
+        ]
+        return gradients + [None] * (len(wanted) - len(gradients))
+
+    def push(self, saved: Any, tangents: Tensors) -> Tensors:
+        record, tensors = self.record(saved)
+        given = spread(tangents[: len(self.inputs)], self.inputs, len(self.args))
+        given = materialized(given, self.args) if record.materialize_grads else given
+        for k in self.dirty.values():
+            given[k] = given[k] if given[k] is None else given[k].clone()
+        with self.as_in_the_forward(tensors):
+            found = self.call(self.function.jvp, record.context(tensors, self.needs, True), given)
+        return [(found if isinstance(found, tuple) else (found,))[i] for i in self.outputs]
+
+    def anyhow(self, f: Callable[..., Tensors], saved: Any, given: Tensors, *rest: Any) -> Tensors:
+        """Runs a backward or a jvp under the transforms, or else on plain tensors."""
+        if self.choice is None:
+            try:
+                with vmap_runs.refusing_loops():
+                    return f(saved, given, *rest)
+            except (RuntimeError, TypeError) as error:
+                if not _needs_plain_tensors(error):
+                    raise
+        count, what = len(saved), f"the derivative of {self.name}"
+        batches = [batch_dims.peel(t)[0] for t in saved]
+        tracked = [C.is_gradtrackingtensor(t) and t.requires_grad for t in batches]
+
+        def on_sample(*tensors: Tensor) -> Tensors:
+            pairs = zip(tensors[:count], tracked, strict=True)
+            saved = [t.detach().requires_grad_() if is_tracked else t for t, is_tracked in pairs]
+            with nested_passes.awaiting(itertools.compress(saved, tracked)):
+                return f(saved, tensors[count:], *rest)
+
+        with levels.without_derivatives():
+            results = batch_dims.one_by_one(on_sample, [*saved, *given], what)
+        message = f"{what} needs plain tensors, so it has no derivative. Write it in torch."
+        return attach.refusing_derivatives(results, [*saved, *given], message)
+
+    def derivative(self, outputs: Sequence[Tensor], once: Any) -> attach.Derivative:
+        """`once` is a once_differentiable backward without that decorator, or None.
+
+        Then there is one more input, a scalar that depends on all others and is saved last. The
+        gradients are tied to it, so that a second derivative in any input reaches the error.
+        """
+        twice = (
+            "trying to differentiate twice a function that was marked with @once_differentiable: "
+            + self.name
+        )
+
+        def backward(saved: Any, seeds: Tensors, wanted: Any, f: Any = self.backward) -> Tensors:
+            return self.anyhow(lambda *args: self.pull(f, *args), saved, seeds, wanted)
+
+        def backward_once(saved: Any, seeds: Tensors, wanted: Any) -> Tensors:
+            with levels.without_derivatives():
+                gradients = backward(saved, seeds, wanted)
+            return attach.refusing_derivatives(gradients, [saved[-1], *seeds], twice)
+
+        count = len(self.inputs)
+        shifted = {i: i + (bool(once) and i >= count) for i in self.saved}
+        saved = [*shifted.values(), count] if once else self.saved
+        has_jvp = _overrides(self.function, "jvp")
+        return attach.Derivative(
+            self.name,
+            saved,
+            backward_once if once else backward,
+            forward=(lambda *args: self.anyhow(self.push, *args)) if has_jvp else None,
+            linear=(lambda *args: backward(*args, once)) if once else None,  # type: ignore[call-arg]
+            slow_forward=attach.by_rows(backward_once if once else backward, outputs),
+            only_once=twice if once and not has_jvp else "",
+            is_users=True,
+            may_change={shifted[i] for i in self.of_weights},
+        )
+
+
+def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    if _overrides(function, "setup_context"):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    call = _Call(function, args)
+    inputs = [args[i] for i in call.inputs]
+    memories = [levels.plain(x) for x in args if isinstance(x, Tensor)]
+    versions = [t.is_inference() or t._version for t in memories]
+    weights = given_weights.in_force()
+    with _watching_tangents(call.name, args, weights), levels.without_derivatives():
+        try:
+            with vmap_runs.refusing_loops():
+                results, constants = call.in_batches(args, kwargs, stock)
+        except (RuntimeError, TypeError) as error:
+            has_written = versions != [t.is_inference() or t._version for t in memories]
+            if has_written or not _needs_plain_tensors(error):
+                raise
+            results, constants = call.one_by_one(args, kwargs)
+    if call.outputs and attach.is_differentiated(inputs):
+        tape = tapes.recording()
+        if _are_only_data(args):
+            # Such a Function seldom reaches a module, and saving all weights in each is quadratic.
+            call.weights = weights
+        else:
+            call.save_weights(weights, inputs, constants)
+        everything = [*inputs, *(results[i] for i in call.outputs), *constants]
+        call.originals = {i: weakref.ref(everything[i]) for i in call.saved}
+        outputs = [results[i].clone() if i in call.dirty else results[i] for i in call.outputs]
+        # Their tangents may be saved, and are about to be overwritten.
+        inputs = [args[k].clone() if k in call.dirty.values() else args[k] for k in call.inputs]
+        if once := _without_once(call.backward):
+            inputs.append(sum(x.flatten()[:1].real.sum().float() for x in inputs))
+        give = functools.partial(attach.attach, call.derivative(outputs, once))
+        tensors = inputs, outputs, constants
+        attached = tape.as_one_step(give, *tensors) if tape else give(*tensors)
+        for i, y in zip(call.outputs, attached, strict=True):
+            results[i] = results[i].copy_(y) if i in call.dirty else y
+    for i, y in enumerate(results):
+        # An argument that comes back unchanged must not pass its own history on.
+        if i not in call.dirty and isinstance(y, Tensor) and any(y is x for x in args):
+            results[i] = y.detach()
+    return tuple(results) if call.is_tuple else results[0]
+
+
+def _suits_stock(function: Any, args: Sequence[Any]) -> bool:
+    """Whether torch's own support for Functions is known to get this call right."""
+    if not _overrides(function, "setup_context") or _without_once(function.backward):
+        return False
+    if levels.in_forward_mode() and not _overrides(function, "jvp"):
+        return False
+    can_map = function.generate_vmap_rule or _overrides(function, "vmap")
+    if not can_map and any(level.kind == VMAP for level in levels.stack()):
+        return False
+    # A backward that reaches a module or a closure needs `as_in_the_forward`.
+    if given_weights.are_in_force() or any(map(callable, tree_leaves(args))):
+        return False
+    inputs = [x for x in args if levels.is_inexact(x)]
+    # A generated rule leaves a result that only shared inputs lead to shared by the samples too.
+    groups = [[x] for x in inputs] if function.generate_vmap_rule else [inputs]
+    is_summed = any(map(attach.summing_levels, groups))
+    # Stock's runs the Function's methods where no tape or Observer sees their calls.
+    modes = torch.overrides._get_current_function_mode_stack()
+    is_watched = any(isinstance(mode, tapes.Tape | levels.Observer) for mode in modes)
+    return not (is_summed or is_watched or subclasses.occur_in(args))
+
+
+def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Handles Function.apply under a transform."""
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if isinstance(mode, levels.Substituting):
+            with levels.without_function_modes():
+                args = tuple(map(mode.substitute, args))
+    # A backward that can reach a module or a closure may need tensors that a replay does not have.
+    with contextlib.nullcontext() if _are_only_data((args, kwargs)) else tapes.paused():
+        if _suits_stock(function, args):
+            return stock(function, *args, **kwargs)
+        return _apply(stock, function, args, kwargs)

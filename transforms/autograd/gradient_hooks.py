@@ -1,0 +1,109 @@
+"""Hooks on tensors and on modules. Each sees one sample's gradient, at every level."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import batch_dims, levels
+from ..core.levels import C
+from . import given_weights, nested_passes, summed_gradients
+
+Hook = Callable[[Tensor], Tensor | None]
+
+
+class _Handles:
+    def __init__(self, handles: list[Any]) -> None:
+        self.handles, self.id = handles, handles[0].id
+
+    def remove(self, *_: object) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+    def __enter__(self) -> "_Handles":
+        return self
+
+    __exit__ = remove
+
+
+def _for_each_sample(hook: Hook, level: levels.Level, dim: int) -> Hook:
+    def run(gradient: Tensor | None) -> Tensor | None:
+        first = gradient if gradient is None else gradient.movedim(dim, 0)
+        (found,) = batch_dims.map_again(lambda g: [hook(g)], [first], [True], level)
+        return found if found is None else found.movedim(0, dim)
+
+    return run
+
+
+def _for_summed_gradient(hook: Hook, count: int) -> Hook:
+    def changed(gradients: batch_dims.Tensors) -> batch_dims.Tensors:
+        found = hook(gradients[0])  # type: ignore[arg-type]
+        return gradients if found is None else [found]
+
+    return lambda g: summed_gradients.if_linear(changed, [g], count, "a hook")[0]
+
+
+def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
+    """Tensor.register_hook."""
+    if torch.overrides.has_torch_function_unary(tensor):
+        return stock(tensor, hook)
+    nested_passes.refuse_recomputed([tensor])
+    owner = batch_dims.peel(tensor)[0]
+    if owner is not tensor and owner.requires_grad and owner.is_leaf and levels.can_rebind(tensor):
+        # It may be vmap's argument, which must not keep the hook.
+        levels.rebind(tensor, tensor.view_as(tensor))
+        owner = batch_dims.peel(tensor)[0]
+    stack, handles, hook = levels.stack(), [], given_weights.with_those_in_force(hook)
+    sharing = [v for v in levels.over_samples() if v.number not in levels.mapping_levels(tensor)]
+    for inner in levels.layers(tensor):
+        if C.is_batchedtensor(inner):
+            hook = _for_each_sample(
+                hook, stack[C.maybe_get_level(inner) - 1], C.maybe_get_bdim(inner)
+            )
+        elif inner.requires_grad and (inner is owner or not inner.is_leaf):
+            # In a loop too, all samples would add to the one gradient of a leaf.
+            count = math.prod(v.size for v in sharing if v.number > C.maybe_get_level(inner))
+            is_summed = count > 1 and not inner.is_leaf
+            with torch._C.DisableTorchFunctionSubclass():
+                handles.append(
+                    stock(inner, _for_summed_gradient(hook, count) if is_summed else hook)
+                )
+    return _Handles(handles) if len(handles) > 1 else handles[0] if handles else stock(owner, hook)
+
+
+class _Junction:
+    """Stands for the node on which a module's backward hooks are registered."""
+
+    def register_hook(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+
+class _Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, junction: _Junction, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.junction, ctx.live = junction, ctx.needs_input_grad[1:]
+        ctx.mark_non_differentiable(*(t for t, m in zip(tensors, ctx.live, strict=True) if not m))
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+        given = tuple(g if m else None for g, m in zip(gradients, ctx.live, strict=True))
+        return None, *(ctx.junction.hook(given, given) or given)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
+        return tangents
+
+
+def pass_through_hook(stock: Any, owner: Any, register: Any, args: Any) -> tuple[Any, Any]:
+    """BackwardHook._apply_on_tensors, which looks for a node that a mapped tensor does not have."""
+    where = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+    if not torch.is_grad_enabled() or not any(levels.is_recorded(args[i]) for i in where):
+        return args, None
+    register(junction := _Junction())
+    through: Any = _Through.apply
+    passed = dict(zip(where, through(junction, *(args[i] for i in where)), strict=True))
+    values = [passed.get(i, arg) for i, arg in enumerate(args)]
+    return tuple(values) if type(args) is tuple else type(args)(*values), where

@@ -1,0 +1,111 @@
+"""A Function's backward that runs autograd itself, as reversible layers and adjoint solvers do.
+
+Such code assumes that a tensor which it has captured is the very one that it has saved, and that a
+gradient which it leaves in `.grad` will be found. Under a transform the first is made to hold, and
+the second is refused.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..core import batch_dims, levels
+from ..core.levels import C
+from ..core.quick_trees import map_leaves
+
+_LOST_GRADIENT = (
+    "The backward of a custom Function runs autograd in a tensor that a transform differentiates, "
+    "and the transform would not get that gradient. Pass the tensor to the Function as an input, "
+    "save it, and return its gradient from torch.autograd.grad; or use torch.utils.checkpoint."
+)
+
+#: The ids of the tensors whose gradients some backward pass is about to return. It is shared by all
+#: threads, since a device's backward runs on a thread of its own.
+_awaited: Counter[int] = Counter()
+
+
+@contextlib.contextmanager
+def awaiting(tensors: Iterable[object]) -> Iterator[None]:
+    """Marks tensors whose gradients are returned, so that anything in their `.grad` is lost."""
+    ids = [id(x) for x in tensors]
+    _awaited.update(ids)
+    try:
+        yield
+    finally:
+        for key in ids:
+            _awaited[key] -= 1
+            if not _awaited[key]:
+                del _awaited[key]
+
+
+def leaves_of(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yields the tensors whose `.grad` a backward pass from those outputs would reach."""
+    yield from (y for y in outputs if y.is_leaf and y.requires_grad)
+    pending, seen = [y.grad_fn for y in outputs], set()
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def refuse_lost_gradients(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """Raises if backward() from those outputs would write the `.grad` of an awaited tensor."""
+    roots = [batch_dims.peel(y)[0] for y in outputs if isinstance(y, Tensor)]
+    if _awaited and any(id(leaf) in _awaited for leaf in inputs or leaves_of(roots)):
+        raise levels.refusal(_LOST_GRADIENT)
+
+
+def mark_recomputed(tensors: Iterable[Tensor]) -> None:
+    """Marks a checkpoint's intermediates, through which its results' gradients do not pass."""
+    for tensor in tensors:
+        vars(tensor)["_is_recomputed"] = True
+
+
+def refuse_recomputed(tensors: Iterable[object]) -> None:
+    """Raises for such a tensor, whose gradient is asked for."""
+    if any(getattr(x, "_is_recomputed", False) for x in tensors):
+        raise levels.refusal(
+            "Under a transform, the backward pass uses a new copy of a tensor that checkpoint's "
+            "function has made, so this one gets no gradient. Return it from that function, "
+            "register the hook inside it, or call it without checkpoint."
+        )
+
+
+class Substitution(levels.Substituting):
+    """Replaces each tensor from the forward by the one that stands for it in this backward.
+
+    The two differ once a level has ended, or when the backward runs at an outer level.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.by_id = {id(original): (original, current) for original, current in pairs}
+        #: Counts the uses of tensors that were differentiated, and are constants now.
+        self.cut_off = 0
+
+    def substitute(self, x: Any) -> Any:
+        if id(x) in self.by_id:
+            return self.by_id[id(x)][1]
+        if isinstance(x, Tensor) and C.is_dead_tensor_wrapper(x) and x.requires_grad:
+            self.cut_off += 1
+        return x
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self.cut_off
+        args, kwargs = map_leaves(self.substitute, (args, kwargs or {}))
+        if f is torch.autograd.grad and self.cut_off > before:
+            raise levels.refusal(_LOST_GRADIENT)
+        if f is Tensor.backward or f is torch.autograd.backward:
+            inputs = [x for x in tree_leaves(kwargs.get("inputs")) if x is not None]
+            if self.cut_off > (before if inputs else 0):
+                raise levels.refusal(_LOST_GRADIENT)
+            refuse_lost_gradients(tree_leaves(args[0]), inputs)
+        return f(*args, **kwargs)

@@ -1,0 +1,34 @@
+"""Forward mode over forward mode, through the jvp of an autograd.Function."""
+
+from typing import Any
+
+from torch import Tensor
+from torch._functorch.autograd_function import CtxWithSavedTensors
+from torch.autograd import forward_ad
+
+from ..core import levels
+from ..core.levels import JVP
+
+
+def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
+    """Autograd runs a Function's jvp with forward mode off, which outer jvps need on."""
+    generated = generate(interpreter, function)
+    if interpreter.key() != JVP or sum(level.kind == JVP for level in levels.stack()) < 2:
+        return generated
+    inner = generated.jvp
+
+    def primal(t: Any) -> Any:
+        return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        def result(t: Any) -> Any:
+            # A Function that works in place must return the very tangent that it was given.
+            return t if any(t is given for given in tangents) else primal(t)
+
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = tuple(map(primal, ctx.saved_tensors))
+            found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
+            return tuple(map(result, found)) if isinstance(found, tuple) else result(found)
+
+    generated.jvp = staticmethod(jvp)
+    return generated

@@ -1,0 +1,182 @@
+"""A hook or a custom backward on a tensor that the samples share, differentiated outside vmap.
+
+In a loop it would get each sample's gradient. Here it gets their sum, which gives the same result
+only if it is linear. So it is also given a few probes, whose results must add up.
+
+`probing` does that within its one real call, so that its side effects happen once. Only if it reads
+a value of the gradient, which may steer it, is the user's code itself called on the probes.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..core import batch_dims, levels
+from ..core.batch_dims import Tensors
+from .probing import PROBES, Probing, noticing_reads
+
+#: So many random numbers are drawn for a probe, and then repeated.
+_DRAWS = 4099
+
+
+class _State(threading.local):
+    is_apart = False
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def one_sample_at_a_time() -> Iterator[None]:
+    """For backward passes in which all other samples have a gradient of zero."""
+    before, _state.is_apart = _state.is_apart, True
+    try:
+        # An accelerator's own autograd thread would not see this thread's flag.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _state.is_apart = before
+
+
+@contextlib.contextmanager
+def _on_plain_tensors() -> Iterator[None]:
+    with levels.outside(), levels.without_derivatives(), _disable_current_modes():
+        yield
+
+
+class _Probes:
+    """The probes of some plain gradients, and the test of what a linear map makes of them.
+
+    The probes of g are zero, a random u of g's size, u scaled down to less than one sample's share,
+    and -(g + u) scaled up until any clipping shows.
+    """
+
+    def __init__(self, gradients: Sequence[Tensor], count: int) -> None:
+        sizes = [float(g.nan_to_num(0, 0, 0).abs().mean().nan_to_num()) or 1 for g in gradients]
+        self.small, self.large = 1 / (4 * count), -(2.0**16)
+        if any(g.dtype == torch.float16 for g in gradients):
+            self.small = min(max(self.small, 2**-10 / min(sizes)), 1)
+            self.large = -min(max(2**10 / max(sizes), 1), 2**15)
+        self.of_each = list(map(self._of, gradients, sizes))
+
+    def _of(self, g: Tensor, size: float) -> list[Tensor]:
+        draws = torch.randn(_DRAWS, generator=torch.Generator(), device="cpu").to(g) * size
+        u = draws.repeat(g.numel() // _DRAWS + 1)[: g.numel()].view(g.shape)
+        probes = 0 * u, u, self.small * u, self.large * (g + u)
+        return [torch.empty_like(g).copy_(probe) for probe in probes]
+
+    def add_up(self, result: Tensor, found: Sequence[Tensor | None], tolerance: float) -> bool:
+        """`found` has the results for the probes, with None for one that the code has refused."""
+        if not result.numel():
+            return True
+        wide = torch.promote_types(result.dtype, torch.float32)
+        of_zero, of_u, of_small, of_large = (y if y is None else y.to(wide) for y in found)
+        if of_u is None or (of_zero is not None and of_zero.nan_to_num(0, 0, 0).any()):
+            return False
+
+        def is_close(got: Tensor | None, scale: float, *terms: Tensor) -> bool:
+            if got is None:
+                return True
+            # Where a probe has overflowed, or the result is not finite, nothing can be compared.
+            error = (got / scale - sum(terms)).abs().nan_to_num(0, 0, 0).max()
+            return bool(error <= tolerance * max(y.nan_to_num(0, 0, 0).abs().max() for y in terms))
+
+        return is_close(of_small, self.small, of_u) and is_close(of_large, self.large, of_u, result)
+
+
+def _in_wrappers_of(model: Tensor, plain: Tensor) -> Tensor:
+    """Returns a plain tensor of the model's layout, mapped as that is."""
+    return batch_dims.wrap(plain, batch_dims.peel(model, through_grad=True)[1])
+
+
+def _by_calling_again(
+    backward: Callable[[Tensors], Tensors], gradients: Tensors, results: Tensors, probes: _Probes
+) -> list[list[Tensor | None]]:
+    """Returns, for each result that is a tensor, its plain values for the probes."""
+    sizes = {level.number: level.size for level in levels.stack()}
+    found: list[list[Tensor | None]] = [[] for _ in results]
+    for which in PROBES:
+        plain = (each[which] for each in probes.of_each)
+        try:
+            with levels.without_derivatives():
+                ys = backward(
+                    [g if g is None else _in_wrappers_of(g, next(plain)) for g in gradients]
+                )
+        except (AssertionError, ArithmeticError, ValueError):
+            # A check of the gradient's range says nothing on whether the code is linear.
+            ys = None
+        for i, result in enumerate(results):
+            if ys is None or result is None:
+                found[i].append(None)
+                continue
+            wanted = batch_dims.peel(result, through_grad=True)[1]
+            y = torch.zeros_like(result) if ys[i] is None else ys[i]
+            inner, layout = batch_dims.peel(y, through_grad=True)  # type: ignore[arg-type]
+            with _on_plain_tensors():
+                found[i].append(batch_dims.arrange(inner, layout, wanted, sizes))
+    return [values for values, result in zip(found, results, strict=True) if result is not None]
+
+
+def if_linear(
+    backward: Callable[[Tensors], Tensors], gradients: Tensors, count: int, what: str
+) -> Tensors:
+    """Returns backward(gradients), which are sums over `count` samples, or raises if not linear."""
+    if _state.is_apart or count <= 1 or all(g is None for g in gradients):
+        return backward(gradients)
+    # The copies are dense, whereas a gradient may be expanded.
+    copies = [g if g is None else g.clone() for g in gradients]
+    given = [levels.plain(g) for g in copies if g is not None]
+    if all(type(g) is Tensor and g.layout == torch.strided and not g.is_meta for g in given):
+        results, is_linear = _probed(backward, copies, given, count)
+    else:
+        # Fake and sparse tensors cannot be probed, so only passing them on unchanged is known.
+        versions, results = [g._version for g in given], backward(copies)
+        is_linear = versions == [g._version for g in given] and all(
+            y is None or any(y is g for g in copies) for y in results
+        )
+    if not is_linear:
+        raise levels.refusal(
+            f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the "
+            "sum of their gradients, and it is not known to be linear. To have it act on each "
+            "sample's, use vmap(grad(f)). To have it act on the sum, move it out of the mapped "
+            "function."
+        )
+    return results
+
+
+def _probed(
+    backward: Callable[[Tensors], Tensors], gradients: Tensors, plain: list[Tensor], count: int
+) -> tuple[Tensors, bool]:
+    """Returns backward(copies of the gradients), and whether it is linear."""
+    made: list[_Probes] = []
+
+    def make_probes() -> list[list[Tensor]]:
+        made.append(_Probes(plain, count))
+        return made[-1].of_each
+
+    states = levels.random_states(plain)
+    copies = [g if g is None else g.clone() for g in gradients]
+    probing = Probing([levels.plain(g) for g in copies if g is not None], make_probes)
+    with probing, noticing_reads():
+        results = backward(copies)
+    found = [levels.plain(y) for y in results if y is not None]
+    if levels.has_drawn(states, plain) or any(y.layout != torch.strided for y in found):
+        return results, False
+    if probing.proves_linear(found):
+        return results, True
+    if probing.has_parted and probing.has_effects:
+        return results, False
+    if probing.has_parted:
+        with _on_plain_tensors():
+            make_probes()
+        probed = _by_calling_again(backward, gradients, results, made[-1])
+    with _on_plain_tensors():
+        if not probing.has_parted:
+            probing.start()
+            probed = [[probing.probe(y, which) for which in PROBES] for y in found]
+        pairs = zip(found, probed, strict=True)
+        return results, all(made[-1].add_up(*pair, probing.tolerance) for pair in pairs)

@@ -1,0 +1,313 @@
+"""Writes down a function's calls of torch, so that they can be made again without the function.
+
+A call is taped only if it is known to repeat: it is one of torch's own functions, its arguments are
+tensors and immutable values, and no mode changes it. The result of any other call is an input of
+the replay, and keeps its history. So what the tape leaves out costs memory, and never a gradient.
+"""
+
+import contextlib
+import enum
+import inspect
+import numbers
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..core import backend_settings, levels, subclasses
+from ..core.levels import VMAP, C
+from ..core.stock_functions import is_stock
+from ..runs.vmap_runs import memory_of
+from .function_context import Place
+
+_IMMUTABLE = (
+    *(numbers.Number, str, range, enum.Enum, types.NoneType, types.EllipsisType),
+    *(torch.Size, torch.device, torch.dtype, torch.layout, torch.memory_format),
+)
+#: The modules whose functions compute their results from their arguments and do nothing else.
+_PURE_MODULES = {
+    *(
+        "torch",
+        "torch._C",
+        "torch._C._fft",
+        "torch._C._linalg",
+        "torch._C._nn",
+        "torch._C._special",
+    ),
+    *("torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"),
+}
+#: The attributes of a tensor that are views of it.
+_VIEWS = {"H", "T", "imag", "mH", "mT", "real"}
+#: These act on the graph that the first run builds, or allow writes that leave no trace.
+_SPOIL_THE_TAPE = {
+    *("__set__", "backward", "grad", "register_hook", "requires_grad_", "retain_grad"),
+    *("data", "data_ptr"),
+}
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Returns a value that changes when the tensor does."""
+    with torch._C.DisableTorchFunction():
+        inner = levels.plain(tensor)
+        return tensor._cdata, 0 if inner.is_inference() else inner._version
+
+
+def _name(f: Any) -> str:
+    """Returns the name of a function, or that of the attribute which it gets."""
+    name = getattr(f, "__name__", "")
+    return getattr(f.__self__, "__name__", "") if name == "__get__" else name
+
+
+def _is_pure(f: Any) -> bool:
+    if isinstance(f, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(f).startswith("aten.")
+    if getattr(f, "__name__", "") == "__get__":
+        return _name(f) in _VIEWS
+    inner = inspect.unwrap(f)
+    return is_stock(f) and getattr(inner, "__objclass__", inner).__module__ in _PURE_MODULES
+
+
+def _is_immutable(value: object) -> bool:
+    if isinstance(value, slice):
+        return all(map(_is_immutable, (value.start, value.stop, value.step)))
+    return isinstance(value, _IMMUTABLE)
+
+
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """Whether a write could leave its version alone, as to running statistics or NumPy's memory."""
+    inner = levels.plain(tensor)
+    if levels.is_recorded(tensor) or type(inner) is not Tensor or inner.layout != torch.strided:
+        return False
+    return tensor.dim() <= 1 or not inner.untyped_storage().resizable()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Copies a shared constant outside the levels, so that no vmap takes that for a read of it."""
+    if levels.mapping_levels(tensor) or levels.has_tangent(tensor):
+        return tensor.clone()
+    with levels.outside():
+        return levels.plain(tensor).clone()
+
+
+def _dispatch_modes() -> list[object]:
+    """Selective checkpointing's mode is left out, since it only keeps copies of results."""
+    modes = _get_current_dispatch_mode_stack()
+    return [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
+
+
+@contextlib.contextmanager
+def _drawing_as_before(states: Any, result: Tensor) -> Iterator[None]:
+    """A vmap that did not map the result, such as jacrev's, must not change what is drawn."""
+    now, stack = levels.random_states([result]), levels.stack()
+    mapped = levels.mapping_levels(result)
+    levels.set_random_states(states)
+    with levels.outside() as layers:
+        for level, layer in zip(stack, layers, strict=True):
+            if level.kind == VMAP and level.number not in mapped:
+                C._vmap_increment_nesting(level.size, "same")
+            else:
+                C.push_dynamic_layer_stack(layer)
+        try:
+            yield
+        finally:
+            for _ in stack:
+                C.pop_dynamic_layer_stack()
+            levels.set_random_states(now)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One call, with a Place for each tensor, and all the state that it depends on."""
+
+    function: Callable[..., Any]
+    leaves: list[Any]
+    spec: Any
+    results: list[int]
+    grad_mode: bool
+    forward_mode: bool
+    autocast: dict[str, tuple[bool, torch.dtype]]
+    settings: backend_settings.Settings
+    #: If it draws: the generators' states, and the place of a scalar that is mapped by the same
+    #: vmaps as its result was.
+    draws: tuple[Any, int] | None
+
+    def places(self) -> list[int]:
+        """Returns those that it reads or fills."""
+        read = [x.position for x in self.leaves if isinstance(x, Place)]
+        return [*read, *self.results, *(self.draws[1:] if self.draws else ())]
+
+    def run(self, values: dict[int, Tensor]) -> None:
+        leaves = [values[x.position] if isinstance(x, Place) else x for x in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.spec)
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(self.grad_mode and torch.is_grad_enabled()))
+            if not self.forward_mode:
+                modes.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))
+            for device, (enabled, dtype) in self.autocast.items():
+                if enabled or torch.is_autocast_enabled(device):
+                    modes.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+            modes.enter_context(backend_settings.restored(self.settings))
+            if self.draws:
+                modes.enter_context(_drawing_as_before(self.draws[0], values[self.draws[1]]))
+            result = self.function(*args, **kwargs)
+        found = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
+        values.update(zip(self.results, found, strict=True))
+
+
+class Tape(TorchFunctionMode):
+    """Numbers each tensor that it sees. That number is the tensor's place in a replay."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.depth, self.outer_modes = C.maybe_current_level(), _dispatch_modes()
+        self.steps: list[_Step] = []
+        #: By place, the inputs of the replay and their stamps.
+        self.inputs: dict[int, tuple[Tensor, Any]] = {}
+        #: By id, each tensor that was seen, its place and its stamp. They may be freed as usual.
+        self.seen: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
+        self.count, self.pauses = 0, 0
+        self.is_spoilt = self.has_functions = False
+
+    def _place_of(self, tensor: Tensor) -> int | None:
+        if id(tensor) not in self.seen:
+            return None
+        alive, place, stamp = self.seen[id(tensor)]
+        return place if alive() is tensor and stamp == _stamp(tensor) else None
+
+    def place_of_result(self, tensor: Tensor) -> int | None:
+        """Returns None unless a taped call has made the tensor as it is now."""
+        place = self._place_of(tensor)
+        return None if place in self.inputs else place
+
+    def _add(self, tensor: Tensor) -> int:
+        self.count += 1
+        self.seen[id(tensor)] = weakref.ref(tensor), self.count, _stamp(tensor)
+        return self.count
+
+    def _read(self, tensor: Tensor) -> int:
+        if (place := self._place_of(tensor)) is None:
+            kept = _copy(tensor) if _may_change_unseen(tensor) else tensor
+            self.inputs[place := self._add(tensor)] = kept, _stamp(kept)
+        return place
+
+    def _can_repeat(self, leaves: Sequence[Any]) -> bool:
+        """Whether the arguments and the modes of a call allow that."""
+        if self.pauses or self.is_spoilt or C.maybe_current_level() != self.depth:
+            return False
+        has_tensors = any(isinstance(x, Tensor) for x in leaves)
+        # The default device matters only to a call with no tensor.
+        for mode in torch.overrides._get_current_function_mode_stack():
+            if not (isinstance(mode, DeviceContext) and has_tensors) and not isinstance(
+                mode, levels.Observer
+            ):
+                return False
+        return _dispatch_modes() == self.outer_modes and all(
+            not subclasses.is_subclass(x) if isinstance(x, Tensor) else _is_immutable(x)
+            for x in leaves
+        )
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.is_spoilt |= _name(f) in _SPOIL_THE_TAPE
+        result = self._step(f, args, kwargs) if _is_pure(f) else f(*args, **kwargs)
+        # Any other object, such as an array, a storage or a node, gives access to more than values.
+        if args and isinstance(args[0], Tensor):
+            leaves = tree_leaves(result)
+            self.is_spoilt |= not all(isinstance(y, Tensor) or _is_immutable(y) for y in leaves)
+        return result
+
+    def _step(self, f: Any, args: Any, kwargs: Any) -> Any:
+        leaves, spec = tree_flatten((args, kwargs))
+        if not self._can_repeat(leaves):
+            return f(*args, **kwargs)
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        leaves = [Place(self._read(x)) if isinstance(x, Tensor) else x for x in leaves]
+        stamps, states = list(map(_stamp, tensors)), levels.random_states(tensors)
+        result = f(*args, **kwargs)
+        made = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
+        written = [x for x, stamp in zip(tensors, stamps, strict=True) if stamp != _stamp(x)]
+        if any(y.device not in states for y in made if not y.is_meta) or not (made or written):
+            return result
+        for x in written:
+            self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)
+        draws = None
+        if levels.has_drawn(states, tensors):
+            draws = states, self._read((made or written)[0].new_zeros(()))
+        devices = {d.type for d in states if torch.amp.is_autocast_available(d.type)}
+        autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
+        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), autocast
+        results = list(map(self._add, made))
+        self.steps.append(
+            _Step(f, leaves, spec, results, *modes, backend_settings.current(), draws)
+        )
+        return result
+
+    def as_one_step(self, f: Callable[..., Any], *args: Any) -> Any:
+        """Tapes the call that gives a Function's results its backward, which the mode misses."""
+        self.has_functions = True
+        with torch.overrides._pop_mode_temporarily():
+            return self._step(f, args, {})
+
+    def can_replay(self, outputs: dict[int, Tensor]) -> bool:
+        """Whether independent copies of the outputs, given by place, can stand for them."""
+        if self.is_spoilt or any(_stamp(x) != stamp for x, stamp in self.inputs.values()):
+            return False
+        memories = [memory_of(y) for y in outputs.values()]
+        if len(set(memories) - {memory_of(x) for x, _ in self.inputs.values()}) < len(memories):
+            return False
+        # Where one output is computed from another, a hook on that must see this part too.
+        read = {x.position for step in self.steps for x in step.leaves if isinstance(x, Place)}
+        return len(outputs) == 1 or read.isdisjoint(outputs)
+
+    def intermediates(self) -> list[Tensor]:
+        """Returns the results of taped calls that are still alive."""
+        found = (alive() for alive, place, _ in self.seen.values() if place not in self.inputs)
+        return [x for x in found if x is not None]
+
+    def replay(self, outputs: list[int]) -> tuple[Callable[..., list[Tensor]], list[Tensor]]:
+        """Returns a function that computes the tensors at those places, and its arguments."""
+        last_use = {place: i for i, step in enumerate(self.steps) for place in step.places()}
+        finished: list[list[int]] = [[] for _ in self.steps]
+        for place in last_use.keys() - set(outputs):
+            finished[last_use[place]].append(place)
+        steps, places = self.steps, [place for place in self.inputs if place in last_use]
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            # A step may update running statistics, which has already been done once.
+            copies = [x.clone() if x.dim() <= 1 else x for x in inputs]
+            values = dict(zip(places, copies, strict=True))
+            for step, no_longer_needed in zip(steps, finished, strict=True):
+                step.run(values)
+                for place in no_longer_needed:
+                    del values[place]
+            return [values[place] for place in outputs]
+
+        return run, [self.inputs[place][0] for place in places]
+
+
+def recording() -> Tape | None:
+    """Returns the tape that gets the next call of torch first, if there is one."""
+    mode = torch.overrides._get_current_function_mode()
+    return mode if isinstance(mode, Tape) and not mode.pauses else None
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Keeps calls off every tape for a while."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    tapes = [mode for mode in modes if isinstance(mode, Tape)]
+    for tape in tapes:
+        tape.pauses += 1
+    try:
+        yield
+    finally:
+        for tape in tapes:
+            tape.pauses -= 1

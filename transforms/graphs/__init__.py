@@ -1,0 +1,1 @@
+"""What torch.compile and torch.export need from the transforms, and our compiler passes."""

@@ -1,0 +1,1 @@
+"""Makes single features of torch, such as indexing and buffers, work under the transforms."""
