@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import levels
+from ..core import generators, internals, levels
 from ..core.quick_trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Function = Callable[..., Any]
@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 def _chosen(argnums: Any, args: tuple[Any, ...]) -> list[int]:
     places = tuple(range(len(args)))
-    return list(torch._functorch.eager_transforms._slice_argnums(places, argnums))
+    return list(internals.slice_argnums(places, argnums))
 
 
 def beside_complex_constants(jacobian: Function) -> Function:
@@ -56,7 +56,7 @@ def _in_chunks(
     )
     sizes = [x.numel() for x in primals]
     total, chunks = sum(sizes), []
-    states = levels.random_states(primals)
+    states = generators.default_states(primals)
     for start in range(0, max(total, 1), size):
         width = max(min(size, total - start), 1)
 
@@ -69,7 +69,7 @@ def _in_chunks(
             return func(*(given.get(i, x) for i, x in enumerate(args)))
 
         if same:
-            levels.set_random_states(states)
+            generators.set_states(states)
         chunk, aux = jacfwd(moved)(
             torch.zeros(width, dtype=primals[0].dtype, device=primals[0].device)
         )

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import clone_preserve_strides
-from torch.utils._pytree import tree_leaves
+
+from ..core import internals
+from ..core.internals import tree_leaves
 
 
 def _aliased(node: fx.Node) -> list[tuple[fx.Node, bool]]:
@@ -18,9 +19,9 @@ def _aliased(node: fx.Node) -> list[tuple[fx.Node, bool]]:
     if node.target is operator.getitem:
         parent: Any = node.args[0]
         return [(parent, False)] if _aliased(parent) else []
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, internals.OpOverload):
         return []
-    arguments = node.target._schema.arguments
+    arguments = internals.schema(node.target).arguments
     values = dict(zip((a.name for a in arguments), node.args, strict=False)) | dict(node.kwargs)
     # Their schemas do not say so.
     is_view = node.target.name().startswith(("aten::_unsafe_view", "aten::unsafe_"))
@@ -73,14 +74,16 @@ def fold_constants(traced: fx.GraphModule) -> fx.GraphModule:
         if node in copies:
             return copies[node]
         value, name = interpreter.env[node], f"constant_{len(graph.nodes)}"
-        setattr(root, name, clone_preserve_strides(value) if writes.get(node) else value)
+        setattr(root, name, internals.clone_preserve_strides(value) if writes.get(node) else value)
         return graph.get_attr(name)
 
     for node in nodes:
         if node.op == "get_attr":
             # What the graph writes to must not be the caller's tensor, nor an earlier call's.
             value = interpreter.run_node(node)
-            interpreter.env[node] = clone_preserve_strides(value) if node in writes else value
+            interpreter.env[node] = (
+                internals.clone_preserve_strides(value) if node in writes else value
+            )
             if node in later:
                 copies[node] = graph.call_function(torch.clone, (copy_of(node),))
         elif node in later:

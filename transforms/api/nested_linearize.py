@@ -10,28 +10,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from ..core import levels, subclasses
-from ..core.levels import C
+from ..core import errors, internals, modes, subclasses, wrappers
+from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 
-class _RefusingUnrecordedTangents(levels.Observer):
+class _RefusingUnrecordedTangents(modes.Observer):
     """Forward mode carries tangents through no_grad, but the vjp cannot record them there."""
 
     def __init__(self) -> None:
         super().__init__()
         #: That of the vjp, which is directly outside the jvp that is running.
-        self.level = C.current_level() - 1
+        self.level = internals.current_level() - 1
 
     def follows_tangent(self, x: object) -> bool:
         """Whether `x` has a tangent, or is one, as in a Function's jvp."""
-        if not isinstance(x, Tensor) or not levels.is_inexact(x):
+        if not isinstance(x, Tensor) or not wrappers.is_inexact(x):
             return False
         is_one = any(
-            C.maybe_get_level(t) == self.level and t.requires_grad for t in levels.layers(x)
+            internals.maybe_get_level(t) == self.level and t.requires_grad
+            for t in wrappers.layers(x)
         )
-        return is_one or (levels.in_forward_mode() and levels.has_tangent(x))
+        return is_one or (modes.in_forward_mode() and wrappers.has_tangent(x))
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,9 +40,9 @@ class _RefusingUnrecordedTangents(levels.Observer):
             is_unrecorded = not kwargs.get("create_graph")
         else:
             is_unrecorded = not torch.is_grad_enabled() and f != Tensor.detach
-            is_unrecorded &= any(map(levels.is_inexact, tree_leaves(result)))
+            is_unrecorded &= any(map(wrappers.is_inexact, tree_leaves(result)))
         if is_unrecorded and any(map(self.follows_tangent, tree_leaves((args, kwargs)))):
-            raise levels.refusal(
+            raise errors.RefusalError(
                 "Here linearize cannot follow a tangent through no_grad, or through a backward "
                 "pass without create_graph. Detach the tensors first, or use jvp."
             )
@@ -66,7 +66,7 @@ def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple
 
     def push(*tangents: Any) -> tuple[list[Tensor], Any]:
         output, pushed = torch.func.jvp(watched, primals, tangents)[:2]
-        return [t for t in tree_leaves(pushed) if levels.is_inexact(t)], output
+        return [t for t in tree_leaves(pushed) if wrappers.is_inexact(t)], output
 
     zeros, pull, output = torch.func.vjp(push, *tree_map(torch.zeros_like, primals), has_aux=True)  # type: ignore[misc]
     push_again = torch.func.vjp(pull, [torch.zeros_like(t) for t in zeros])[1]
@@ -82,7 +82,7 @@ def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple
         _check_tangents(given, likes)
         found = iter(push_again(tree_unflatten(given, spec))[0])
         return tree_map(
-            lambda y: next(found) if levels.is_inexact(y) else torch.zeros_like(y), output
+            lambda y: next(found) if wrappers.is_inexact(y) else torch.zeros_like(y), output
         )
 
     return output, jvp_fn
@@ -94,7 +94,7 @@ def without_tracing(linearize: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(linearize)
     def run(func: Callable[..., Any], *primals: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and (
-            torch._C._are_functorch_transforms_active() or subclasses.occur_in(primals)
+            internals.are_transforms_active() or subclasses.occur_in(primals)
         ):
             return _by_transposing(func, primals)
         return linearize(func, *primals)

@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..core import levels, quick_trees, subclasses
-from ..core.levels import C
+from ..core import internals, levels, quick_trees, subclasses, wrappers
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import Watched, is_stock
 from ..runs import splitting
@@ -54,8 +52,8 @@ def _watched(transform: str) -> list[Watched]:
 def _may_skip(transform: str) -> bool:
     if torch.compiler.is_compiling() or not enabled:
         return False
-    if torch._C._len_torch_function_stack() and torch._C._dispatch_tls_is_dispatch_key_included(
-        torch._C.DispatchKey.PreDispatch
+    if internals.function_mode_count() and internals.is_dispatch_key_included(
+        internals.DispatchKey.PreDispatch
     ):
         return False
     return quick_trees.is_registry_stock() and all(map(Watched.are_stock, _watched(transform)))
@@ -73,22 +71,23 @@ def _itself(x: Any) -> Any:
 
 def _without_level(y: Any, func: Function, level: int, size: int) -> Any:
     if type(y) is Tensor:
-        return C._remove_batch_dim(y, level, size, 0)
-    general: Any = torch._functorch.vmap
-    return general._maybe_remove_batch_dim(general._get_name(func), y, level, size, 0)
+        return internals.remove_batch_dim(y, level, size, 0)
+    return internals.maybe_remove_batch_dim(internals.function_name(func), y, level, size, 0)
 
 
 @levels.with_exits
 def _map_once(func: Function, size: int, dims: Any, args: Any, randomness: str, kwargs: Any) -> Any:
-    level = C._vmap_increment_nesting(size, randomness)
+    level = internals.vmap_increment_nesting(size, randomness)
     try:
         mapped = [
-            map_leaves(_itself, x) if dim is None else map_leaves(C._add_batch_dim, x, dim, level)
+            map_leaves(_itself, x)
+            if dim is None
+            else map_leaves(internals.add_batch_dim, x, dim, level)
             for x, dim in zip(args, dims, strict=False)
         ]
         return map_leaves(_without_level, func(*mapped, **kwargs), func, level, size)
     finally:
-        C._vmap_decrement_nesting()
+        internals.vmap_decrement_nesting()
 
 
 def for_vmap(general: Function) -> Function:
@@ -124,28 +123,26 @@ def for_vmap(general: Function) -> Function:
         ):
             return general(func, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
         if not is_loaded:
-            torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+            internals.lazy_load_decompositions()
             is_loaded = True
         call = func, size, dims, args, randomness, kwargs
         first, result = splitting.run_first(_map_once, call, {})
         if not first.reason:
             return result
-        module: Any = torch._functorch.vmap
-        flat = func, *module._process_batched_inputs(in_dims, args, func), out_dims, randomness
-        return splitting.run_again(module._flat_vmap.once, flat, kwargs, first)
+        flat = func, *internals.process_batched_inputs(in_dims, args, func), out_dims, randomness
+        return splitting.run_again(internals.flat_vmap_once(), flat, kwargs, first)
 
     return run
 
 
 def _wrapped(x: Any, level: int) -> Any:
-    return C._wrap_for_grad(x, level) if isinstance(x, Tensor) else x
+    return internals.wrap_for_grad(x, level) if isinstance(x, Tensor) else x
 
 
 def _unwrapped(x: Any, level: int) -> Any:
     if type(x) is Tensor:
-        return C._unwrap_for_grad(x, level)
-    general: Any = torch._functorch.eager_transforms
-    return general._undo_create_differentiable(x, level)
+        return internals.unwrap_for_grad(x, level)
+    return internals.undo_create_differentiable(x, level)
 
 
 def _compiles_autograd() -> bool:
@@ -159,23 +156,21 @@ def _gradients(output: Tensor, inputs: list[Tensor], grad_mode: bool) -> Any:
 
     `grad_mode` is that of grad's caller.
     """
-    general: Any = torch._functorch.eager_transforms
-    has_outer_derivative = forward_ad._current_level >= 0 or any(
-        layer.key() != levels.VMAP for layer in C.get_interpreter_stack()[:-1]
+    has_outer_derivative = internals.has_dual_level() or any(
+        layer.key() != levels.VMAP for layer in internals.get_interpreter_stack()[:-1]
     )
-    if type(output) is not Tensor or C.maybe_get_level(output) != C.current_level():
-        return general._autograd_grad((output,), inputs, create_graph=True)
-    with torch._C.DisableTorchFunction():
-        is_built_in = torch.ops._vmap.has_built_in_graph.default._op(output)
+    if type(output) is not Tensor or internals.maybe_get_level(output) != internals.current_level():
+        return internals.autograd_grad((output,), inputs, create_graph=True)
+    with internals.DisableTorchFunction():
+        is_built_in = internals.direct_call(torch.ops._vmap.has_built_in_graph.default)(output)
         # A hook or a Function may read a tensor that requires a gradient, even if this does not.
-        is_recorded = not is_built_in or levels.plain(output).requires_grad
+        is_recorded = not is_built_in or wrappers.plain(output).requires_grad
     create_graph = has_outer_derivative or (grad_mode and is_recorded)
     is_usual = is_built_in and output.is_cpu and output.is_floating_point() and inputs
-    if not is_usual or torch._C._len_torch_function_stack() or _compiles_autograd():
-        return general._autograd_grad((output,), inputs, create_graph=create_graph)
-    engine: Any = torch.autograd.Variable._execution_engine
+    if not is_usual or internals.function_mode_count() or _compiles_autograd():
+        return internals.autograd_grad((output,), inputs, create_graph=create_graph)
     seeds = (torch.ones_like(output),)
-    found = engine.run_backward((output,), seeds, False, create_graph, tuple(inputs), True, False)
+    found = internals.run_engine((output,), seeds, False, create_graph, tuple(inputs), True, False)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
 
 
@@ -194,24 +189,25 @@ def for_grad(general: Function) -> Function:
         ):
             return general(func, argnums, has_aux, args, kwargs)
         grad_mode = torch.is_grad_enabled()
-        level = C._grad_increment_nesting()
-        had_hooks_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-        torch._C._set_grad_enabled(True)
+        level = internals.grad_increment_nesting()
+        had_hooks_off = internals.ignore_saved_tensor_hooks(True)
+        internals.set_grad_enabled(True)
         try:
             given, inputs = map_leaves(_wrapped, args, level), []  # type: ignore[var-annotated]
-            module: Any = torch._functorch.eager_transforms
             is_first = type(argnums) is int and argnums == 0 and given
-            chosen = given[0] if is_first else module._slice_argnums(given, argnums, as_tuple=False)
+            chosen = (
+                given[0] if is_first else internals.slice_argnums(given, argnums, as_tuple=False)
+            )
             map_leaves(inputs.append, chosen)
-            was_allowed = C.get_inplace_requires_grad_allowed()
-            C.set_inplace_requires_grad_allowed(True)
+            was_allowed = internals.get_inplace_requires_grad_allowed()
+            internals.set_inplace_requires_grad_allowed(True)
             try:
                 for x in inputs:
-                    x.requires_grad_() if isinstance(x, Tensor) else module._create_differentiable(
-                        x
-                    )
+                    x.requires_grad_() if isinstance(
+                        x, Tensor
+                    ) else internals.create_differentiable(x)
             finally:
-                C.set_inplace_requires_grad_allowed(was_allowed)
+                internals.set_inplace_requires_grad_allowed(was_allowed)
             output = result = func(*given, **(kwargs and map_leaves(_wrapped, kwargs, level)))
             if has_aux:
                 output, aux = (
@@ -226,8 +222,8 @@ def for_grad(general: Function) -> Function:
             value = _unwrapped(output, level)
             return gradients, (value, map_leaves(_unwrapped, aux, level)) if has_aux else value
         finally:
-            torch._C._set_grad_enabled(grad_mode)
-            torch._C._autograd._saved_tensors_hooks_set_tracing(had_hooks_off)
-            C._grad_decrement_nesting()
+            internals.set_grad_enabled(grad_mode)
+            internals.ignore_saved_tensor_hooks(had_hooks_off)
+            internals.grad_decrement_nesting()
 
     return run

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from ..core import batch_dims, levels, subclasses
+from ..core import batch_dims, errors, internals, levels, modes, subclasses, tracing, wrappers
 from ..core.batch_dims import Tensors
-from ..core.levels import GRAD, JVP, VMAP, C, Level
+from ..core.levels import GRAD, JVP, VMAP, Level
 from . import nested_passes, summed_gradients
 
 #: From what is saved, the outputs' gradients, and which inputs want one, to theirs. None is zero.
@@ -54,26 +53,25 @@ def _in_a_new_level(
     In eager code a saved input requires a gradient, and a user's backward may ask that or rely on
     it. In vjp's pullback it does not, since that level has ended.
     """
-    transforms: Any = torch._functorch.eager_transforms
-    with transforms.grad_increment_nesting() as level:
-        saved = [C._wrap_for_grad(t, level) for t in saved]
-        seeds = [g if g is None else C._wrap_for_grad(g, level) for g in seeds]
-        leaves = transforms._create_differentiable([*itertools.compress(saved, tracked)])
+    with internals.grad_level() as level:
+        saved = [internals.wrap_for_grad(t, level) for t in saved]
+        seeds = [g if g is None else internals.wrap_for_grad(g, level) for g in seeds]
+        leaves = internals.create_differentiable([*itertools.compress(saved, tracked)])
         with nested_passes.awaiting(leaves):
             gradients = backward(saved, seeds, wanted)
-        return [g if g is None else C._unwrap_for_grad(g, level) for g in gradients]
+        return [g if g is None else internals.unwrap_for_grad(g, level) for g in gradients]
 
 
 def _with_tangent_of(dual: Tensor, primal: Tensor) -> Tensor:
     """Returns the primal with the tangent that `dual` has at its own level, if that still runs."""
-    if C.is_dead_tensor_wrapper(dual):
+    if internals.is_dead_tensor_wrapper(dual):
         return primal
-    with levels.outside((C.maybe_current_level() or 0) - max(C.maybe_get_level(dual), 0)):
+    with levels.down_to(internals.maybe_get_level(dual)):
         tangent = _split(dual)[1]
         return primal if tangent is None else forward_ad.make_dual(_split(primal)[0], tangent)
 
 
-class _Node(torch.autograd.function._SingleLevelFunction):
+class _Node(internals.single_level_function()):  # type: ignore[misc]
     """Records a Derivative's backward at one level. Its inputs have no tangents at that level."""
 
     @staticmethod
@@ -90,10 +88,10 @@ class _Node(torch.autograd.function._SingleLevelFunction):
         d, saved = ctx.derivative, []
         for i, tensor in zip(d.saved, ctx.saved_tensors, strict=True):
             tensor = ctx.unchecked.get(i, tensor)
-            is_dual = i in ctx.duals and levels.in_forward_mode()
+            is_dual = i in ctx.duals and modes.in_forward_mode()
             saved.append(_with_tangent_of(ctx.duals[i], tensor) if is_dual else tensor)
-        tracked = [C.is_dead_tensor_wrapper(t) and t.requires_grad for t in saved]
-        args = [C.unwrap_if_dead(t) for t in saved], gradients, ctx.needs_input_grad[1:]
+        tracked = [internals.is_dead_tensor_wrapper(t) and t.requires_grad for t in saved]
+        args = [internals.unwrap_if_dead(t) for t in saved], gradients, ctx.needs_input_grad[1:]
         if d.is_users and any(tracked):
             return None, *_in_a_new_level(d.backward, tracked, *args)
         return None, *d.backward(*args)
@@ -131,7 +129,7 @@ def _transposed(
             linear.append((gradient, tangent))
     if cut_off:
         probe: Any = backward(saved, [torch.ones_like(y) for y in outputs], wanted)
-        if any(probe[i].ne(0)._is_any_true() for i in cut_off):
+        if any(internals.is_any_true(probe[i].ne(0)) for i in cut_off):
             raise RuntimeError("its backward hides the incoming gradient from autograd")
     if not linear:
         return [None] * len(outputs)
@@ -178,7 +176,7 @@ def _tangents(
         return d.forward(saved, tangents)
     # The tangents need a graph if this level, or a grad outside it, records what they come from.
     keep_graph = torch.is_grad_enabled() and any(
-        t is not None and levels.is_recorded(t) for t in (*saved, *tangents)
+        t is not None and wrappers.is_recorded(t) for t in (*saved, *tangents)
     )
     # A user's backward may skip, or fail on, a saved tensor that does not require a gradient.
     leaves = {
@@ -189,10 +187,10 @@ def _tangents(
         try:
             return _transposed(d.linear or d.backward, saved, tangents, outputs, keep_graph)
         except RuntimeError as error:
-            if not d.slow_forward or levels.is_refusal(error):
+            if not d.slow_forward or isinstance(error, errors.RefusalError):
                 raise
             what = f"{d.name} has no jvp and its backward cannot be transposed"
-            levels.report_loop(f"{what}, so it must run once for each element of the result", error)
+            errors.report_loop(f"{what}, so it must run once for each element of the result", error)
             return d.slow_forward(saved, tangents)
 
 
@@ -205,14 +203,14 @@ def attach_here(
     d: Derivative, inputs: Sequence[Tensor], outputs: Sequence[Tensor], constants: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """At the innermost level alone, which is no vmap. The outputs have no history there."""
-    pairs = [_split(x) if levels.in_forward_mode() else (x, None) for x in inputs]
+    pairs = [_split(x) if modes.in_forward_mode() else (x, None) for x in inputs]
     primals, tangents = [x for x, _ in pairs], [t for _, t in pairs]
     #: By position, tensors with the tangents of what is saved. autograd.grad inside a jvp runs the
     #: backward while those still matter. It is filled in below, once the outputs have theirs.
     duals: dict[int, Tensor] = {}
     if is_recorded := torch.is_grad_enabled() and any(x.requires_grad for x in primals):
-        with enable_single_level_autograd_function():
-            outputs = _Node.apply((d, outputs, constants, duals), *primals)  # type: ignore[attr-defined]
+        with internals.single_level_functions():
+            outputs = _Node.apply((d, outputs, constants, duals), *primals)
     if all(t is None for t in tangents):
         return outputs
     everything = [*primals, *outputs, *constants]
@@ -299,7 +297,7 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
                 if not sums_samples:
                     return _attach(d, summing, *groups)
                 # A compiler has no values to tell by that the backward is linear.
-                if not levels.is_being_compiled():
+                if not tracing.is_being_compiled():
                     sizes = [v.size for v in (*levels.stack(), level) if v.number in summing]
                     return _attach(_for_summed_gradients(d, math.prod(sizes)), (), *groups)
             # Each sample has its own derivative, even of a value that all share.
@@ -310,31 +308,37 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
             ]
             d = _over_samples(d, level, mapped, len(inputs))
             outputs = list(_attach(d, summing, inputs, outputs, constants))
-        return [C._add_batch_dim(y, 0, level.number) for y in outputs]
+        return [internals.add_batch_dim(y, 0, level.number) for y in outputs]
     if level.kind not in (GRAD, JVP):
         raise NotImplementedError(f"functionalize does not support {d.name}")
-    inner = [[C._unwrap_for_grad(t, level.number) for t in group] for group in groups]
-    with torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter().lower():
+    inner = [[internals.unwrap_for_grad(t, level.number) for t in group] for group in groups]
+    with levels.lowered():
         outputs = list(_attach(d, summing, *inner))
     lifted = [
-        x if C.maybe_get_level(x) == level.number else C._wrap_for_grad(x, level.number)
+        x
+        if internals.maybe_get_level(x) == level.number
+        else internals.wrap_for_grad(x, level.number)
         for x in groups[0]
     ]
-    return attach_here(d, lifted, [C._wrap_for_grad(y, level.number) for y in outputs], groups[2])
+    return attach_here(
+        d, lifted, [internals.wrap_for_grad(y, level.number) for y in outputs], groups[2]
+    )
 
 
 def is_differentiated(tensors: Sequence[Tensor]) -> bool:
-    return levels.in_forward_mode() or (
-        torch.is_grad_enabled() and any(map(levels.is_recorded, tensors))
+    return modes.in_forward_mode() or (
+        torch.is_grad_enabled() and any(map(wrappers.is_recorded, tensors))
     )
 
 
 def summing_levels(inputs: Sequence[Tensor]) -> set[int]:
     """Returns the vmaps that map none of the inputs, while a level outside them records one."""
-    recording = [C.maybe_get_level(t) for x in inputs for t in levels.layers(x) if t.requires_grad]
+    recording = [
+        internals.maybe_get_level(t) for x in inputs for t in wrappers.layers(x) if t.requires_grad
+    ]
     if not recording or not torch.is_grad_enabled():
         return set()
-    mapping = set().union(*map(levels.mapping_levels, inputs))
+    mapping = set().union(*map(wrappers.mapping_levels, inputs))
     return {v.number for v in levels.over_samples() if v.number > min(recording)} - mapping
 
 
@@ -345,10 +349,10 @@ def attach(
     constants: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
     """The outputs' values, with that derivative in the inputs and no other."""
-    with levels.without_function_modes():
+    with modes.without_function_modes():
         values = [y.detach() for y in outputs]
         if outputs and is_differentiated(inputs):
-            inputs = [C.unwrap_if_dead(x) for x in inputs]
+            inputs = [internals.unwrap_if_dead(x) for x in inputs]
             values = list(_attach(d, summing_levels(inputs), inputs, values, constants))
     return list(map(subclasses.like, outputs, values))
 
@@ -359,7 +363,7 @@ def refusing_derivatives(results: Tensors, sources: Tensors, message: str) -> Te
     def refuse(*_: object) -> Any:
         raise RuntimeError(message)
 
-    inputs = [x for x in sources if x is not None and levels.is_inexact(x)]
+    inputs = [x for x in sources if x is not None and wrappers.is_inexact(x)]
     outputs = [y for y in results if y is not None]
     attached = iter(attach(Derivative(message, (), refuse, refuse), inputs, outputs))
     return [y if y is None else next(attached) for y in results]

@@ -11,28 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import batch_dims, internals, levels, tracing
+
 
 def vmap_gradients(backward: Callable[..., Any], older: Callable[..., Any], seeds: Any) -> Any:
     """`backward` runs the engine once, and `older` is the same under the older vmap."""
-    from ..core import batch_dims, levels
+    # torch.autograd imports this module before it has what inner_autograd needs.
     from . import inner_autograd
 
     sizes = {len(seed) for seed in seeds if isinstance(seed, Tensor) and seed.dim()}
-    if len(sizes) != 1 or levels.is_being_compiled():
+    if len(sizes) != 1 or tracing.is_being_compiled():
         return older(seeds)
     level = levels.Level(0, levels.VMAP, sizes.pop(), "error")
 
     def keeping_graph(*gradients: Tensor) -> Any:
-        inner_autograd.state.keep_graph = True
+        inner_autograd.next_pass().keeps_graph = True
         return backward(gradients)
 
     try:
         return tuple(batch_dims.map_again(keeping_graph, seeds, [True] * len(seeds), level))
     except RuntimeError:
-        if torch._C._are_functorch_transforms_active():
+        if internals.are_transforms_active():
             raise
     finally:
-        inner_autograd.state.keep_graph = False
+        inner_autograd.next_pass().keeps_graph = False
     return older(seeds)
 
 
@@ -47,7 +49,7 @@ def through_jacfwd(older: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 return torch.func.jacfwd(func, argnums)(*args)
             except RuntimeError:
-                if torch._C._are_functorch_transforms_active():
+                if internals.are_transforms_active():
                     raise
         return older(func, inputs, strict, vectorize)
 

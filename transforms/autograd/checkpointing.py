@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..core import levels
+from ..core import modes, tracing, wrappers
 from ..core.batch_dims import Tensors
+from ..core.internals import tree_flatten, tree_unflatten
 from ..runs import vmap_runs
 from . import attach, nested_passes, tapes
 from .function_context import Like, materialized, spread
@@ -30,7 +30,7 @@ def _recomputed(
 
     `is_users` tells whether the derivative of `f` runs the backward of a user's Function.
     """
-    inputs = [i for i, x in enumerate(tensors) if levels.is_inexact(x)]
+    inputs = [i for i, x in enumerate(tensors) if wrappers.is_inexact(x)]
     others = [i for i in range(len(tensors)) if i not in inputs]
     count, likes = len(tensors), [Like.of(y) for y in outputs]
 
@@ -49,7 +49,7 @@ def _recomputed(
             return back(list(args[count:]), retain_graph=False)
 
         args = [*saved, *materialized(seeds, likes)]
-        with levels.without_derivatives():
+        with modes.without_derivatives():
             gradients = pull(*args)
         found = spread(_recomputed(pull, args, gradients, False), chosen, count)
         return [found[i] for i in inputs]
@@ -72,7 +72,7 @@ def _may_tape() -> bool:
         not enabled
         or tapes.recording()
         or not torch.is_grad_enabled()
-        or levels.is_being_compiled()
+        or tracing.is_being_compiled()
     ):
         return False
     # Samples that run apart are handed the numbers that they drew before, which no replay draws.
@@ -102,7 +102,7 @@ def checkpoint(
     taped = {
         i: place
         for i, y in enumerate(leaves)
-        if levels.is_inexact(y) and levels.is_recorded(y) and (place := tape.place_of_result(y))
+        if wrappers.is_inexact(y) and wrappers.is_recorded(y) and (place := tape.place_of_result(y))
     }
     if not taped or not tape.can_replay({place: leaves[i] for i, place in taped.items()}):
         return result

@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..core import batch_dims, levels, subclasses
+from ..core import batch_dims, errors, internals, levels, modes, subclasses, tracing, wrappers
 from ..core.batch_dims import Tensors
-from ..core.levels import GRAD, VMAP, C
+from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
+from ..core.levels import GRAD, VMAP
+from ..core.memory import version_of
 from ..core.quick_trees import map_leaves
 from ..runs import vmap_runs
 from . import attach, given_weights, nested_passes, probing, tapes
@@ -36,7 +37,7 @@ def _overrides(function: Any, name: str) -> bool:
 
 def _needs_plain_tensors(error: Exception) -> bool:
     """Whether a loop over plain tensors may cure the error. It must not hide a refusal."""
-    is_refusal = levels.is_refusal(error) or "randomness error" in str(error)
+    is_refusal = isinstance(error, errors.RefusalError) or "randomness error" in str(error)
     return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
 
 
@@ -70,7 +71,7 @@ def _are_only_data(args: Any) -> bool:
     return all(isinstance(x, (Tensor, *_SIMPLE)) for x in tree_leaves(args))
 
 
-class _RefusingTangents(levels.Observer):
+class _RefusingTangents(modes.Observer):
     """Raises if a Function's forward computes with one of those tensors.
 
     Libraries such as torchdiffeq pass on only the weights that require a gradient, and in forward
@@ -84,8 +85,8 @@ class _RefusingTangents(levels.Observer):
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = f(*args, **kwargs or {})
         is_used = not self.ids.isdisjoint(map(id, tree_leaves((args, kwargs))))
-        if is_used and f != Tensor.detach and any(map(levels.is_inexact, tree_leaves(result))):
-            raise levels.refusal(
+        if is_used and f != Tensor.detach and any(map(wrappers.is_inexact, tree_leaves(result))):
+            raise errors.RefusalError(
                 f"{self.name} reads a weight that has a tangent and is not among its inputs, so "
                 "forward mode cannot follow it. Pass the weight as an input, or use reverse mode."
             )
@@ -93,11 +94,11 @@ class _RefusingTangents(levels.Observer):
 
 
 def _watching_tangents(name: str, args: Any, weights: given_weights.Weights) -> Any:
-    if not levels.in_forward_mode() or _are_only_data(args):
+    if not modes.in_forward_mode() or _are_only_data(args):
         return contextlib.nullcontext()
     inputs = set(map(id, args))
-    others = (x for *_, x in weights if levels.is_inexact(x) and id(x) not in inputs)
-    return _RefusingTangents(name, [x for x in others if levels.has_tangent(x)])
+    others = (x for *_, x in weights if wrappers.is_inexact(x) and id(x) not in inputs)
+    return _RefusingTangents(name, [x for x in others if wrappers.has_tangent(x)])
 
 
 @contextlib.contextmanager
@@ -106,21 +107,21 @@ def _requiring_grad(inputs: Sequence[Tensor]) -> Iterator[None]:
 
     The innermost wrapper does not, in forward mode or if only an outer level records the input.
     """
-    with torch._C.DisableTorchFunction(), forward_ad._set_fwd_grad_enabled(True):
-        wrappers = [batch_dims.peel(x)[0] for x in inputs]
+    with internals.DisableTorchFunction(), internals.fwd_grad_mode(True):
+        peeled = [batch_dims.peel(x)[0] for x in inputs]
         unmarked = [
             x
-            for x in wrappers
-            if C.is_gradtrackingtensor(x)
+            for x in peeled
+            if internals.is_gradtrackingtensor(x)
             and not x.requires_grad
-            and (levels.is_recorded(x) or levels.has_tangent(x))
+            and (wrappers.is_recorded(x) or wrappers.has_tangent(x))
         ]
         for x in unmarked:
             x.requires_grad = True
     try:
         yield
     finally:
-        with torch._C.DisableTorchFunction():
+        with internals.DisableTorchFunction():
             for x in unmarked:
                 x.requires_grad = False
 
@@ -132,8 +133,8 @@ class _Call:
         self.function, self.name = function, function.__name__
         self.backward = function.vjp if _overrides(function, "vjp") else function.backward
         self.args = [Like.of(arg) for arg in args]
-        self.inputs = [i for i, arg in enumerate(args) if levels.is_inexact(arg)]
-        self.needs = tuple(levels.is_inexact(x) and attach.is_differentiated([x]) for x in args)
+        self.inputs = [i for i, arg in enumerate(args) if wrappers.is_inexact(arg)]
+        self.needs = tuple(wrappers.is_inexact(x) and attach.is_differentiated([x]) for x in args)
         #: What the forward left on its ctx. If it ran for each sample and left different things,
         #: there is a record for each, and the saved tensor at `choice` holds each sample's number.
         self.records: list[Record] = []
@@ -148,13 +149,13 @@ class _Call:
         self.originals: dict[int, weakref.ref[Tensor]] = {}
         #: The number of the innermost level, if that is a grad, and for as long as it runs.
         self.home: set[int] = set()
-        if (level := levels.innermost()) and level.kind == GRAD and not levels.is_being_compiled():
+        if (level := levels.innermost()) and level.kind == GRAD and not tracing.is_being_compiled():
             self.home.add(level.number)
             levels.at_exit(level.number, self.home.clear)
 
     def run(self, args: Sequence[Any], kwargs: Any, stock: Any = None) -> tuple[Context, list[Any]]:
         ctx = Context(self.needs)
-        ctx._forward_cls = self.function
+        ctx.belongs_to(self.function)
         if not _overrides(self.function, "setup_context"):
             result = self.function.forward(ctx, *args, **kwargs)
         else:
@@ -174,7 +175,7 @@ class _Call:
         self.outputs = [
             i
             for i, y in enumerate(results)
-            if levels.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
+            if wrappers.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
         ]
         #: By a result's position, that of the argument which it is.
         self.dirty = {
@@ -237,7 +238,7 @@ class _Call:
         positions |= {id(x): count + i for i, x in enumerate(constants)}
 
         def placed(x: Any) -> Any:
-            if not isinstance(x, Tensor) or not C.is_functorch_wrapped_tensor(x):
+            if not isinstance(x, Tensor) or not internals.is_functorch_wrapped_tensor(x):
                 return x
             if id(x) not in positions:
                 positions[id(x)] = count + len(constants)
@@ -261,7 +262,7 @@ class _Call:
         with contextlib.ExitStack() as stack:
             if weights:
                 stack.enter_context(given_weights.reinstated(weights))
-            if C.maybe_current_level() not in self.home:
+            if internals.maybe_current_level() not in self.home:
                 alive = {i: x for i, ref in self.originals.items() if (x := ref()) is not None}
                 pairs = ((x, Place.of(i, x).filled(tensors)) for i, x in alive.items())
                 changed = [(old, new) for old, new in pairs if old is not new]
@@ -274,7 +275,7 @@ class _Call:
 
     def call(self, method: Any, context: Any, given: Sequence[Any]) -> Any:
         with context as ctx:
-            ctx._forward_cls = self.function
+            ctx.belongs_to(self.function)
             return method(ctx, *given)
 
     def pull(self, backward: Any, saved: Any, seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
@@ -318,7 +319,7 @@ class _Call:
                     raise
         count, what = len(saved), f"the derivative of {self.name}"
         batches = [batch_dims.peel(t)[0] for t in saved]
-        tracked = [C.is_gradtrackingtensor(t) and t.requires_grad for t in batches]
+        tracked = [internals.is_gradtrackingtensor(t) and t.requires_grad for t in batches]
 
         def on_sample(*tensors: Tensor) -> Tensors:
             pairs = zip(tensors[:count], tracked, strict=True)
@@ -326,7 +327,7 @@ class _Call:
             with nested_passes.awaiting(itertools.compress(saved, tracked)):
                 return f(saved, tensors[count:], *rest)
 
-        with levels.without_derivatives():
+        with modes.without_derivatives():
             results = batch_dims.one_by_one(on_sample, [*saved, *given], what)
         message = f"{what} needs plain tensors, so it has no derivative. Write it in torch."
         return attach.refusing_derivatives(results, [*saved, *given], message)
@@ -346,7 +347,7 @@ class _Call:
             return self.anyhow(lambda *args: self.pull(f, *args), saved, seeds, wanted)
 
         def backward_once(saved: Any, seeds: Tensors, wanted: Any) -> Tensors:
-            with levels.without_derivatives():
+            with modes.without_derivatives():
                 gradients = backward(saved, seeds, wanted)
             return attach.refusing_derivatives(gradients, [saved[-1], *seeds], twice)
 
@@ -374,15 +375,15 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         args, kwargs = bound.args, bound.kwargs
     call = _Call(function, args)
     inputs = [args[i] for i in call.inputs]
-    memories = [levels.plain(x) for x in args if isinstance(x, Tensor)]
-    versions = [t.is_inference() or t._version for t in memories]
+    given = [x for x in args if isinstance(x, Tensor)]
+    versions = list(map(version_of, given))
     weights = given_weights.in_force()
-    with _watching_tangents(call.name, args, weights), levels.without_derivatives():
+    with _watching_tangents(call.name, args, weights), modes.without_derivatives():
         try:
             with vmap_runs.refusing_loops():
                 results, constants = call.in_batches(args, kwargs, stock)
         except (RuntimeError, TypeError) as error:
-            has_written = versions != [t.is_inference() or t._version for t in memories]
+            has_written = versions != list(map(version_of, given))
             if has_written or not _needs_plain_tensors(error):
                 raise
             results, constants = call.one_by_one(args, kwargs)
@@ -416,7 +417,7 @@ def _suits_stock(function: Any, args: Sequence[Any]) -> bool:
     """Whether torch's own support for Functions is known to get this call right."""
     if not _overrides(function, "setup_context") or _without_once(function.backward):
         return False
-    if levels.in_forward_mode() and not _overrides(function, "jvp"):
+    if modes.in_forward_mode() and not _overrides(function, "jvp"):
         return False
     can_map = function.generate_vmap_rule or _overrides(function, "vmap")
     if not can_map and any(level.kind == VMAP for level in levels.stack()):
@@ -424,21 +425,22 @@ def _suits_stock(function: Any, args: Sequence[Any]) -> bool:
     # A backward that reaches a module or a closure needs `as_in_the_forward`.
     if given_weights.are_in_force() or any(map(callable, tree_leaves(args))):
         return False
-    inputs = [x for x in args if levels.is_inexact(x)]
+    inputs = [x for x in args if wrappers.is_inexact(x)]
     # A generated rule leaves a result that only shared inputs lead to shared by the samples too.
     groups = [[x] for x in inputs] if function.generate_vmap_rule else [inputs]
     is_summed = any(map(attach.summing_levels, groups))
     # Stock's runs the Function's methods where no tape or Observer sees their calls.
-    modes = torch.overrides._get_current_function_mode_stack()
-    is_watched = any(isinstance(mode, tapes.Tape | levels.Observer) for mode in modes)
+    is_watched = any(
+        isinstance(mode, tapes.Tape | modes.Observer) for mode in internals.function_modes()
+    )
     return not (is_summed or is_watched or subclasses.occur_in(args))
 
 
 def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Handles Function.apply under a transform."""
-    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
-        if isinstance(mode, levels.Substituting):
-            with levels.without_function_modes():
+    for mode in reversed(internals.function_modes()):
+        if isinstance(mode, modes.Substituting):
+            with modes.without_function_modes():
                 args = tuple(map(mode.substitute, args))
     # A backward that can reach a module or a closure may need tensors that a replay does not have.
     with contextlib.nullcontext() if _are_only_data((args, kwargs)) else tapes.paused():

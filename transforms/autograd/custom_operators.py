@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..core import levels
+from ..core import internals, modes, wrappers
 from ..core.batch_dims import Tensors
+from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
 from . import attach
 from .function_context import Context, Like, Places, Record, materialized, spread
 
@@ -30,17 +30,17 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
     """Also returns the positions of the differentiable results, and the constants."""
     leaves, spec = tree_flatten(args, _is_leaf)
     results, result_spec = tree_flatten(result, _is_leaf)
-    inputs = [i for i, x in enumerate(leaves) if levels.is_inexact(x)]
-    ctx = Context(tree_unflatten([levels.is_inexact(x) for x in leaves], spec))
-    if info._setup_context_fn:
-        full, keywords = torch._library.utils.fill_defaults(op._schema, args, kwargs)
+    inputs = [i for i, x in enumerate(leaves) if wrappers.is_inexact(x)]
+    ctx = Context(tree_unflatten([wrappers.is_inexact(x) for x in leaves], spec))
+    if internals.setup_context_of(info):
+        full, keywords = internals.fill_defaults(internals.schema(op), args, kwargs)
         named = {"keyword_only_inputs": keywords} if keywords else {}
-        with levels.without_derivatives():
-            info._setup_context_fn(ctx=ctx, inputs=full, output=result, **named)
+        with modes.without_derivatives():
+            internals.setup_context_of(info)(ctx=ctx, inputs=full, output=result, **named)
     outputs = [
         i
         for i, y in enumerate(results)
-        if levels.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
+        if wrappers.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
     ]
     places = Places([leaves[i] for i in inputs], [results[i] for i in outputs])
     record, positions = Record.of(ctx, places), sorted(places.used)
@@ -49,7 +49,7 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
     widths = [len(tree_leaves(arg, _is_leaf)) for arg in args]
 
     def backward(saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
-        if not info._backward_fn:
+        if not internals.backward_of(info):
             raise RuntimeError(
                 f"Trying to differentiate {op} but no autograd formula was registered. "
                 "Please use register_autograd to add one."
@@ -59,7 +59,7 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
         given = materialized(given, result_likes) if record.materialize_grads else given
         nested = tree_unflatten(given, result_spec)
         with record.context(dict(zip(positions, saved, strict=True)), needs) as ctx:
-            found = info._backward_fn(ctx, *(nested if several else (nested,)))
+            found = internals.backward_of(info)(ctx, *(nested if several else (nested,)))
         flat: list[Any] = []
         for gradient, width in zip(found if isinstance(found, tuple) else (found,), widths):  # noqa: B905
             flat += gradient if isinstance(gradient, list) else [gradient] * width
@@ -68,7 +68,11 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
             for i, is_wanted in zip(inputs, wanted, strict=True)
         ]
 
-    rows = attach.by_rows(backward, [results[i] for i in outputs]) if info._backward_fn else None
+    rows = (
+        attach.by_rows(backward, [results[i] for i in outputs])
+        if internals.backward_of(info)
+        else None
+    )
     derivative = attach.Derivative(str(op), positions, backward, slow_forward=rows, is_users=True)
     return derivative, outputs, places.constants
 
@@ -76,14 +80,14 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
 def for_every_mode(op: Any, info: Any, kernel: Kernel) -> Kernel:
     @wraps(kernel)
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
+        if not internals.has_dual_level() and not internals.are_transforms_active():
             return kernel(keys, *args, **kwargs)
-        inputs = [x for x in tree_leaves(args) if levels.is_inexact(x)]
+        inputs = [x for x in tree_leaves(args) if wrappers.is_inexact(x)]
         is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         if not is_recorded and all(forward_ad.unpack_dual(x).tangent is None for x in inputs):
             return kernel(keys, *args, **kwargs)
-        with torch._C._AutoDispatchBelowAutograd():
-            result = op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+        with internals.below_autograd():
+            result = op.redispatch(keys & internals.keys_after_autograd(), *args, **kwargs)
         derivative, outputs, constants = _derivative(op, info, args, kwargs, result)
         results, spec = tree_flatten(result, _is_leaf)
         if outputs:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
 
 from ..core.batch_dims import Tensors
+from ..core.internals import tree_any, tree_leaves, tree_map_only
 from ..core.subclasses import Identity, is_subclass
 
 
@@ -33,6 +33,10 @@ class Context:
         self.saved_for_forward: Tensors = ()
         self.dirty_tensors: Sequence[Tensor] = ()
         self.non_differentiable: Sequence[Tensor] = ()
+
+    def belongs_to(self, function: type) -> None:
+        """Names the Function under the attribute in which libraries look for it."""
+        self._forward_cls = function
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         for i, tensor in enumerate(tensors):

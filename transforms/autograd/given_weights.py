@@ -7,16 +7,14 @@ backward runs after functional_call has returned, when the module has its own we
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ..core import levels
-from ..core.levels import C
+from ..core import internals, levels, modes
+from ..core.internals import tree_leaves
 
 Function = Callable[..., Any]
 
@@ -27,37 +25,39 @@ Weights = Sequence[tuple[dict[str, Any], str, Any]]
 _ABSENT = object()
 
 
-class _State(threading.local):
+class _Running:
     def __init__(self) -> None:
         #: For each running functional_call, a function that returns the weights it has put in.
         self.calls: list[Callable[[], Weights]] = []
 
 
-_state = _State()
+def _calls() -> list[Callable[[], Weights]]:
+    """A module keeps its given weights when a handler leaves a level, so no level owns them."""
+    return levels.state(0).part(_Running).calls
 
 
 def are_in_force() -> bool:
-    return bool(_state.calls)
+    return bool(_calls())
 
 
 def in_force() -> Weights:
     """Returns the weights that the running functional_calls have put into their modules."""
-    if len(_state.calls) == 1:
-        return _state.calls[0]()
-    return [entry for weights in _state.calls for entry in weights()]
+    if len(_calls()) == 1:
+        return _calls()[0]()
+    return [entry for weights in _calls() for entry in weights()]
 
 
 @contextlib.contextmanager
 def reinstated(weights: Weights) -> Iterator[None]:
     """Puts weights from `in_force` into their modules again, for the time of a backward."""
     before = [table.get(name, _ABSENT) for table, name, _ in weights]
-    _state.calls.append(lambda: weights)
+    _calls().append(lambda: weights)
     try:
         for table, name, tensor in weights:
             table[name] = tensor
         yield
     finally:
-        _state.calls.pop()
+        _calls().pop()
         for (table, name, _), tensor in zip(weights, before, strict=True):
             if tensor is _ABSENT:
                 table.pop(name, None)
@@ -80,7 +80,7 @@ def with_those_in_force(hook: Function) -> Function:
 def _tensors_of(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
     """Yields each tensor with its full name, its table and its name in that."""
     for path, part in module.named_modules():
-        for table in part._parameters, part._buffers, vars(part):
+        for table in internals.parameters_of(part), internals.buffers_of(part), vars(part):
             for name, value in table.items():
                 if isinstance(value, Tensor):
                     yield f"{path}.{name}".lstrip("."), table, name, value
@@ -101,9 +101,9 @@ def _survey(module: torch.nn.Module) -> tuple[bool, bool]:
     pending, seen, is_sharded, is_on_meta = [module], {module}, False, False
     for part in pending:
         is_sharded |= fsdp is not None and isinstance(part, tuple(kinds))
-        for tensor in *part._parameters.values(), *part._buffers.values():
+        for tensor in *internals.parameters_of(part).values(), *internals.buffers_of(part).values():
             is_on_meta |= tensor is not None and tensor.is_meta
-        for child in part._modules.values():
+        for child in internals.children_of(part).values():
             if child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
@@ -125,7 +125,7 @@ def _refuse_sharded(module: torch.nn.Module, weights: dict[str, Any]) -> None:
             )
 
 
-class _RefusingMeta(levels.Observer):
+class _RefusingMeta(modes.Observer):
     """Raises for a call that takes both a meta tensor and one with values."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -148,7 +148,7 @@ def _refuse_replaced(given: dict[str, Any], weights: dict[str, Any]) -> None:
     """functional_call has written into `weights` what the module held at the end."""
     for name, tensor in given.items():
         is_replaced = weights[name] is not tensor and isinstance(weights[name], torch.nn.Parameter)
-        if is_replaced and C.is_functorch_wrapped_tensor(tensor):
+        if is_replaced and internals.is_functorch_wrapped_tensor(tensor):
             weights.update(given)
             raise RuntimeError(
                 f"functional_call: the module has put a Parameter of its own in place of the given "
@@ -176,11 +176,11 @@ def functional_call(
             found.append(_as_put_in(module, given))
         return found[0]
 
-    _state.calls.append(listed_once)
+    _calls().append(listed_once)
     try:
         with _RefusingMeta(module) if is_lacking else contextlib.nullcontext():
             result = stock(module, weights, *args, **kwargs)
     finally:
-        _state.calls.pop()
+        _calls().pop()
     _refuse_replaced(given, weights)
     return result

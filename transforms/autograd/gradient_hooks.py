@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, levels
-from ..core.levels import C
+from ..core import batch_dims, internals, levels, rebinding, wrappers
 from . import given_weights, nested_passes, summed_gradients
 
 Hook = Callable[[Tensor], Tensor | None]
@@ -51,22 +50,29 @@ def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
         return stock(tensor, hook)
     nested_passes.refuse_recomputed([tensor])
     owner = batch_dims.peel(tensor)[0]
-    if owner is not tensor and owner.requires_grad and owner.is_leaf and levels.can_rebind(tensor):
+    if (
+        owner is not tensor
+        and owner.requires_grad
+        and owner.is_leaf
+        and rebinding.can_rebind(tensor)
+    ):
         # It may be vmap's argument, which must not keep the hook.
-        levels.rebind(tensor, tensor.view_as(tensor))
+        rebinding.rebind(tensor, tensor.view_as(tensor))
         owner = batch_dims.peel(tensor)[0]
     stack, handles, hook = levels.stack(), [], given_weights.with_those_in_force(hook)
-    sharing = [v for v in levels.over_samples() if v.number not in levels.mapping_levels(tensor)]
-    for inner in levels.layers(tensor):
-        if C.is_batchedtensor(inner):
+    sharing = [v for v in levels.over_samples() if v.number not in wrappers.mapping_levels(tensor)]
+    for inner in wrappers.layers(tensor):
+        if internals.is_batchedtensor(inner):
             hook = _for_each_sample(
-                hook, stack[C.maybe_get_level(inner) - 1], C.maybe_get_bdim(inner)
+                hook, stack[internals.maybe_get_level(inner) - 1], internals.maybe_get_bdim(inner)
             )
         elif inner.requires_grad and (inner is owner or not inner.is_leaf):
             # In a loop too, all samples would add to the one gradient of a leaf.
-            count = math.prod(v.size for v in sharing if v.number > C.maybe_get_level(inner))
+            count = math.prod(
+                v.size for v in sharing if v.number > internals.maybe_get_level(inner)
+            )
             is_summed = count > 1 and not inner.is_leaf
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.DisableTorchFunctionSubclass():
                 handles.append(
                     stock(inner, _for_summed_gradient(hook, count) if is_summed else hook)
                 )
@@ -100,7 +106,7 @@ class _Through(torch.autograd.Function):
 def pass_through_hook(stock: Any, owner: Any, register: Any, args: Any) -> tuple[Any, Any]:
     """BackwardHook._apply_on_tensors, which looks for a node that a mapped tensor does not have."""
     where = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
-    if not torch.is_grad_enabled() or not any(levels.is_recorded(args[i]) for i in where):
+    if not torch.is_grad_enabled() or not any(wrappers.is_recorded(args[i]) for i in where):
         return args, None
     register(junction := _Junction())
     through: Any = _Through.apply

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..core import levels
+from ..core import tracing
 
 
 def _is_in_inference_mode() -> bool:
     """False under a compiler, which handles that mode itself."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    return torch.is_inference_mode_enabled() and not levels.is_being_compiled()
+    return torch.is_inference_mode_enabled() and not tracing.is_being_compiled()
 
 
 def outside_inference_mode(transform: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ a mapped tensor is that of the whole batch, in which each sample has a part of i
 import functools
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,23 +14,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, levels
+from ..core import batch_dims, errors, internals, levels, rebinding, tracing, wrappers
 from ..core.batch_dims import Layout
-from ..core.levels import VMAP, C, Level
-from ..handlers import sampling
+from ..core.levels import VMAP, Level
 from ..runs import vmap_runs
 from . import nested_passes, summed_gradients
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        #: By the id of a batch that was made a leaf: it, its layout, and its mapped tensor.
-        self.leaves: dict[int, tuple[Tensor, Layout, weakref.ref[Tensor]]] = {}
-        #: Whether the next backward pass must leave its graph, so that it can be tried again.
-        self.keep_graph = False
+class _MappedLeaves(dict[int, tuple[Tensor, Layout, weakref.ref[Tensor]]]):
+    """The mapped tensors of one vmap that get a `.grad`.
+
+    Autograd fills that of the batch inside. So each entry has, by that batch's id: the batch, its
+    layout, and the mapped tensor to which the gradient is moved.
+    """
 
 
-state = _State()
+class NextPass:
+    #: Whether the next backward pass must leave its graph, so that it can be tried again.
+    keeps_graph = False
+
+
+def next_pass() -> NextPass:
+    return levels.state(0).part(NextPass)
+
+
+def _note_leaf(batch: Tensor, layout: Layout, mapped: Tensor) -> None:
+    outermost = -max(name for name in layout if name < 0)
+    leaves = levels.state(outermost).part(_MappedLeaves)
+    leaves.setdefault(id(batch), (batch, layout, weakref.ref(mapped)))
 
 
 class _SumOverSamples(Tensor):
@@ -56,63 +66,59 @@ def _acting_level() -> tuple[int, list[Level]]:
 
 def get_requires_grad(mapped: Tensor) -> bool:
     """Tensor.requires_grad, of a mapped tensor."""
-    return not levels.is_being_compiled() and bool(C.get_unwrapped(mapped).requires_grad)
+    return not tracing.is_being_compiled() and bool(internals.get_unwrapped(mapped).requires_grad)
 
 
 def _set(stock: Any, tensor: Tensor, value: bool) -> Tensor:
-    C.set_inplace_requires_grad_allowed(True)
+    internals.set_inplace_requires_grad_allowed(True)
     try:
         stock(tensor, value)
     finally:
-        C.set_inplace_requires_grad_allowed(False)
+        internals.set_inplace_requires_grad_allowed(False)
     return tensor
 
 
 def requires_grad_(stock: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
     """Tensor.requires_grad_."""
-    if C.get_inplace_requires_grad_allowed() or levels.is_being_compiled():
+    if internals.get_inplace_requires_grad_allowed() or tracing.is_being_compiled():
         return stock(tensor, requires_grad)
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, requires_grad)
     acting, vmaps = _acting_level()
     if (
         requires_grad
-        and levels.is_inexact(tensor)
+        and wrappers.is_inexact(tensor)
         and not (tensor.requires_grad and tensor.is_leaf)
     ):
         for level in vmaps:
-            if level.number not in levels.mapping_levels(tensor):
-                sampling.become_mapped(tensor, level)
+            if level.number not in wrappers.mapping_levels(tensor):
+                rebinding.become_mapped(tensor, level)
     inner, layout = batch_dims.peel(tensor, acting)
-    is_captured = acting > 0 and C.maybe_get_level(inner) != acting
+    is_captured = acting > 0 and internals.maybe_get_level(inner) != acting
     if not requires_grad or (inner.requires_grad and not is_captured):
         _set(stock, inner, requires_grad)
-    elif (inner is tensor and not is_captured) or not levels.can_rebind(tensor):
+    elif (inner is tensor and not is_captured) or not rebinding.can_rebind(tensor):
         _set(stock, inner, True)
     else:
         # A view, since the tensor itself may be the caller's, or belong to no level.
         with torch.enable_grad():
             leaf = _set(stock, inner.view_as(inner), True)
         if inner is tensor:
-            levels.rebind_until_exit(tensor, leaf, acting, lambda old, new: None)
+            rebinding.rebind_until_exit(tensor, leaf, acting, lambda old, new: None)
         else:
-            levels.rebind(tensor, batch_dims.wrap(leaf, layout))
-            state.leaves[key := id(leaf)] = leaf, layout, weakref.ref(tensor)
-            leaves = state.leaves
-            levels.at_exit(-max(name for name in layout if name < 0), lambda: leaves.pop(key))
+            rebinding.rebind(tensor, batch_dims.wrap(leaf, layout))
+            _note_leaf(leaf, layout, tensor)
     return tensor
 
 
 def retain_grad(stock: Any, tensor: Tensor) -> None:
     """Tensor.retain_grad."""
     nested_passes.refuse_recomputed([tensor])
-    acting, vmaps = _acting_level()
-    inner, layout = batch_dims.peel(tensor, acting)
+    inner, layout = batch_dims.peel(tensor, _acting_level()[0])
     with levels.outside():
         stock(inner)
-    if inner is not tensor and id(inner) not in state.leaves:
-        state.leaves[key := id(inner)] = inner, layout, weakref.ref(tensor)
-        levels.at_exit(vmaps[0].number, lambda: state.leaves.pop(key, None))
+    if inner is not tensor:
+        _note_leaf(inner, layout, tensor)
 
 
 def _reveal(leaf: Tensor) -> None:
@@ -178,7 +184,7 @@ class _Pass:
         return tuple(found[i] for i in range(len(pairs)))
 
     def for_each_sample(self, once: Any, seeds: Any, shared: Sequence[Level]) -> list[Any]:
-        levels.report_loop(
+        errors.report_loop(
             "autograd.grad in a tensor that the samples share must run once for each sample, "
             "which torch.func.grad need not"
         )
@@ -204,7 +210,8 @@ class _Pass:
                     before = None if leaf.grad is None else leaf.grad.clone()
                 run.undos.append(functools.partial(setattr, leaf, "grad", before))
         self.run(seeds, keep, create, tuple(self.peel(x)[0] for x in inputs), True, True)
-        for batch, layout, alive in state.leaves.values():
+        noted = (state.part(_MappedLeaves).values() for state in levels.states())
+        for batch, layout, alive in itertools.chain.from_iterable(noted):
             if batch.grad is not None and not self.lacking(layout) and (t := alive()) is not None:
                 gradient, batch.grad = batch_dims.wrap(batch.grad, layout), None
                 t.grad = gradient if t.grad is None else t.grad + gradient
@@ -213,7 +220,7 @@ class _Pass:
                 with levels.outside(self.idle):
                     hidden = total.as_subclass(_SumOverSamples)
                 hidden.total = total
-                with torch._C.DisableTorchFunctionSubclass():
+                with internals.DisableTorchFunctionSubclass():
                     leaf.grad = hidden
                 levels.at_exit(self.vmaps[0].number, lambda leaf=leaf: _reveal(leaf))  # type: ignore[misc]
 
@@ -231,8 +238,8 @@ def _is_inside(tensor: object, level: int) -> bool:
     """Whether it is the wrapper of a grad or a jvp that began inside that level."""
     return (
         isinstance(tensor, Tensor)
-        and C.is_gradtrackingtensor(tensor)
-        and not 0 < C.maybe_get_level(tensor) <= level
+        and internals.is_gradtrackingtensor(tensor)
+        and not 0 < internals.maybe_get_level(tensor) <= level
     )
 
 
@@ -248,24 +255,21 @@ def run_backward(
     **kwargs: Any,
 ) -> Any:
     """_engine_run_backward, through which autograd.grad and backward both go."""
-    keep_graph, state.keep_graph = keep_graph or state.keep_graph, False
+    keep_graph, next_pass().keeps_graph = keep_graph or next_pass().keeps_graph, False
     nested_passes.refuse_recomputed(inputs)
 
     def engine(*args: Any) -> Any:
         targets = tuple(map(_as_edge, args[4])) if args[6] else args[4]
-        # A vmap's run is known only on its own thread.
-        on_device = any(isinstance(y, Tensor) and not y.is_cpu for y in args[0])
-        apart = torch._C._is_multithreading_enabled() and not (on_device and vmap_runs.running())
         if args[6]:
             nested_passes.refuse_lost_gradients(args[0], args[4])
         awaited = () if args[6] else targets
-        with torch.autograd.set_multithreading_enabled(apart), nested_passes.awaiting(awaited):
+        with levels.backward_on_this_thread(), nested_passes.awaiting(awaited):
             return stock(
                 *args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6], **kwargs
             )
 
     def is_mapped(t: object) -> bool:
-        return isinstance(t, Tensor) and C.is_batchedtensor(t)
+        return isinstance(t, Tensor) and internals.is_batchedtensor(t)
 
     for seed in filter(is_mapped, seeds):
         # zeros_like(y, requires_grad=True) marks only the wrapper, which autograd never sees.
@@ -278,17 +282,23 @@ def run_backward(
         pairs = [
             (y, seed)
             for y, seed in zip(outputs, seeds, strict=True)
-            if not (is_mapped(y) and all(_is_inside(x, C.maybe_get_level(y)) for x in inputs))
+            if not (
+                is_mapped(y) and all(_is_inside(x, internals.maybe_get_level(y)) for x in inputs)
+            )
         ]
         if not pairs:
             return (None,) * len(inputs)
         outputs, seeds = zip(*pairs, strict=True)
     mapped = [t for t in (*outputs, *(seeds if accumulate_grad else inputs)) if is_mapped(t)]
     first = batch_dims.peel(outputs[0])[0] if outputs and isinstance(outputs[0], Tensor) else None
-    if first is not None and C.is_gradtrackingtensor(first) and C.maybe_get_level(first) > 0:
+    if (
+        first is not None
+        and internals.is_gradtrackingtensor(first)
+        and internals.maybe_get_level(first) > 0
+    ):
         for x in inputs:
             inner = batch_dims.peel(x)[0] if isinstance(x, Tensor) else first
-            if -1 <= C.maybe_get_level(inner) < C.maybe_get_level(first):
+            if -1 <= internals.maybe_get_level(inner) < internals.maybe_get_level(first):
                 raise RuntimeError(
                     "autograd cannot differentiate in a tensor from outside the grad or jvp in "
                     "which it runs. Use x = x.clone().requires_grad_() inside the function."

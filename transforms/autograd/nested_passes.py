@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ..core import batch_dims, levels
-from ..core.levels import C
+from ..core import batch_dims, errors, internals, levels, modes
+from ..core.internals import tree_leaves
 from ..core.quick_trees import map_leaves
 
 _LOST_GRADIENT = (
@@ -24,23 +23,20 @@ _LOST_GRADIENT = (
     "save it, and return its gradient from torch.autograd.grad; or use torch.utils.checkpoint."
 )
 
-#: The ids of the tensors whose gradients some backward pass is about to return. It is shared by all
-#: threads, since a device's backward runs on a thread of its own.
-_awaited: Counter[int] = Counter()
+
+class _Awaited(Counter[int]):
+    """The ids of the tensors whose gradients a running backward pass is about to return."""
 
 
 @contextlib.contextmanager
 def awaiting(tensors: Iterable[object]) -> Iterator[None]:
     """Marks tensors whose gradients are returned, so that anything in their `.grad` is lost."""
-    ids = [id(x) for x in tensors]
-    _awaited.update(ids)
+    awaited, ids = levels.state(0).part(_Awaited), Counter(map(id, tensors))
+    awaited += ids
     try:
         yield
     finally:
-        for key in ids:
-            _awaited[key] -= 1
-            if not _awaited[key]:
-                del _awaited[key]
+        awaited -= ids
 
 
 def leaves_of(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -59,8 +55,9 @@ def leaves_of(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
 def refuse_lost_gradients(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Raises if backward() from those outputs would write the `.grad` of an awaited tensor."""
     roots = [batch_dims.peel(y)[0] for y in outputs if isinstance(y, Tensor)]
-    if _awaited and any(id(leaf) in _awaited for leaf in inputs or leaves_of(roots)):
-        raise levels.refusal(_LOST_GRADIENT)
+    awaited = levels.state(0).part(_Awaited)
+    if awaited and any(id(leaf) in awaited for leaf in inputs or leaves_of(roots)):
+        raise errors.RefusalError(_LOST_GRADIENT)
 
 
 def mark_recomputed(tensors: Iterable[Tensor]) -> None:
@@ -72,14 +69,14 @@ def mark_recomputed(tensors: Iterable[Tensor]) -> None:
 def refuse_recomputed(tensors: Iterable[object]) -> None:
     """Raises for such a tensor, whose gradient is asked for."""
     if any(getattr(x, "_is_recomputed", False) for x in tensors):
-        raise levels.refusal(
+        raise errors.RefusalError(
             "Under a transform, the backward pass uses a new copy of a tensor that checkpoint's "
             "function has made, so this one gets no gradient. Return it from that function, "
             "register the hook inside it, or call it without checkpoint."
         )
 
 
-class Substitution(levels.Substituting):
+class Substitution(modes.Substituting):
     """Replaces each tensor from the forward by the one that stands for it in this backward.
 
     The two differ once a level has ended, or when the backward runs at an outer level.
@@ -94,7 +91,7 @@ class Substitution(levels.Substituting):
     def substitute(self, x: Any) -> Any:
         if id(x) in self.by_id:
             return self.by_id[id(x)][1]
-        if isinstance(x, Tensor) and C.is_dead_tensor_wrapper(x) and x.requires_grad:
+        if isinstance(x, Tensor) and internals.is_dead_tensor_wrapper(x) and x.requires_grad:
             self.cut_off += 1
         return x
 
@@ -102,10 +99,10 @@ class Substitution(levels.Substituting):
         before = self.cut_off
         args, kwargs = map_leaves(self.substitute, (args, kwargs or {}))
         if f is torch.autograd.grad and self.cut_off > before:
-            raise levels.refusal(_LOST_GRADIENT)
+            raise errors.RefusalError(_LOST_GRADIENT)
         if f is Tensor.backward or f is torch.autograd.backward:
             inputs = [x for x in tree_leaves(kwargs.get("inputs")) if x is not None]
             if self.cut_off > (before if inputs else 0):
-                raise levels.refusal(_LOST_GRADIENT)
+                raise errors.RefusalError(_LOST_GRADIENT)
             refuse_lost_gradients(tree_leaves(args[0]), inputs)
         return f(*args, **kwargs)

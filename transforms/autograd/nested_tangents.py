@@ -3,10 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch._functorch.autograd_function import CtxWithSavedTensors
 from torch.autograd import forward_ad
 
-from ..core import levels
+from ..core import internals, levels, wrappers
 from ..core.levels import JVP
 
 
@@ -18,16 +17,16 @@ def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
     inner = generated.jvp
 
     def primal(t: Any) -> Any:
-        return forward_ad.unpack_dual(t).primal if levels.is_inexact(t) else t
+        return forward_ad.unpack_dual(t).primal if wrappers.is_inexact(t) else t
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         def result(t: Any) -> Any:
             # A Function that works in place must return the very tangent that it was given.
             return t if any(t is given for given in tangents) else primal(t)
 
-        with forward_ad._set_fwd_grad_enabled(True):
+        with internals.fwd_grad_mode(True):
             saved = tuple(map(primal, ctx.saved_tensors))
-            found = inner(CtxWithSavedTensors(ctx, saved), *tangents)
+            found = inner(internals.ctx_with_saved_tensors(ctx, saved), *tangents)
             return tuple(map(result, found)) if isinstance(found, tuple) else result(found)
 
     generated.jvp = staticmethod(jvp)

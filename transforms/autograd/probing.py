@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..core import levels
+from ..core import internals, modes, wrappers
+from ..core.internals import TorchDispatchMode, tree_leaves, tree_map_only
+from ..core.memory import aliased_arguments
 
 #: How many probes a gradient has.
 PROBES = range(4)
@@ -28,15 +28,15 @@ _LEAST_TOLERANCE = 5e-3
 
 
 def _memory(x: object) -> int | None:
-    has_memory = isinstance(x, Tensor) and torch._C._has_storage(x) and not x._is_zerotensor()
-    return x.untyped_storage()._cdata if has_memory else None  # type: ignore[attr-defined]
+    has_memory = (
+        isinstance(x, Tensor) and internals.has_storage(x) and not internals.is_zerotensor(x)
+    )
+    return internals.address(x.untyped_storage()) if has_memory else None  # type: ignore[attr-defined]
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    parameters = op._schema.arguments
-    given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
-    targets = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    return [x for x in tree_leaves(targets) if isinstance(x, Tensor)]
+    aliased = aliased_arguments(op, args, kwargs)
+    return [x for x, is_written in aliased if is_written and isinstance(x, Tensor)]
 
 
 class Probing(TorchDispatchMode):
@@ -85,14 +85,14 @@ class Probing(TorchDispatchMode):
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
         view = tensor.new_empty(0).set_(storage, *place)
         view = view.conj() if tensor.is_conj() else view
-        return torch._neg_view(view) if tensor.is_neg() else view
+        return internals.neg_view(view) if tensor.is_neg() else view
 
     def _add(self, tensor: Tensor, probes: list[Any]) -> None:
         if _memory(tensor) is None or any(p.stride() != tensor.stride() for p in probes):
             self.has_parted = True
             return
         self._keep(tensor, [p.untyped_storage() for p in probes])
-        if levels.is_inexact(tensor):
+        if wrappers.is_inexact(tensor):
             self.tolerance = max(self.tolerance, 8 * torch.finfo(tensor.dtype).eps)
 
     def _keep(self, tensor: Tensor, storages: list[Any]) -> None:
@@ -152,7 +152,7 @@ class Probing(TorchDispatchMode):
         return result
 
 
-class _NoticingReads(levels.Observer):
+class _NoticingReads(modes.Observer):
     """Sees what is no operator: some ways to read a tensor, and calls of backward."""
 
     def __init__(self, probing: Probing) -> None:
@@ -163,14 +163,14 @@ class _NoticingReads(levels.Observer):
         name = getattr(f, "__name__", "")
         self.probing.has_effects |= name == "backward"
         if name in ("__array__", "__dlpack__", "data_ptr", "numpy", "tolist"):
-            self.probing.has_parted |= self.probing.follows(levels.plain(args[0]))
+            self.probing.has_parted |= self.probing.follows(wrappers.plain(args[0]))
         return f(*args, **kwargs or {})
 
 
 def noticing_reads() -> contextlib.AbstractContextManager[Any]:
     """Completes a running Probing. The engine drops function modes, so each backward asks anew."""
-    if torch._C._len_torch_dispatch_stack():
-        for mode in _get_current_dispatch_mode_stack():
+    if internals.dispatch_mode_count():
+        for mode in internals.dispatch_modes():
             if isinstance(mode, Probing):
                 return _NoticingReads(mode)
     return contextlib.nullcontext()

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..core import internals
+
 
 def ignoring_saved_tensor_hooks(refusing: Any) -> Callable[..., Any]:
     """Goes around doesnt_support_saved_tensors_hooks, which only Dynamo still sees."""
@@ -18,11 +20,10 @@ def ignoring_saved_tensor_hooks(refusing: Any) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return refusing(*args, **kwargs)
-        ignore: Any = torch._C._autograd._saved_tensors_hooks_set_tracing
-        before = ignore(True)
+        before = internals.ignore_saved_tensor_hooks(True)
         try:
             return transform(*args, **kwargs)
         finally:
-            ignore(before)
+            internals.ignore_saved_tensor_hooks(before)
 
     return run

@@ -8,14 +8,12 @@ a value of the gradient, which may steer it, is the user's code itself called on
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..core import batch_dims, levels
+from ..core import batch_dims, errors, generators, internals, levels, modes, wrappers
 from ..core.batch_dims import Tensors
 from .probing import PROBES, Probing, noticing_reads
 
@@ -23,28 +21,25 @@ from .probing import PROBES, Probing, noticing_reads
 _DRAWS = 4099
 
 
-class _State(threading.local):
-    is_apart = False
-
-
-_state = _State()
+class _Passes:
+    #: Whether the running backward pass is that of one sample, whose gradient is then no sum.
+    are_apart = False
 
 
 @contextlib.contextmanager
 def one_sample_at_a_time() -> Iterator[None]:
-    """For backward passes in which all other samples have a gradient of zero."""
-    before, _state.is_apart = _state.is_apart, True
+    """Marks backward passes in which all samples but one have a gradient of zero."""
+    passes = levels.state(0).part(_Passes)
+    before, passes.are_apart = passes.are_apart, True
     try:
-        # An accelerator's own autograd thread would not see this thread's flag.
-        with torch.autograd.set_multithreading_enabled(False):
-            yield
+        yield
     finally:
-        _state.is_apart = before
+        passes.are_apart = before
 
 
 @contextlib.contextmanager
 def _on_plain_tensors() -> Iterator[None]:
-    with levels.outside(), levels.without_derivatives(), _disable_current_modes():
+    with levels.outside(), modes.without_derivatives(), internals.disable_dispatch_modes():
         yield
 
 
@@ -102,7 +97,7 @@ def _by_calling_again(
     for which in PROBES:
         plain = (each[which] for each in probes.of_each)
         try:
-            with levels.without_derivatives():
+            with modes.without_derivatives():
                 ys = backward(
                     [g if g is None else _in_wrappers_of(g, next(plain)) for g in gradients]
                 )
@@ -125,21 +120,21 @@ def if_linear(
     backward: Callable[[Tensors], Tensors], gradients: Tensors, count: int, what: str
 ) -> Tensors:
     """Returns backward(gradients), which are sums over `count` samples, or raises if not linear."""
-    if _state.is_apart or count <= 1 or all(g is None for g in gradients):
+    if levels.state(0).part(_Passes).are_apart or count <= 1 or all(g is None for g in gradients):
         return backward(gradients)
     # The copies are dense, whereas a gradient may be expanded.
     copies = [g if g is None else g.clone() for g in gradients]
-    given = [levels.plain(g) for g in copies if g is not None]
+    given = [wrappers.plain(g) for g in copies if g is not None]
     if all(type(g) is Tensor and g.layout == torch.strided and not g.is_meta for g in given):
         results, is_linear = _probed(backward, copies, given, count)
     else:
         # Fake and sparse tensors cannot be probed, so only passing them on unchanged is known.
-        versions, results = [g._version for g in given], backward(copies)
-        is_linear = versions == [g._version for g in given] and all(
+        versions, results = [internals.version(g) for g in given], backward(copies)
+        is_linear = versions == [internals.version(g) for g in given] and all(
             y is None or any(y is g for g in copies) for y in results
         )
     if not is_linear:
-        raise levels.refusal(
+        raise errors.RefusalError(
             f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the "
             "sum of their gradients, and it is not known to be linear. To have it act on each "
             "sample's, use vmap(grad(f)). To have it act on the sum, move it out of the mapped "
@@ -158,13 +153,13 @@ def _probed(
         made.append(_Probes(plain, count))
         return made[-1].of_each
 
-    states = levels.random_states(plain)
+    states = generators.default_states(plain)
     copies = [g if g is None else g.clone() for g in gradients]
-    probing = Probing([levels.plain(g) for g in copies if g is not None], make_probes)
+    probing = Probing([wrappers.plain(g) for g in copies if g is not None], make_probes)
     with probing, noticing_reads():
         results = backward(copies)
-    found = [levels.plain(y) for y in results if y is not None]
-    if levels.has_drawn(states, plain) or any(y.layout != torch.strided for y in found):
+    found = [wrappers.plain(y) for y in results if y is not None]
+    if generators.has_drawn(states) or any(y.layout != torch.strided for y in found):
         return results, False
     if probing.proves_linear(found):
         return results, True

@@ -18,32 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..core import backend_settings, levels, subclasses
-from ..core.levels import VMAP, C
+from ..core import backend_settings, generators, internals, levels, modes, subclasses, wrappers
+from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
+from ..core.levels import VMAP
+from ..core.memory import memory_of, version_of
 from ..core.stock_functions import is_stock
-from ..runs.vmap_runs import memory_of
 from .function_context import Place
 
 _IMMUTABLE = (
     *(numbers.Number, str, range, enum.Enum, types.NoneType, types.EllipsisType),
     *(torch.Size, torch.device, torch.dtype, torch.layout, torch.memory_format),
 )
-#: The modules whose functions compute their results from their arguments and do nothing else.
-_PURE_MODULES = {
-    *(
-        "torch",
-        "torch._C",
-        "torch._C._fft",
-        "torch._C._linalg",
-        "torch._C._nn",
-        "torch._C._special",
-    ),
-    *("torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"),
-}
 #: The attributes of a tensor that are views of it.
 _VIEWS = {"H", "T", "imag", "mH", "mT", "real"}
 #: These act on the graph that the first run builds, or allow writes that leave no trace.
@@ -55,9 +41,8 @@ _SPOIL_THE_TAPE = {
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
     """Returns a value that changes when the tensor does."""
-    with torch._C.DisableTorchFunction():
-        inner = levels.plain(tensor)
-        return tensor._cdata, 0 if inner.is_inference() else inner._version
+    with internals.DisableTorchFunction():
+        return internals.address(tensor), version_of(tensor)
 
 
 def _name(f: Any) -> str:
@@ -67,12 +52,14 @@ def _name(f: Any) -> str:
 
 
 def _is_pure(f: Any) -> bool:
-    if isinstance(f, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(f, internals.OpOverload | internals.OpOverloadPacket):
         return str(f).startswith("aten.")
     if getattr(f, "__name__", "") == "__get__":
         return _name(f) in _VIEWS
     inner = inspect.unwrap(f)
-    return is_stock(f) and getattr(inner, "__objclass__", inner).__module__ in _PURE_MODULES
+    return (
+        is_stock(f) and getattr(inner, "__objclass__", inner).__module__ in internals.PURE_MODULES
+    )
 
 
 def _is_immutable(value: object) -> bool:
@@ -83,44 +70,44 @@ def _is_immutable(value: object) -> bool:
 
 def _may_change_unseen(tensor: Tensor) -> bool:
     """Whether a write could leave its version alone, as to running statistics or NumPy's memory."""
-    inner = levels.plain(tensor)
-    if levels.is_recorded(tensor) or type(inner) is not Tensor or inner.layout != torch.strided:
+    inner = wrappers.plain(tensor)
+    if wrappers.is_recorded(tensor) or type(inner) is not Tensor or inner.layout != torch.strided:
         return False
     return tensor.dim() <= 1 or not inner.untyped_storage().resizable()
 
 
 def _copy(tensor: Tensor) -> Tensor:
     """Copies a shared constant outside the levels, so that no vmap takes that for a read of it."""
-    if levels.mapping_levels(tensor) or levels.has_tangent(tensor):
+    if wrappers.mapping_levels(tensor) or wrappers.has_tangent(tensor):
         return tensor.clone()
     with levels.outside():
-        return levels.plain(tensor).clone()
+        return wrappers.plain(tensor).clone()
 
 
 def _dispatch_modes() -> list[object]:
     """Selective checkpointing's mode is left out, since it only keeps copies of results."""
-    modes = _get_current_dispatch_mode_stack()
-    return [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
+    active = internals.dispatch_modes()
+    return [mode for mode in active if type(mode).__module__ != "torch.utils.checkpoint"]
 
 
 @contextlib.contextmanager
 def _drawing_as_before(states: Any, result: Tensor) -> Iterator[None]:
     """A vmap that did not map the result, such as jacrev's, must not change what is drawn."""
-    now, stack = levels.random_states([result]), levels.stack()
-    mapped = levels.mapping_levels(result)
-    levels.set_random_states(states)
+    now, stack = generators.default_states([result]), levels.stack()
+    mapped = wrappers.mapping_levels(result)
+    generators.set_states(states)
     with levels.outside() as layers:
         for level, layer in zip(stack, layers, strict=True):
             if level.kind == VMAP and level.number not in mapped:
-                C._vmap_increment_nesting(level.size, "same")
+                internals.vmap_increment_nesting(level.size, "same")
             else:
-                C.push_dynamic_layer_stack(layer)
+                internals.push_dynamic_layer_stack(layer)
         try:
             yield
         finally:
             for _ in stack:
-                C.pop_dynamic_layer_stack()
-            levels.set_random_states(now)
+                internals.pop_dynamic_layer_stack()
+            generators.set_states(now)
 
 
 @dataclass(frozen=True)
@@ -147,16 +134,16 @@ class _Step:
     def run(self, values: dict[int, Tensor]) -> None:
         leaves = [values[x.position] if isinstance(x, Place) else x for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.spec)
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(self.grad_mode and torch.is_grad_enabled()))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_mode and torch.is_grad_enabled()))
             if not self.forward_mode:
-                modes.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))
+                stack.enter_context(internals.fwd_grad_mode(False))
             for device, (enabled, dtype) in self.autocast.items():
                 if enabled or torch.is_autocast_enabled(device):
-                    modes.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
-            modes.enter_context(backend_settings.restored(self.settings))
+                    stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+            stack.enter_context(backend_settings.restored(self.settings))
             if self.draws:
-                modes.enter_context(_drawing_as_before(self.draws[0], values[self.draws[1]]))
+                stack.enter_context(_drawing_as_before(self.draws[0], values[self.draws[1]]))
             result = self.function(*args, **kwargs)
         found = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
         values.update(zip(self.results, found, strict=True))
@@ -167,7 +154,7 @@ class Tape(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.depth, self.outer_modes = C.maybe_current_level(), _dispatch_modes()
+        self.depth, self.outer_modes = internals.maybe_current_level(), _dispatch_modes()
         self.steps: list[_Step] = []
         #: By place, the inputs of the replay and their stamps.
         self.inputs: dict[int, tuple[Tensor, Any]] = {}
@@ -200,13 +187,13 @@ class Tape(TorchFunctionMode):
 
     def _can_repeat(self, leaves: Sequence[Any]) -> bool:
         """Whether the arguments and the modes of a call allow that."""
-        if self.pauses or self.is_spoilt or C.maybe_current_level() != self.depth:
+        if self.pauses or self.is_spoilt or internals.maybe_current_level() != self.depth:
             return False
         has_tensors = any(isinstance(x, Tensor) for x in leaves)
         # The default device matters only to a call with no tensor.
-        for mode in torch.overrides._get_current_function_mode_stack():
-            if not (isinstance(mode, DeviceContext) and has_tensors) and not isinstance(
-                mode, levels.Observer
+        for mode in internals.function_modes():
+            if not (internals.is_default_device_mode(mode) and has_tensors) and not isinstance(
+                mode, modes.Observer
             ):
                 return False
         return _dispatch_modes() == self.outer_modes and all(
@@ -230,7 +217,7 @@ class Tape(TorchFunctionMode):
             return f(*args, **kwargs)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         leaves = [Place(self._read(x)) if isinstance(x, Tensor) else x for x in leaves]
-        stamps, states = list(map(_stamp, tensors)), levels.random_states(tensors)
+        stamps, states = list(map(_stamp, tensors)), generators.default_states(tensors)
         result = f(*args, **kwargs)
         made = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
         written = [x for x, stamp in zip(tensors, stamps, strict=True) if stamp != _stamp(x)]
@@ -239,21 +226,21 @@ class Tape(TorchFunctionMode):
         for x in written:
             self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)
         draws = None
-        if levels.has_drawn(states, tensors):
+        if generators.has_drawn(states):
             draws = states, self._read((made or written)[0].new_zeros(()))
         devices = {d.type for d in states if torch.amp.is_autocast_available(d.type)}
         autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
-        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), autocast
+        flags = torch.is_grad_enabled(), internals.is_fwd_grad_enabled(), autocast
         results = list(map(self._add, made))
         self.steps.append(
-            _Step(f, leaves, spec, results, *modes, backend_settings.current(), draws)
+            _Step(f, leaves, spec, results, *flags, backend_settings.current(), draws)
         )
         return result
 
     def as_one_step(self, f: Callable[..., Any], *args: Any) -> Any:
         """Tapes the call that gives a Function's results its backward, which the mode misses."""
         self.has_functions = True
-        with torch.overrides._pop_mode_temporarily():
+        with internals.pop_mode_temporarily():
             return self._step(f, args, {})
 
     def can_replay(self, outputs: dict[int, Tensor]) -> bool:
@@ -295,15 +282,14 @@ class Tape(TorchFunctionMode):
 
 def recording() -> Tape | None:
     """Returns the tape that gets the next call of torch first, if there is one."""
-    mode = torch.overrides._get_current_function_mode()
+    mode = internals.innermost_function_mode()
     return mode if isinstance(mode, Tape) and not mode.pauses else None
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Keeps calls off every tape for a while."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    tapes = [mode for mode in modes if isinstance(mode, Tape)]
+    tapes = [mode for mode in internals.function_modes() if isinstance(mode, Tape)]
     for tape in tapes:
         tape.pauses += 1
     try:

@@ -11,29 +11,26 @@ from typing import Any
 
 import torch
 
+from .internals import backend_setting
+
+_ATTENTION_KERNELS = "cudnn", "flash", "math", "mem_efficient", "overrideable"
+_FLAGS = [
+    "blas_preferred_backend",
+    "cublas_allow_fp16_accumulation",
+    "cudnn_benchmark",
+    "cudnn_deterministic",
+    "cudnn_enabled",
+    "linalg_preferred_backend",
+    "math_sdp_allow_fp16_bf16_reduction",
+    "mkldnn_deterministic",
+    "mkldnn_enabled",
+    "nnpack_enabled",
+    "sdp_priority_order",
+]
 #: The names in torch._C of each setting's getter and setter. A release may lack some.
 _NAMES = [
-    ("_get_cudnn_sdp_enabled", "_set_sdp_use_cudnn"),
-    ("_get_flash_sdp_enabled", "_set_sdp_use_flash"),
-    ("_get_math_sdp_enabled", "_set_sdp_use_math"),
-    ("_get_mem_efficient_sdp_enabled", "_set_sdp_use_mem_efficient"),
-    ("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
-    *(
-        (f"_get_{name}", f"_set_{name}")
-        for name in [
-            "blas_preferred_backend",
-            "cublas_allow_fp16_accumulation",
-            "cudnn_benchmark",
-            "cudnn_deterministic",
-            "cudnn_enabled",
-            "linalg_preferred_backend",
-            "math_sdp_allow_fp16_bf16_reduction",
-            "mkldnn_deterministic",
-            "mkldnn_enabled",
-            "nnpack_enabled",
-            "sdp_priority_order",
-        ]
-    ),
+    *((f"get_{n}_sdp_enabled", f"set_sdp_use_{n}") for n in _ATTENTION_KERNELS),
+    *((f"get_{name}", f"set_{name}") for name in _FLAGS),
 ]
 #: Newer releases keep the precision of float32 for each backend and kind of operator.
 _PRECISIONS = [(b, op) for b in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
@@ -42,29 +39,33 @@ _OLDER_PRECISIONS = "float32_matmul_precision", "cudnn_allow_tf32"
 Settings = tuple[Any, ...]
 
 
-def _deterministic() -> tuple[bool, bool]:
+def _get_deterministic() -> tuple[bool, bool]:
     return (
-        torch._C._get_deterministic_algorithms(),
-        torch._C._get_deterministic_algorithms_warn_only(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
     )
 
 
+def _set_deterministic(flags: tuple[bool, bool]) -> None:
+    # The public setter imports Inductor, which takes seconds.
+    backend_setting("set_deterministic_algorithms")(flags[0], warn_only=flags[1])
+
+
 @functools.cache
-def _accessors() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    native: Any = torch._C
+def _accessors() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """Returns the getter and the setter of each setting that this release has."""
     found: list[Any] = [
         (torch.get_default_dtype, torch.set_default_dtype),
-        (_deterministic, lambda on: native._set_deterministic_algorithms(on[0], warn_only=on[1])),
+        (_get_deterministic, _set_deterministic),
     ]
     names = [*_NAMES]
-    if hasattr(native, "_get_fp32_precision_getter"):
-        accessors = native._get_fp32_precision_getter, native._set_fp32_precision_setter
-        found += [[functools.partial(f, *key) for f in accessors] for key in _PRECISIONS]
+    if getter := backend_setting("get_fp32_precision_getter"):
+        setter = backend_setting("set_fp32_precision_setter")
+        found += [[functools.partial(f, *key) for f in (getter, setter)] for key in _PRECISIONS]
     else:
-        names += [(f"_get_{name}", f"_set_{name}") for name in _OLDER_PRECISIONS]
-    return found + [
-        (getattr(native, a), getattr(native, b)) for a, b in names if hasattr(native, a)
-    ]
+        names += [(f"get_{name}", f"set_{name}") for name in _OLDER_PRECISIONS]
+    pairs = [(backend_setting(get), backend_setting(set_to)) for get, set_to in names]
+    return found + [pair for pair in pairs if pair[0]]
 
 
 def current() -> Settings:

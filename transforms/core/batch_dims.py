@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
-from . import levels
-from .levels import VMAP, C, Level
+from . import errors, generators, internals, levels, wrappers
+from .internals import tree_flatten
+from .levels import VMAP, Level
 
 Layout = list[int]
 Tensors = Sequence[Tensor | None]
@@ -21,9 +21,9 @@ Tensors = Sequence[Tensor | None]
 def peel(tensor: Tensor, above: int = 0, through_grad: bool = False) -> tuple[Tensor, Layout]:
     """Takes off the wrappers of the vmaps above a level. It runs no operator."""
     layout = list(range(tensor.dim()))
-    for tensor in levels.layers(tensor):  # noqa: B020
-        if C.is_batchedtensor(tensor) and C.maybe_get_level(tensor) > above:
-            layout.insert(C.maybe_get_bdim(tensor), -C.maybe_get_level(tensor))
+    for tensor in wrappers.layers(tensor):  # noqa: B020
+        if internals.is_batchedtensor(tensor) and internals.maybe_get_level(tensor) > above:
+            layout.insert(internals.maybe_get_bdim(tensor), -internals.maybe_get_level(tensor))
         elif not through_grad:
             break
     return tensor, layout
@@ -40,7 +40,7 @@ def wrap(tensor: Tensor, layout: Layout, names: Sequence[int] | None = None) -> 
     """Undoes `peel`, for all levels or for those named. It runs no operator."""
     layout = list(layout)
     for name in sorted((n for n in layout if n < 0) if names is None else names, reverse=True):
-        tensor = C._add_batch_dim(tensor, layout.index(name), -name)
+        tensor = internals.add_batch_dim(tensor, layout.index(name), -name)
         layout.remove(name)
     return tensor
 
@@ -53,7 +53,9 @@ def numbers(level: Level) -> Tensor:
 
 def take_apart(tensors: Tensors, level: Level) -> tuple[list[Any], list[bool]]:
     """For use outside that level: the tensors with their samples first, and which are mapped."""
-    pairs: Any = [(t, None) if t is None else C._unwrap_batched(t, level.number) for t in tensors]
+    pairs: Any = [
+        (t, None) if t is None else internals.unwrap_batched(t, level.number) for t in tensors
+    ]
     return [t.movedim(d, 0) if d else t for t, d in pairs], [d is not None for _, d in pairs]
 
 
@@ -70,8 +72,7 @@ def map_again(
 
     flat, spec = tree_flatten(tuple(tensors))
     dims = [0 if m and t is not None else None for t, m in zip(flat, mapped, strict=True)]
-    vmap: Any = torch._functorch.vmap
-    found = vmap._flat_vmap(without_nones, level.size, dims, flat, spec, 0, level.randomness)
+    found = internals.flat_vmap(without_nones, level.size, dims, flat, spec, 0, level.randomness)
     return [found.get(i) for i in range(count)]
 
 
@@ -91,25 +92,24 @@ def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[T
     if (level := levels.innermost()) is None:
         return list(f(*tensors))
     if level.kind != VMAP:
-        inner = [t if t is None else C._unwrap_for_grad(t, level.number) for t in tensors]
+        inner = [t if t is None else internals.unwrap_for_grad(t, level.number) for t in tensors]
         with levels.outside(1):
             results = one_by_one(f, inner, what)
-        return [y if y is None else C._wrap_for_grad(y, level.number) for y in results]
+        return [y if y is None else internals.wrap_for_grad(y, level.number) for y in results]
     with levels.outside(1):
         inner, mapped = take_apart(tensors, level)
         if not any(mapped):
             return one_by_one(f, inner, what)
         if not level.size:
             raise RuntimeError(f"vmap: {what} must run for each sample, but there are none")
-        levels.report_loop(f"{what} cannot be mapped, and must run once for each sample")
-        given = [t for t in inner if t is not None]
-        start, rows = levels.random_states(given), []
+        errors.report_loop(f"{what} cannot be mapped, and must run once for each sample")
+        start, rows = generators.default_states(t for t in inner if t is not None), []
         for i in range(level.size):
             if level.randomness == "same":
-                levels.set_random_states(start)
+                generators.set_states(start)
             sample = [t[i] if m else t for t, m in zip(inner, mapped, strict=True)]
             rows.append(one_by_one(f, sample, what))
-        if level.randomness == "error" and levels.has_drawn(start, given):
+        if level.randomness == "error" and generators.has_drawn(start):
             raise RuntimeError(f"vmap: {what} draws random numbers, so pass vmap a `randomness`")
         results = _stack(rows, what)
-    return [y if y is None else C._add_batch_dim(y, 0, level.number) for y in results]
+    return [y if y is None else internals.add_batch_dim(y, 0, level.number) for y in results]

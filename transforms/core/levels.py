@@ -1,271 +1,212 @@
-"""The stack of running transforms, and the wrappers that its levels put around a tensor."""
+"""The stack of running transforms, and the Python state that belongs to each level of it.
+
+Each running vmap, grad, jvp or functionalize is a level. The outermost has the number 1.
+"""
 
 import contextlib
 import threading
-import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
-C: Any = torch._C._functorch
-GRAD, JVP, VMAP = C.TransformType.Grad, C.TransformType.Jvp, C.TransformType.Vmap
+from . import internals, tracing
+from .internals import TransformType
 
+GRAD, JVP, VMAP = TransformType.Grad, TransformType.Jvp, TransformType.Vmap
+FUNCTIONALIZE = TransformType.Functionalize
 
-class Observer(torch.overrides.TorchFunctionMode):
-    """A torch function mode that may refuse a call, and never changes one."""
-
-
-class Substituting(torch.overrides.TorchFunctionMode):
-    """A torch function mode that replaces some arguments of every call, also of a Function's."""
-
-    def substitute(self, x: Any) -> Any:
-        raise NotImplementedError
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Level(NamedTuple):
-    #: From 1, for the outermost.
     number: int
-    kind: Any
+    kind: TransformType
+    #: The batch size and the `randomness` argument, if it is a vmap.
     size: int = 0
     randomness: str = ""
 
 
-def _describe(interpreter: Any) -> Level:
+def _describe(interpreter: internals.Interpreter) -> Level:
     if interpreter.key() != VMAP:
         return Level(interpreter.level(), interpreter.key())
-    vmap = C.CVmapInterpreterPtr(interpreter)
+    vmap = internals.VmapInterpreter(interpreter)
     return Level(vmap.level(), VMAP, vmap.batchSize(), vmap.randomness().name.lower())
 
 
 def stack() -> list[Level]:
-    return [_describe(interpreter) for interpreter in C.get_interpreter_stack() or ()]
-
-
-class _Jacobians(threading.local):
-    def __init__(self) -> None:
-        self.levels: list[int] = []
-
-
-_jacobians = _Jacobians()
-
-
-def over_directions(jacobian: Callable[..., Any], *args: Any) -> Any:
-    """Returns jacobian(*args), whose first level is a vmap over the directions of a derivative."""
-    if torch.compiler.is_dynamo_compiling():
-        return jacobian(*args)
-    _jacobians.levels.append((C.maybe_current_level() or 0) + 1)
-    try:
-        return jacobian(*args)
-    finally:
-        _jacobians.levels.pop()
-
-
-def over_samples() -> list[Level]:
-    """Returns the vmaps that stand for a loop over calls. jacfwd's stands for a single call."""
-    levels, of_jacobians = stack(), _jacobians.levels
-    if is_being_compiled():
-        # A graph keeps no trace of jacfwd but a vmap directly around a jvp.
-        of_jacobians = [level.number - 1 for level in levels if level.kind == JVP]
-    return [level for level in levels if level.kind == VMAP and level.number not in of_jacobians]
+    """Returns the running levels, the outermost first."""
+    return [_describe(interpreter) for interpreter in internals.get_interpreter_stack() or ()]
 
 
 def innermost() -> Level | None:
-    interpreter = C.peek_interpreter_stack()
-    return interpreter and _describe(interpreter)
+    interpreter = internals.peek_interpreter_stack()
+    return None if interpreter is None else _describe(interpreter)
 
 
-@contextlib.contextmanager
-def outside(count: int | None = None) -> Iterator[list[Any]]:
-    """Leaves so many of the innermost levels, or all, for a while. Yields them, outermost first."""
-    count = (C.maybe_current_level() or 0) if count is None else count
-    left = [C.pop_dynamic_layer_stack() for _ in range(count)][::-1]
-    # A transform that starts meanwhile gets the same numbers, and must not run these levels' exits.
-    exits, depth = _exits.by_level, C.maybe_current_level() or 0
-    paused = {level: exits.pop(level) for level in [*exits] if level > depth}
-    try:
-        yield left
-    finally:
-        for level, callbacks in paused.items():
-            exits[level] = callbacks + exits.get(level, [])
-        for layer in left:
-            C.push_dynamic_layer_stack(layer)
+def depth() -> int:
+    """Returns the number of the innermost level, or 0 outside all transforms."""
+    return internals.maybe_current_level() or 0
 
 
-def is_being_compiled() -> bool:
-    """Whether torch.compile or torch.export is tracing on this thread, with fake tensors.
+class State:
+    """What Python keeps for one level, for as long as that level runs.
 
-    torch.compiler.is_compiling() alone is also true while another thread compiles.
+    The states belong to the thread that runs the transform. A device's own autograd thread would
+    not find them, so a backward pass under a transform stays on the thread that starts it; see
+    `backward_on_this_thread`.
     """
-    if torch.compiler.is_dynamo_compiling() or torch._guards.CompileContext.try_get() is not None:
-        return True
-    return torch.compiler.is_compiling() and (
-        torch._guards.TracingContext.try_get() is not None
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
 
+    #: The run of a vmap's function that is under way. The `runs` package sets it.
+    run: Any = None
+    #: Whether the next level, if it is a vmap, maps over the directions of a Jacobian.
+    is_around_jacobian = False
 
-def layers(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensor, and what each of its wrappers holds."""
-    yield tensor
-    while C.is_batchedtensor(tensor) or C.is_gradtrackingtensor(tensor):
-        yield (tensor := C.get_unwrapped(tensor))
-
-
-def plain(tensor: Tensor) -> Tensor:
-    return [*layers(tensor)][-1]
-
-
-def mapping_levels(tensor: Tensor) -> set[int]:
-    return {C.maybe_get_level(t) for t in layers(tensor) if C.is_batchedtensor(t)}
-
-
-def is_inexact(value: object) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def is_recorded(tensor: Tensor) -> bool:
-    """Whether it requires a gradient at any level."""
-    return any(t.requires_grad for t in layers(tensor))
-
-
-def has_tangent(tensor: Tensor) -> bool:
-    """Whether it has one at any jvp."""
-    levels = stack()
-    for wrapper in layers(tensor):
-        if (
-            0 < (level := C.maybe_get_level(wrapper)) <= len(levels)
-            and levels[level - 1].kind == JVP
-        ):
-            with outside(len(levels) - level):
-                if torch.autograd.forward_ad.unpack_dual(wrapper).tangent is not None:
-                    return True
-    return False
-
-
-def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-
-
-@contextlib.contextmanager
-def without_derivatives() -> Iterator[None]:
-    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
-        yield
-
-
-@contextlib.contextmanager
-def without_function_modes() -> Iterator[None]:
-    """Turns off all modes but Observers. Tensor subclasses and new modes go on working."""
-    modes = torch.overrides._get_current_function_mode_stack()
-
-    def replace(old: list[Any], new: list[Any]) -> None:
-        for _ in old:
-            torch._C._pop_torch_function_stack()
-        for mode in new:
-            torch._C._push_on_torch_function_stack(mode)
-
-    replace(modes, observers := [mode for mode in modes if isinstance(mode, Observer)])
-    try:
-        yield
-    finally:
-        replace(observers, modes)
-
-
-def refusal(message: str) -> RuntimeError:
-    """Returns an error that no slower way to compute the same thing may catch and hide."""
-    error = RuntimeError(message)
-    vars(error)["is_refusal"] = True
-    return error
-
-
-def is_refusal(error: Exception) -> bool:
-    return bool(getattr(error, "is_refusal", False))
-
-
-def report_loop(what: str, cause: BaseException | None = None) -> None:
-    """As vmap's fallback does: it warns, or raises if it has been turned off."""
-    if not C._is_vmap_fallback_enabled():
-        raise RuntimeError(f"{what}, but the vmap fallback is off") from cause
-    warnings.warn(f"There is a performance drop because {what}.", stacklevel=3)
-
-
-def random_states(tensors: Iterable[Tensor]) -> dict[torch.device, Tensor]:
-    """Of the default generators on the CPU, and on the tensors' devices."""
-    devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
-    states = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
-    return states | {torch.device("cpu"): torch.get_rng_state()}
-
-
-def set_random_states(states: dict[torch.device, Tensor]) -> None:
-    with outside():
-        for device, state in states.items():
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
-
-
-def has_drawn(since: dict[torch.device, Tensor], tensors: Iterable[Tensor]) -> bool:
-    now = random_states(tensors)
-    with outside():
-        return not all(torch.equal(state, now[device]) for device, state in since.items())
-
-
-class _Exits(threading.local):
     def __init__(self) -> None:
-        self.by_level: dict[int, list[Callable[[], object]]] = {}
+        self.exits: list[Callable[[], object]] = []
+        self._parts: dict[type, Any] = {}
+
+    def part(self, kind: type[T]) -> T:
+        """Returns this level's one instance of a class, in which a module keeps its own state."""
+        if kind not in self._parts:
+            self._parts[kind] = kind()
+        found: T = self._parts[kind]
+        return found
 
 
-_exits = _Exits()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: By a level's number. Most levels never need a state, so each is made on first use.
+        self.states: dict[int, State] = {}
+        #: How many calls of functions that have `with_exits` are under way.
+        self.transforms = 0
 
 
-def at_exit(level: int, callback: Callable[[], object]) -> None:
-    """Calls it once that level has ended, in any way. The last to be added is called first."""
-    _exits.by_level.setdefault(level, []).append(callback)
+_thread = _Thread()
 
 
-def _run_exits() -> None:
-    while _exits.by_level and max(_exits.by_level) > (C.maybe_current_level() or 0):
-        for callback in reversed(_exits.by_level.pop(max(_exits.by_level))):
+def state(number: int) -> State:
+    """Returns a level's state. That of number 0 belongs to no level, and lasts with the thread."""
+    states = _thread.states
+    if number not in states:
+        states[number] = State()
+    return states[number]
+
+
+def run_at(number: int) -> Any:
+    """Returns `state(number).run`, without making a state."""
+    found = _thread.states.get(number)
+    return found and found.run
+
+
+def states() -> list[State]:
+    """Returns the states of the running levels, the outermost first."""
+    return [state(number) for number in range(1, depth() + 1)]
+
+
+def at_exit(number: int, callback: Callable[[], object]) -> None:
+    """Calls `callback` once that level has ended, even by an error. The last added runs first."""
+    state(number).exits.append(callback)
+
+
+def _set_aside(above: int) -> dict[int, State]:
+    """Removes the states of the levels above a number, since a new transform reuses the numbers."""
+    states = _thread.states
+    return {number: states.pop(number) for number in [*states] if number > above}
+
+
+def _end(above: int) -> None:
+    """Drops the states of the levels above a number, and calls their exits."""
+    states = _thread.states
+    while states and (number := max(states)) > above:
+        for callback in reversed(states.pop(number).exits):
             callback()
 
 
-def with_exits(transform: Callable[..., Any]) -> Callable[..., Any]:
+def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function that runs one level, so that the level's state lasts for the call."""
+
     @wraps(transform)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        outer = hidden = None
+        # After a graph break in a try block, Dynamo leaves the whole frame to eager.
         try:
+            if not torch.compiler.is_dynamo_compiling():
+                outer = internals.maybe_current_level() or 0
+                if _thread.states and max(_thread.states) > outer:
+                    if _thread.transforms:
+                        # The dispatcher has left those levels for a kernel, which starts a new one.
+                        hidden = _set_aside(outer)
+                    else:
+                        # They began without this decorator, as functionalize's does, and are over.
+                        _end(outer)
+                _thread.transforms += 1
             return transform(*args, **kwargs)
         finally:
-            if not torch.compiler.is_dynamo_compiling():
-                _run_exits()
+            if outer is not None:
+                _thread.transforms -= 1
+                try:
+                    _end(outer)
+                finally:
+                    if hidden:
+                        _thread.states.update(hidden)
 
     return run
 
 
-def can_rebind(tensor: Tensor) -> bool:
-    """Whether only Python refers to it, so that it can be made to stand for another tensor."""
-    is_ours = type(tensor) is Tensor or C.is_functorch_wrapped_tensor(tensor)
-    return bool(is_ours and tensor._use_count() == 1)  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def outside(count: int | None = None) -> Iterator[list[internals.DynamicLayer]]:
+    """Leaves `count` of the innermost levels, or all, for a while. Yields them, outermost first."""
+    count = depth() if count is None else count
+    left = [internals.pop_dynamic_layer_stack() for _ in range(count)][::-1]
+    hidden = _set_aside(depth()) if count else {}
+    try:
+        yield left
+    finally:
+        for layer in left:
+            internals.push_dynamic_layer_stack(layer)
+        for number, kept in hidden.items():
+            if added := _thread.states.get(number):
+                kept.exits += added.exits
+            _thread.states[number] = kept
 
 
-def rebind(tensor: Tensor, other: Tensor) -> None:
-    """Swaps what the two Python objects stand for, for a method that must change one in place."""
-    torch._C._swap_tensor_impl(tensor, other)
+def down_to(number: int) -> contextlib.AbstractContextManager[object]:
+    """Leaves the levels above a number for a while. A plain tensor's negative level counts as 0."""
+    return outside(depth() - max(number, 0))
 
 
-def rebind_until_exit(
-    tensor: Tensor, other: Tensor, level: int, settle: Callable[[Tensor, Tensor], object]
-) -> None:
-    """If it outlives the level, it becomes the old tensor again, after settle(old, new)."""
-    rebind(tensor, other)
-    alive = weakref.ref(tensor)
+def lowered() -> contextlib.AbstractContextManager[object]:
+    """Leaves the innermost level as an operator does, with the grad modes of its caller."""
+    context: internals.Context = internals.current_interpreter().lower()
+    return context
 
-    def restore() -> None:
-        if (survivor := alive()) is not None and can_rebind(survivor):
-            rebind(survivor, other)
-            settle(survivor, other)
 
-    at_exit(level, restore)
+def backward_on_this_thread() -> contextlib.AbstractContextManager[object]:
+    """Keeps a backward pass off the devices' own threads, where its hooks would find no state."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def over_directions(jacobian: Callable[..., T], *args: object) -> T:
+    """Returns jacobian(*args), whose first level is a vmap over the directions of a derivative."""
+    if torch.compiler.is_dynamo_compiling():
+        return jacobian(*args)
+    outer = state(depth())
+    before, outer.is_around_jacobian = outer.is_around_jacobian, True
+    try:
+        return jacobian(*args)
+    finally:
+        outer.is_around_jacobian = before
+
+
+def over_samples() -> list[Level]:
+    """Returns the vmaps that stand for a loop over calls. jacfwd's stands for a single call."""
+    levels = stack()
+    vmaps = [level for level in levels if level.kind == VMAP]
+    if tracing.is_being_compiled():
+        # A graph keeps no trace of jacfwd but a vmap directly around a jvp.
+        jvps = {level.number for level in levels if level.kind == JVP}
+        return [level for level in vmaps if level.number + 1 not in jvps]
+    return [level for level in vmaps if not state(level.number - 1).is_around_jacobian]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter
-from torch.utils import _pytree
 
+from . import internals
 from .stock_functions import is_stock
 
 _LEAVES = {Tensor, Parameter, bool, int, float, str, type(None)}
@@ -24,13 +24,13 @@ _outlines: dict[int, tuple[Any, Any]] = {}
 _KINDS = dict, list, tuple, *_LEAVES
 _stock_entries = [
     entry if entry and is_stock(entry.flatten_fn) else None
-    for entry in map(_pytree.SUPPORTED_NODES.get, _KINDS)
+    for entry in map(internals.pytree.SUPPORTED_NODES.get, _KINDS)
 ]
 
 
 def is_registry_stock() -> bool:
     """False once somebody has registered another way to flatten one of those classes."""
-    return [*map(_pytree.SUPPORTED_NODES.get, _KINDS)] == _stock_entries
+    return [*map(internals.pytree.SUPPORTED_NODES.get, _KINDS)] == _stock_entries
 
 
 def _is_general() -> bool:
@@ -46,7 +46,7 @@ def map_leaves(f: Callable[..., Any], tree: Any, *more: Any) -> Any:
         return {key: map_leaves(f, value, *more) for key, value in tree.items()}
     if kind is tuple or kind is list:
         return kind([map_leaves(f, value, *more) for value in tree])
-    return _pytree.tree_map(lambda leaf: f(leaf, *more), tree)
+    return internals.pytree.tree_map(lambda leaf: f(leaf, *more), tree)
 
 
 def _outline(tree: Any, leaves: list[Any]) -> Any:
@@ -71,20 +71,20 @@ def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
 
 def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if others or _is_general():
-        return _pytree.tree_map(f, tree, *others)
+        return internals.pytree.tree_map(f, tree, *others)
     return map_leaves(f, tree)
 
 
 def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
     if _is_general():
-        return _pytree.tree_flatten(tree)
+        return internals.pytree.tree_flatten(tree)
     leaves: list[Any] = []
     try:
         outline = _outline(tree, leaves)
     except TypeError:
-        return _pytree.tree_flatten(tree)
+        return internals.pytree.tree_flatten(tree)
     if (spec := _specs.get(outline)) is None:
-        spec = _pytree.tree_flatten(tree)[1]
+        spec = internals.pytree.tree_flatten(tree)[1]
         if len(_specs) < _MOST_SPECS:
             _specs[outline], _outlines[id(spec)] = spec, (outline, spec)
     return leaves, spec
@@ -95,7 +95,7 @@ def tree_unflatten(leaves: Any, spec: Any) -> Any:
         leaves = list(leaves)
         if len(leaves) == spec.num_leaves:
             return _filled(known[0], iter(leaves))
-    return _pytree.tree_unflatten(leaves, spec)
+    return internals.pytree.tree_unflatten(leaves, spec)
 
 
 def tree_leaves(tree: Any) -> list[Any]:

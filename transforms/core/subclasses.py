@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter
-from torch.utils import _pytree
 
-from . import levels
+from . import internals, levels, wrappers
 from .quick_trees import map_leaves
 
 Function = Callable[..., Any]
@@ -35,7 +34,7 @@ def is_subclass(x: object) -> bool:
 def occur_in(tree: Any) -> bool:
     """Whether a leaf of the tree is such a tensor."""
     if torch.compiler.is_dynamo_compiling():
-        return any(is_subclass(x) for x in _pytree.tree_leaves(tree))
+        return any(is_subclass(x) for x in internals.pytree.tree_leaves(tree))
     if type(tree) is Tensor:
         return False
     leaves: list[Any] = []
@@ -65,8 +64,8 @@ class Identity(NamedTuple):
         """Applies `change` to the tensors among the attributes."""
 
         def changed(value: Any) -> Any:
-            has_tensors = _pytree.tree_any(torch.is_tensor, value)
-            return _pytree.tree_map_only(Tensor, change, value) if has_tensors else value
+            has_tensors = internals.pytree.tree_any(torch.is_tensor, value)
+            return internals.pytree.tree_map_only(Tensor, change, value) if has_tensors else value
 
         return Identity(self.kind, {name: changed(x) for name, x in self.attributes.items()})
 
@@ -115,18 +114,18 @@ def _restoring(func: Function, identities: Sequence[Identity | None]) -> Functio
 
     @functools.wraps(func)
     def run(*args: Any, **kwargs: Any) -> Any:
-        leaves, spec = _pytree.tree_flatten((args, kwargs))
+        leaves, spec = internals.pytree.tree_flatten((args, kwargs))
         for i, identity in enumerate(identities):
             if identity:
                 leaves[i] = identity.given_to(leaves[i])
-        args, kwargs = _pytree.tree_unflatten(leaves, spec)
+        args, kwargs = internals.pytree.tree_unflatten(leaves, spec)
         return func(*args, **kwargs)
 
     return run
 
 
 def _seeing_subclasses(func: Function, args: Any, kwargs: Any = None) -> Function:
-    leaves = _pytree.tree_leaves((args, kwargs or {}))
+    leaves = internals.pytree.tree_leaves((args, kwargs or {}))
     return _restoring(func, [Identity.of(x) if is_subclass(x) else None for x in leaves])
 
 
@@ -198,7 +197,7 @@ def _are_equal(values: list[Any]) -> bool:
             return a is b
         return bool((a == b).all() if hasattr(a, "all") else a == b)
 
-    (first, spec), *others = map(_pytree.tree_flatten, values)
+    (first, spec), *others = map(internals.pytree.tree_flatten, values)
     return all(
         other_spec == spec and all(map(is_equal, first, leaves)) for leaves, other_spec in others
     )
@@ -208,8 +207,8 @@ def _vmap(
     stock: Function, func: Any, in_dims: Any, out_dims: Any, /, *rest: Any, **kwargs: Any
 ) -> Any:
     options, args = rest[:2], rest[2:]
-    leaves, spec = _pytree.tree_flatten(args)
-    if (dims := _pytree._broadcast_to_and_flatten(in_dims, spec)) is None:
+    leaves, spec = internals.pytree.tree_flatten(args)
+    if (dims := internals.broadcast_to_and_flatten(in_dims, spec)) is None:
         return stock(func, in_dims, out_dims, *rest, **kwargs)
     samples = [
         _as_a_sample(x, dim % x.dim())
@@ -240,7 +239,7 @@ def _unmapped(stock: Function, name: str, output: Any, level: int, size: int, di
         return stock(name, output, level, size, dim)
 
     def attribute(value: Tensor) -> Any:
-        if level not in levels.mapping_levels(value):
+        if level not in wrappers.mapping_levels(value):
             return value
         return _unmapped(stock, name, value, level, size, dim if value.dim() == output.dim() else 0)
 
@@ -261,7 +260,7 @@ def _unwrapped(stock: Function, tree: Any, *args: Any, **kwargs: Any) -> Any:
         with levels.outside(1):
             return identity.given_to(inner)
 
-    return _pytree.tree_map(restored, tree, stock(tree, *args, **kwargs))
+    return internals.pytree.tree_map(restored, tree, stock(tree, *args, **kwargs))
 
 
 #: For grad_and_value_impl, _jvp_with_argnums, _vjp_with_argnums and vmap_impl.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from ..core import internals
+from ..core.internals import tree_leaves
 from .contraction import usual
 from .factors import Size, same
 
@@ -17,7 +18,7 @@ VIEWS = {"_unsafe_view", "alias", "clone", "reshape", "squeeze", "unsqueeze", "v
 
 
 def name_of(node: Any) -> str:
-    is_operator = isinstance(node, fx.Node) and isinstance(node.target, torch._ops.OpOverload)
+    is_operator = isinstance(node, fx.Node) and isinstance(node.target, internals.OpOverload)
     return (
         node.target.overloadpacket.__name__
         if is_operator and node.target.namespace == "aten"
@@ -40,7 +41,7 @@ def is_real(node: Any) -> bool:
 
 
 def arguments_of(node: Any) -> dict[str, Any]:
-    schema = node.target._schema.arguments
+    schema = internals.schema(node.target).arguments
     given = dict(zip((a.name for a in schema), node.args, strict=False))
     return {a.name: a.default_value for a in schema} | given | dict(node.kwargs)
 
@@ -48,7 +49,7 @@ def arguments_of(node: Any) -> dict[str, Any]:
 def storages_of(node: Any) -> Iterator[int]:
     for value in tree_leaves(node.meta.get("val")) if isinstance(node, fx.Node) else ():
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            yield value.untyped_storage()._cdata
+            yield internals.address(value.untyped_storage())
 
 
 def unviewed(node: Any) -> Any:

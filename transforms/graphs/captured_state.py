@@ -33,6 +33,8 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
+from ..core import internals
+
 _LITERALS = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), range, torch.Size),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
@@ -140,10 +142,10 @@ def _is_in_trusted_package(module: Any) -> bool:
 
 def _is_pure(value: Any) -> bool:
     """Whether it is a library's own function or class, whose effects the trace records."""
-    if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(value, torch._ops.OperatorBase | internals.OpOverloadPacket):
         return True
     # TorchScript has copied into a function all that it reads.
-    if isinstance(value, CustomOpDef | torch._C.ScriptFunction) or value is torch or value is math:
+    if isinstance(value, CustomOpDef | torch.jit.ScriptFunction) or value is torch or value is math:
         return True
     if isinstance(value, getattr(sys.modules.get("numpy"), "ufunc", ())):
         return True
@@ -156,12 +158,16 @@ def _is_pure(value: Any) -> bool:
 
 def _attribute(owner: Any, name: str) -> Any:
     """Reads an attribute without running any code of the user's."""
-    if isinstance(owner, ModuleType | torch._ops.OpOverloadPacket | enum.Enum | enum.EnumType):
+    if isinstance(owner, ModuleType | internals.OpOverloadPacket | enum.Enum | enum.EnumType):
         return getattr(owner, name)
     if isinstance(type(owner).__getattribute__, FunctionType):
         raise AttributeError(name)
     if isinstance(owner, torch.nn.Module):
-        for table in owner._parameters, owner._buffers, owner._modules:
+        for table in (
+            internals.parameters_of(owner),
+            internals.buffers_of(owner),
+            internals.children_of(owner),
+        ):
             if name in table:
                 return table[name]
     found = inspect.getattr_static(owner, name)

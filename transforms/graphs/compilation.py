@@ -12,10 +12,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from ..core import levels
+from ..core import internals, wrappers
+from ..core.internals import TorchDispatchMode, tree_leaves
 
 Function = Callable[..., Any]
 
@@ -92,7 +91,10 @@ def _loosen_views(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if node.target is torch.ops.aten.view.default and written.isdisjoint(storages([node])):
             node.target = torch.ops.aten.reshape.default
-        elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        elif (
+            isinstance(node.target, internals.OpOverload)
+            and internals.schema(node.target).is_mutable
+        ):
             written |= storages(node.all_input_nodes)
 
 
@@ -132,12 +134,12 @@ def _may_have_large_tensors(module: fx.GraphModule) -> bool:
     values = tree_leaves(
         [n.meta.get("val", n.meta.get("example_value")) for n in module.graph.nodes]
     )
-    plain = (levels.plain(x) for x in values if isinstance(x, Tensor))
+    plain = (wrappers.plain(x) for x in values if isinstance(x, Tensor))
     return any(x.is_cpu and not statically_known_true(x.numel() < 1 << 18) for x in plain)
 
 
 def _with_huge_pages(compiled: Function) -> Function:
-    advise = torch.ops._vmap.advise_huge_pages.default._op
+    advise = internals.direct_call(torch.ops._vmap.advise_huge_pages.default)
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
@@ -154,7 +156,7 @@ def _without_autocast(compiled: Function) -> Function:
     # With the attributes of `compiled`, torch 2.6 would take this for its own wrapper and drop it.
     @functools.wraps(compiled, updated=())
     def run(*args: Any) -> Any:
-        with torch._C._DisableAutocast():
+        with internals.disable_autocast():
             return compiled(*args)
 
     return run

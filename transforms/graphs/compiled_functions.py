@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
-from ..core import levels
+from ..core import internals, levels, wrappers
+from ..core.internals import tree_leaves
 from .captured_state import Description, Unknown
 from .double_backward import is_differentiated_twice, refusing_derivatives
 
@@ -66,7 +65,7 @@ def _dynamo_keeps_backward(tx: Any, tensors: list[Any]) -> bool:
 
     That derivative cannot be differentiated again, so a graph break is better if it might be.
     """
-    if [level.kind for level in levels.stack()] != [levels.GRAD] or forward_ad._current_level >= 0:
+    if [level.kind for level in levels.stack()] != [levels.GRAD] or internals.has_dual_level():
         return False
     inputs = (node.meta.get("example_value") for node in tx.output.placeholders)
     is_recorded_outside = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
@@ -83,7 +82,7 @@ def as_one_call(call_apply: Function) -> Function:
         from torch._dynamo.variables import TensorVariable, VariableTracker
         from torch._dynamo.variables.builder import wrap_fx_proxy
 
-        function, in_forward_mode = variable.fn_cls, forward_ad._current_level >= 0
+        function, in_forward_mode = variable.fn_cls, internals.has_dual_level()
         if not (levels.stack() or in_forward_mode or is_differentiated_twice(tx.output)):
             return call_apply(variable, tx, args, kwargs)
         given = [x.realize() for x in args]
@@ -91,7 +90,7 @@ def as_one_call(call_apply: Function) -> Function:
         VariableTracker.visit(lambda x: parts.append(x.realize()), (given, kwargs))
         tensors = [x for x in parts if isinstance(x, TensorVariable)]
         is_recorded = torch.is_grad_enabled() and any(
-            levels.is_recorded(x.as_proxy().node.meta["example_value"]) for x in tensors
+            wrappers.is_recorded(x.as_proxy().node.meta["example_value"]) for x in tensors
         )
         has_rule = function.vmap is not torch.autograd.Function.vmap
         if not (in_forward_mode or is_recorded or has_rule):

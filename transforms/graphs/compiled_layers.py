@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..core import internals
+
 Function = Callable[..., Any]
 
 
@@ -14,9 +16,7 @@ def allowing_recurrent_layers(wrap_module: Function) -> Function:
 
     @functools.wraps(wrap_module)
     def run(builder: Any, module: Any) -> Any:
-        is_needed = (
-            builder.tx.output.root_tx.one_graph or torch._C._are_functorch_transforms_active()
-        )
+        is_needed = builder.tx.output.root_tx.one_graph or internals.are_transforms_active()
         if not isinstance(module, torch.nn.RNNBase) or not is_needed:
             return wrap_module(builder, module)
         with torch._dynamo.config.patch(allow_rnn=True):

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves
+
+from ..core.internals import tree_leaves
 
 Function = Callable[..., Any]
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from ..core import internals
+from ..core.internals import TorchDispatchMode, tree_flatten, tree_map_only, tree_unflatten
 
 Function = Callable[..., Any]
 
@@ -29,9 +30,9 @@ class _DetachingWithoutGrad(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A Function's forward, which must keep its derivative, runs without forward mode as well.
-        is_off = not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
+        is_off = not torch.is_grad_enabled() and internals.is_fwd_grad_enabled()
         if is_off and op.namespace != "prim":
-            written = int(op._schema.is_mutable)
+            written = int(internals.schema(op).is_mutable)
             args = (*args[:written], *tree_map_only(Tensor, Tensor.detach, args[written:]))
         return op(*args, **kwargs or {})
 
@@ -59,11 +60,11 @@ def _in_aten_calls(f: Function, *args: Any) -> Any:
         outside.enter_context(proxy_tensor.disable_proxy_modes_tracing())
         outside.enter_context(
             torch._C._ExcludeDispatchKeyGuard(
-                torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch)
+                torch._C.DispatchKeySet(internals.DispatchKey.PreDispatch)
             )
         )
-        while torch._C._len_torch_function_stack():
-            outside.enter_context(torch.overrides._pop_mode_temporarily())
+        while internals.function_mode_count():
+            outside.enter_context(internals.pop_mode_temporarily())
         traced = proxy_tensor.make_fx(flat)(*(t.detach() for t in tensors))
     if not _state.has_differentiated:
         return f(*args)
@@ -76,8 +77,8 @@ def _in_aten_calls(f: Function, *args: Any) -> Any:
 
 def _is_outermost_in_export() -> bool:
     return (
-        torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-        and not torch._C._are_functorch_transforms_active()
+        internals.is_dispatch_key_included(internals.DispatchKey.PreDispatch)
+        and not internals.are_transforms_active()
     )
 
 

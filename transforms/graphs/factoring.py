@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from ..core import internals
+from ..core.internals import tree_leaves
 from . import cancellation, contraction
 from .aten_nodes import (
     VIEWS,
@@ -63,9 +64,9 @@ class _Analysis:
             m for n in graph.nodes if n.op in ("placeholder", "get_attr") for m in storages_of(n)
         }
         for node, place in self.places.items():
-            if isinstance(node.target, torch._ops.OpOverload):
+            if isinstance(node.target, internals.OpOverload):
                 given = arguments_of(node)
-                for a in node.target._schema.arguments:
+                for a in internals.schema(node.target).arguments:
                     for written in (
                         tree_leaves(given[a.name]) if a.alias_info and a.alias_info.is_write else ()
                     ):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import internals
 from .contraction import Evaluator, Writer, count, in_program_order
 from .factors import (
     Expression,
@@ -112,7 +113,7 @@ def _recompute_in_place(
     w = Evaluator(torch.float64 if result.device.type in ("cpu", "cuda") else result.dtype)
 
     def compute(x: Expression, order: list[Index]) -> Any:
-        with torch._C._DisableAutocast():
+        with internals.disable_autocast():
             return w.grouped(in_program_order(x), [leaves([i]) for i in order])
 
     if not sliced:

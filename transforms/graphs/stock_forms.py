@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
+from ..core import internals
+
 _PRIVATE_OPERATORS = (
     "_block_diag_batched",
     "_cdist_gradient",
@@ -40,10 +42,10 @@ _library.define("runs_every_operator(Any[] tensors) -> bool")
 _library.impl("runs_every_operator", _runs_every_operator, "CPU")
 
 
-def _decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
+def _decompositions() -> dict[internals.OpOverload, Callable[..., Any]]:
     operators = (getattr(torch.ops.aten, name).default for name in _PRIVATE_OPERATORS)
-    key = torch._C.DispatchKey.BackendSelect
-    return {op: functools.partial(op._op_dk, key) for op in operators}
+    key = internals.DispatchKey.BackendSelect
+    return {op: functools.partial(internals.call_at_key(op), key) for op in operators}
 
 
 def without_private_operators(run_decompositions: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ..core import levels
+from ..core import internals, levels
 from .exporting import exportable, in_reverse_mode
 
 Function = Callable[..., Any]
@@ -107,7 +107,7 @@ def cloning_outside_transforms(clone_input: Function) -> Function:
 
     @functools.wraps(clone_input)
     def run(x: Any, *args: Any, **kwargs: Any) -> Any:
-        is_plain = isinstance(x, Tensor) and not levels.C.is_functorch_wrapped_tensor(x)
+        is_plain = isinstance(x, Tensor) and not internals.is_functorch_wrapped_tensor(x)
         with levels.outside() if is_plain else contextlib.nullcontext():
             return clone_input(x, *args, **kwargs)
 

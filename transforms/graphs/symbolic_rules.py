@@ -11,23 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..core import levels
-from ..core.levels import C
+from ..core import internals, wrappers
+from ..core.internals import tree_leaves, tree_map_only
 
 aten: Any = torch.ops.aten
 Function = Callable[..., Any]
 
-_BATCHED = torch._C.DispatchKey.FuncTorchBatched
+_BATCHED = internals.DispatchKey.FuncTorchBatched
 
 
 def _is_mapped(x: Any) -> bool:
-    return isinstance(x, Tensor) and bool(C.maybe_get_level(x) == C.current_level())
+    return isinstance(x, Tensor) and bool(internals.maybe_get_level(x) == internals.current_level())
 
 
 def _is_symbolic(x: Any) -> bool:
-    return isinstance(x, Tensor) and any(type(n) is not int for n in levels.plain(x).shape)
+    return isinstance(x, Tensor) and any(type(n) is not int for n in wrappers.plain(x).shape)
 
 
 def _rule_for(*ops: Any) -> Callable[[Function], Function]:
@@ -37,7 +36,11 @@ def _rule_for(*ops: Any) -> Callable[[Function], Function]:
         leaves, result = tree_leaves(args), NotImplemented
         if any(map(_is_mapped, leaves)) and any(map(_is_symbolic, leaves)):
             result = rule(op, *args, **kwargs)
-        return op._op_dk(_BATCHED, *args, **kwargs) if result is NotImplemented else result
+        return (
+            internals.call_at_key(op)(_BATCHED, *args, **kwargs)
+            if result is NotImplemented
+            else result
+        )
 
     def register(rule: Function) -> Function:
         for op in ops:
@@ -49,16 +52,16 @@ def _rule_for(*ops: Any) -> Callable[[Function], Function]:
 
 def _on_stacks(f: Function, *tensors: Any) -> Any:
     """`f` gets tensors with the samples as their first dimension, and returns such."""
-    level = C.current_level()
-    value, dim = C._unwrap_batched(next(filter(_is_mapped, tensors)), level)
+    level = internals.current_level()
+    value, dim = internals.unwrap_batched(next(filter(_is_mapped, tensors)), level)
 
     def stacked(x: Tensor) -> Any:
-        inner, at = C._unwrap_batched(x, level)
+        inner, at = internals.unwrap_batched(x, level)
         return x.expand(value.shape[dim], *x.shape) if at is None else inner.movedim(at, 0)
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_BATCHED)):
         results = f(*tree_map_only(Tensor, stacked, tensors))
-    return tree_map_only(Tensor, lambda y: C._add_batch_dim(y, 0, level), results)
+    return tree_map_only(Tensor, lambda y: internals.add_batch_dim(y, 0, level), results)
 
 
 def _on_rows(f: Function, *tensors: Any) -> Any:
@@ -180,7 +183,7 @@ def _group_norm_backward(op: Any, *args: Any) -> Any:
     return _in_parts(op, *args[:6], int(args[6]), *args[7:])
 
 
-@aten._new_zeros_with_same_feature_meta.default.py_impl(torch._C.DispatchKey.Meta)  # type: ignore[untyped-decorator]
+@aten._new_zeros_with_same_feature_meta.default.py_impl(internals.DispatchKey.Meta)  # type: ignore[untyped-decorator]
 def _zeros_for_tangent(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:
     """Forward mode's own kernel cannot read a symbolic offset."""
     batch = tangent.shape[:self_num_batch_dims]

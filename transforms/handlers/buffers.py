@@ -4,54 +4,54 @@ grad and jvp refuse a write into a tensor that they have only captured. So a buf
 their wrappers, as if it were an argument. Those share its memory, and a write goes through.
 """
 
-import threading
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import levels
-from ..core.levels import GRAD, JVP, C
+from ..core import internals, levels, modes, tracing, wrappers
+from ..core.levels import GRAD, JVP
+from ..core.memory import version_of
 from ..runs import vmap_runs
 
 
-class _State(threading.local):
+class _Reads:
+    """The buffers that have been read during one level."""
+
     def __init__(self) -> None:
-        #: By level and by the id of a tensor: it, and its wrapper.
-        self.wrappers: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-        #: By level and by its id, each module that has had a buffer read.
-        self.modules: dict[tuple[int, int], Any] = {}
+        #: By the id of a buffer: that buffer, and its wrapper for this level.
+        self.wrapped: dict[int, tuple[Tensor, Tensor]] = {}
+        #: By its id, each module that has had a buffer read.
+        self.modules: dict[int, torch.nn.Module] = {}
         #: By a module's id, the version of its counter of batches when that was first read.
         self.counters: dict[int, int] = {}
 
 
-_state = _State()
+def _reads(level: int) -> _Reads:
+    return levels.state(level).part(_Reads)
 
 
 def _wrapper(tensor: Tensor, level: int) -> Tensor:
-    key = level, id(tensor)
-    if key not in _state.wrappers or C.maybe_get_level(_state.wrappers[key][1]) != level:
-        _state.wrappers[key] = tensor, C._wrap_for_grad(tensor, level)
-        levels.at_exit(level, lambda: _state.wrappers.pop(key, None))
-    return _state.wrappers[key][1]
+    known, key = _reads(level).wrapped, id(tensor)
+    if key not in known or internals.maybe_get_level(known[key][1]) != level:
+        known[key] = tensor, internals.wrap_for_grad(tensor, level)
+    return known[key][1]
 
 
 def _watch(module: Any, level: int) -> None:
     """When the level ends, takes its wrappers off whatever the module has been assigned."""
-    before = vars(module) | module._buffers
-    _state.modules[level, id(module)] = module
+    before = vars(module) | internals.buffers_of(module)
+    _reads(level).modules[id(module)] = module
 
     def clean() -> None:
-        del _state.modules[level, id(module)]
-        _state.counters.pop(id(module), None)
-        for table in (module._buffers, vars(module)):
+        for table in (internals.buffers_of(module), vars(module)):
             for name, value in table.items():
-                while isinstance(value, Tensor) and C.is_dead_tensor_wrapper(value):
-                    table[name] = value = C.get_unwrapped(value)
-                if isinstance(value, Tensor) and C.maybe_get_level(value) >= level:
+                while isinstance(value, Tensor) and internals.is_dead_tensor_wrapper(value):
+                    table[name] = value = internals.get_unwrapped(value)
+                if isinstance(value, Tensor) and internals.maybe_get_level(value) >= level:
                     table[name] = before.get(name)
-                    if table is module._buffers:
+                    if table is internals.buffers_of(module):
                         warnings.warn(
                             f"vmap: {type(module).__name__} gave its buffer {name} a value for "
                             "each sample, and keeps the old one. Pass functional_call mapped "
@@ -64,50 +64,45 @@ def _watch(module: Any, level: int) -> None:
 
 def read_buffer(module: Any, value: Any) -> Any:
     """For Module.__getattr__."""
-    if type(value) is not Tensor or levels.is_being_compiled():
+    if type(value) is not Tensor or tracing.is_being_compiled():
         return value
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         return value
-    if value is module._buffers.get("num_batches_tracked"):
-        _state.counters.setdefault(id(module), _version(value))
-    value = C.unwrap_if_dead(value)
-    for interpreter in C.get_interpreter_stack():
+    if value is internals.buffers_of(module).get("num_batches_tracked"):
+        _reads(levels.depth()).counters.setdefault(id(module), version_of(value))
+    value = internals.unwrap_if_dead(value)
+    for interpreter in internals.get_interpreter_stack():
         level = interpreter.level()
-        if (level, id(module)) not in _state.modules:
+        if id(module) not in _reads(level).modules:
             _watch(module, level)
-        if interpreter.key() in (GRAD, JVP) and C.maybe_get_level(value) < level:
+        if interpreter.key() in (GRAD, JVP) and internals.maybe_get_level(value) < level:
             value = _wrapper(value, level)
     return value
 
 
 def owner_of_statistic(statistic: Tensor) -> Any:
     """Returns the module whose running mean it is, or None."""
-    memory = levels.plain(statistic)
-    for module in _state.modules.values():
-        mean = module._buffers.get("running_mean")
-        if isinstance(mean, Tensor) and levels.plain(mean) is memory:
+    memory = wrappers.plain(statistic)
+    for module in _reads(1).modules.values():
+        mean = internals.buffers_of(module).get("running_mean")
+        if isinstance(mean, Tensor) and wrappers.plain(mean) is memory:
             return module
     return None
 
 
-def _version(tensor: Tensor) -> int:
-    inner = levels.plain(tensor)
-    return -1 if inner.is_inference() else inner._version
-
-
 def has_counted(module: Any) -> bool:
     """Whether the module has changed its num_batches_tracked since this was last asked."""
-    before = _state.counters.pop(id(module), None)
+    before = _reads(levels.depth()).counters.pop(id(module), None)
     # An inference tensor has no version, so reading the counter must do.
     return before is not None and (
-        before < 0 or before != _version(module._buffers["num_batches_tracked"])
+        before < 0 or before != version_of(internals.buffers_of(module)["num_batches_tracked"])
     )
 
 
 def before_write(plain: Tensor) -> None:
     """Lets the running vmaps undo a write that is made outside them."""
     runs = vmap_runs.running()
-    with levels.outside(), levels.without_derivatives():
+    with levels.outside(), modes.without_derivatives():
         for run in runs:
             run.before_write(plain)
 
@@ -117,8 +112,8 @@ def normalize(stock: Any, *args: Any, out: Tensor | None = None, **kwargs: Any) 
     if out is None or out.shape != (args or [kwargs["input"]])[0].shape:
         return stock(*args, **kwargs, **({} if out is None else {"out": out}))
     result = stock(*args, **kwargs)
-    if C.maybe_get_level(out) < 0 and not levels.mapping_levels(result):
+    if internals.maybe_get_level(out) < 0 and not wrappers.mapping_levels(result):
         before_write(out)
         with levels.outside():
-            return out.copy_(levels.plain(result))
+            return out.copy_(wrappers.plain(result))
     return out.copy_(result)

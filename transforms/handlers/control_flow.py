@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..core import levels
-from ..core.levels import C
+from ..core import internals, levels, modes, tracing, wrappers
+from ..core.internals import tree_leaves, tree_map, tree_map_only
 
 Function = Callable[..., Any]
 
@@ -25,15 +24,10 @@ _SMALL = 1 << 14
 
 def is_traced() -> bool:
     """A graph must keep both ways."""
-    modes = torch._C._TorchDispatchModeKey
-    return (
-        levels.is_being_compiled()
-        or any(torch._C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FAKE))
-        or any(level.kind == C.TransformType.Functionalize for level in levels.stack())
-    )
+    return tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack())
 
 
-class _OnlyWhere(levels.Substituting):
+class _OnlyWhere(modes.Substituting):
     """The way that a sample does not take has a gradient of zero, and zero times infinity is NaN.
 
     So each tensor from outside that way is cut off from such samples, captured ones too.
@@ -41,7 +35,7 @@ class _OnlyWhere(levels.Substituting):
 
     def __init__(self, taken: Tensor) -> None:
         super().__init__()
-        self.taken, self.depth = taken, C.maybe_current_level()
+        self.taken, self.depth = taken, internals.maybe_current_level()
         self.known: dict[int, tuple[Tensor, Tensor]] = {}
 
     def substitute(self, tensor: Any) -> Any:
@@ -49,13 +43,13 @@ class _OnlyWhere(levels.Substituting):
             return tensor
         if id(tensor) in self.known:
             return self.known[id(tensor)][1]
-        if not levels.is_recorded(tensor) or C.maybe_get_level(tensor) > self.depth:
+        if not wrappers.is_recorded(tensor) or internals.maybe_get_level(tensor) > self.depth:
             return tensor
-        is_shared = levels.mapping_levels(self.taken) - levels.mapping_levels(tensor)
+        is_shared = wrappers.mapping_levels(self.taken) - wrappers.mapping_levels(tensor)
         if is_shared and tensor.numel() > _SMALL:
             raise MemoryError
         result = tensor.where(self.taken.to(tensor.device), tensor.detach())
-        if C.maybe_current_level() == self.depth and torch.is_grad_enabled():
+        if internals.maybe_current_level() == self.depth and torch.is_grad_enabled():
             self.known[id(tensor)], self.known[id(result)] = (tensor, result), (result, result)
         return result
 
@@ -92,11 +86,11 @@ def _select(taken: Tensor, first: Any, second: Any) -> Any:
 
 def _vote(predicate: Any) -> tuple[Any, bool | None]:
     """The predicate as a truth value, and what all samples say if they agree."""
-    if not isinstance(predicate, Tensor) or not levels.mapping_levels(predicate):
+    if not isinstance(predicate, Tensor) or not wrappers.mapping_levels(predicate):
         return predicate, bool(predicate)
     predicate = predicate.reshape(()).bool()
     with levels.outside():
-        count, size = int((votes := levels.plain(predicate)).sum()), votes.numel()
+        count, size = int((votes := wrappers.plain(predicate)).sum()), votes.numel()
     return predicate, bool(count) if count in (0, size) else None
 
 

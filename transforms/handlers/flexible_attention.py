@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .control_flow import is_traced
+from ..core import levels, tracing
 
 
 def _at_each_score(f: Any, scores: Tensor) -> Any:
@@ -36,7 +36,8 @@ def flex_attention(
         and (block_mask is None or block_mask.shape[-2:] == (query.size(2), key.size(2)))
         and (block_mask is not None or query.size(0) == key.size(0))
     )
-    if not is_valid or is_traced():
+    is_functionalized = any(level.kind == levels.FUNCTIONALIZE for level in levels.stack())
+    if not is_valid or is_functionalized or tracing.is_traced():
         options = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
         return stock(*tensors, *options, **more)
     if (group := query.size(1) // key.size(1)) > 1:

@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 
-_EACH = torch._C.DispatchKey.CompositeExplicitAutograd
+from ..core import internals
+
+_EACH = internals.DispatchKey.CompositeExplicitAutograd
 
 
 @cache
 def _register() -> "torch.library.Library":
     library = torch.library.Library("aten", "IMPL")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names():
+    has_kernel = internals.has_kernel
+    for name in internals.all_operator_names():
         if name.startswith("aten::_foreach_") and not name.endswith("out"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if has_kernel(name, _EACH) and not has_kernel(name, "FuncTorchBatched"):
-                library.impl(op, partial(op._op_dk, _EACH), "FuncTorchBatched")
+                library.impl(op, partial(internals.call_at_key(op), _EACH), "FuncTorchBatched")
     return library
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, levels
-from ..core.levels import C
+from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..runs import vmap_runs
 
 
@@ -36,7 +35,7 @@ def _one_sample(tensor: Tensor, shares_memory: bool) -> Tensor:
 
 def _on_the_host(stock: Any, tensor: Tensor, shares_memory: bool, **kwargs: Any) -> Any:
     inner = _one_sample(tensor, shares_memory)
-    with levels.outside(), torch._C.DisableTorchFunction():
+    with levels.outside(), internals.DisableTorchFunction():
         return stock(inner.detach(), **kwargs)
 
 
@@ -44,8 +43,10 @@ def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, force=force)
     if not force and (
-        (torch.is_grad_enabled() and levels.is_recorded(tensor))
-        or (levels.in_forward_mode() and levels.is_inexact(tensor) and levels.has_tangent(tensor))
+        (torch.is_grad_enabled() and wrappers.is_recorded(tensor))
+        or (
+            modes.in_forward_mode() and wrappers.is_inexact(tensor) and wrappers.has_tangent(tensor)
+        )
     ):
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
@@ -54,11 +55,13 @@ def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def tolist(stock: Any, tensor: Tensor) -> Any:
-    is_ours = type(tensor) in (Tensor, torch.nn.Parameter) or C.is_functorch_wrapped_tensor(tensor)
+    is_ours = type(tensor) in (Tensor, torch.nn.Parameter) or internals.is_functorch_wrapped_tensor(
+        tensor
+    )
     if (
         not is_ours
         or torch.overrides.has_torch_function_unary(tensor)
-        or levels.is_being_compiled()
+        or tracing.is_being_compiled()
     ):
         return stock(tensor)
     return _on_the_host(stock, tensor, False)

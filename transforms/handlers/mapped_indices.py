@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..core import levels
+from ..core import tracing, wrappers
+from ..core.memory import memory_of
 from ..runs import vmap_runs
-from ..runs.vmap_runs import Run, memory_of, users_line
+from ..runs.vmap_runs import Run, users_line
 
 
 def _is_mapped_number(entry: Any) -> bool:
@@ -21,7 +22,7 @@ def _is_mapped_number(entry: Any) -> bool:
         isinstance(entry, Tensor)
         and entry.dim() == 0
         and entry.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.bool)
-        and bool(levels.mapping_levels(entry))
+        and bool(wrappers.mapping_levels(entry))
     )
 
 
@@ -30,7 +31,7 @@ def _entries(index: Any) -> tuple[Any, ...]:
 
 
 def _is_ours(index: Any) -> bool:
-    return any(map(_is_mapped_number, _entries(index))) and not levels.is_being_compiled()
+    return any(map(_is_mapped_number, _entries(index))) and not tracing.is_being_compiled()
 
 
 def _span(entry: Any) -> int:
@@ -85,7 +86,7 @@ class _Watcher:
 
     def add(self, copy: Tensor, source: Tensor, call: tuple[int, int]) -> None:
         self.copies = [c for c in self.copies if c.written_at or not c.memory.expired()]
-        memory = StorageWeakRef(levels.plain(copy).untyped_storage())
+        memory = StorageWeakRef(wrappers.plain(copy).untyped_storage())
         self.copies.append(_Copy(memory, memory_of(source), call))
         for tensor in (copy, source):
             torch.ops._vmap.watch_writes(self.run.level, tensor)
@@ -103,7 +104,7 @@ class _Watcher:
 
 def _run_of(index: Any) -> Run | None:
     numbers = filter(_is_mapped_number, _entries(index))
-    return vmap_runs.run_at(max(max(levels.mapping_levels(number)) for number in numbers))
+    return vmap_runs.run_at(max(max(wrappers.mapping_levels(number)) for number in numbers))
 
 
 def _must_read(run: Run | None, index: Any) -> bool:

@@ -31,14 +31,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..autograd import attach
-from ..core import batch_dims, levels
+from ..core import batch_dims, internals, levels, tracing, wrappers
 from ..core.batch_dims import Tensors
-from ..core.levels import GRAD, JVP, VMAP, C
+from ..core.levels import GRAD, JVP, VMAP
 from . import simple_values, value_clusters
 from .value_clusters import Clusters
 
@@ -67,11 +65,11 @@ def _passes(matrix: Tensor) -> list[_Pass]:
     """Lists the derivatives that may be taken of what is made from `matrix`, innermost first."""
     found = []
     # A copy shows which levels record now. One that is under no_grad does not.
-    for layer in levels.layers(matrix.clone()):
-        if C.is_batchedtensor(layer) or C.is_dead_tensor_wrapper(layer):
+    for layer in wrappers.layers(matrix.clone()):
+        if internals.is_batchedtensor(layer) or internals.is_dead_tensor_wrapper(layer):
             continue
-        level = max(C.maybe_get_level(layer), 0)
-        with levels.outside(C.maybe_current_level() - level):
+        level = max(internals.maybe_get_level(layer), 0)
+        with levels.down_to(level):
             if layer.requires_grad:
                 found.append(_Pass(_Mode.REVERSE, level))
             # A compiled graph enters forward mode without telling forward_ad of it.
@@ -85,24 +83,23 @@ def _at_level(number: int, f: Callable[..., Tensor], *tensors: Tensor) -> Tensor
 
     The tensors must all be mapped by the same vmaps.
     """
-    level, tensors = levels.innermost(), tuple(map(C.unwrap_if_dead, tensors))
+    level, tensors = levels.innermost(), tuple(map(internals.unwrap_if_dead, tensors))
     if level is None or level.number <= number:
         return f(*tensors)
     if level.kind == VMAP:
         with levels.outside(1):
             inner, mapped = batch_dims.take_apart(tensors, level)
             result = _at_level(number, f, *inner)
-        return C._add_batch_dim(result, 0, level.number) if any(mapped) else result
-    inner = [C._unwrap_for_grad(t, level.number) for t in tensors]
-    with torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter().lower():
+        return internals.add_batch_dim(result, 0, level.number) if any(mapped) else result
+    inner = [internals.unwrap_for_grad(t, level.number) for t in tensors]
+    with levels.lowered():
         result = _at_level(number, f, *inner)
-    wrapped: Tensor = C._wrap_for_grad(result, level.number)
+    wrapped: Tensor = internals.wrap_for_grad(result, level.number)
     return wrapped
 
 
 def _has_values(tensor: Tensor) -> bool:
-    plain = levels.plain(tensor)
-    return not (plain.is_meta or is_fake(plain) or get_proxy_mode() is not None)
+    return tracing.has_values(wrappers.plain(tensor))
 
 
 class _Refusal(NamedTuple):
@@ -117,15 +114,15 @@ class _Refusal(NamedTuple):
 
     def where(self, condition: Tensor, reason: str) -> None:
         """Raises if `condition` holds anywhere in any sample. In a graph it does so at run time."""
-        holds, message = condition._is_any_true(), self.message(reason)
+        holds, message = internals.is_any_true(condition), self.message(reason)
         if _has_values(holds):
             if holds:
                 raise RuntimeError(message)
         elif holds.is_cpu:
-            torch._assert_async(~holds, message)
+            internals.assert_async(~holds, message)
         else:
             # An assertion that fails on an accelerator cannot be caught, and this error can.
-            torch.ops.aten._linalg_check_errors(holds.int(), message, is_matrix=True)
+            internals.check_linalg_errors(holds.int(), message)
 
     def if_not_smooth(self, clusters: Clusters, gradient: Tensor, is_split: Tensor) -> None:
         self.where(clusters.are_told_apart_by(gradient.detach()) & is_split, _NOT_SMOOTH)
@@ -154,7 +151,10 @@ def _watched(
             watch(given[0].detach(), *saved)
         return given
 
-    saved, constants = range(2, 2 + len(constants)), [C.unwrap_if_dead(t) for t in constants]
+    saved, constants = (
+        range(2, 2 + len(constants)),
+        [internals.unwrap_if_dead(t) for t in constants],
+    )
     return attach.attach(attach.Derivative(name, saved, passing, passing), [x], [x], constants)[0]
 
 
@@ -192,8 +192,8 @@ def _with_backward(x: Tensor, backward: Callable[[Tensor], Tensor], name: str) -
     """Returns `x`, whose gradient at the innermost level alone passes through `backward`."""
     if not x.requires_grad:
         return x
-    level = C.maybe_current_level()
-    result = C._wrap_for_grad(C._unwrap_for_grad(x, level), level)
+    level = levels.depth()
+    result = internals.wrap_for_grad(internals.unwrap_for_grad(x, level), level)
     derivative = attach.Derivative(
         name, (), lambda _, given, __: [None if given[0] is None else backward(given[0])]
     )
@@ -237,7 +237,7 @@ def _if_ignored(
         return attach.attach(derivative, [x], [torch.zeros_like(x)], [is_repeated])[0]
 
     def check_inner_gradient(gradient: Tensor) -> Tensor:
-        if (is_repeated & (gradient != 0))._is_any_true():
+        if internals.is_any_true(is_repeated & (gradient != 0)):
             return _refusing_in(x, gradient, refusal.message(reason))
         if outer.mode is _Mode.FORWARD:
             return watched(gradient)
@@ -310,7 +310,7 @@ def _by_curvatures(change: Tensor, clusters: Clusters, outer: _Pass, refusal: _R
     function's gradient then shows the curvatures, which the inner backward pass hands to the terms
     within the clusters in place of that gradient.
     """
-    with levels.outside(C.maybe_current_level() - outer.level):
+    with levels.down_to(outer.level):
         step = torch.zeros((), dtype=clusters.values.dtype, device=change.device).requires_grad_()
     # The backward pass reaches the values first, and leaves here what it finds for the matrix.
     unlike: list[Tensor] = []
@@ -349,13 +349,13 @@ def _change_of(matrix: Tensor, passes: Sequence[_Pass], message: str) -> Tensor:
     # This wrapper dies when the inner level ends. Until then, that level can differentiate its own
     # gradient, which would be one derivative more than `passes` lists.
     witness = matrix.detach()
-    change, source = matrix - witness, levels.plain(matrix)
+    change, source = matrix - witness, wrappers.plain(matrix)
 
     def refuse(_: Tensor) -> Tensor:
         raise RuntimeError(message)
 
     def at_inner_level(gradient: Tensor) -> Tensor:
-        if C.is_dead_tensor_wrapper(witness):
+        if internals.is_dead_tensor_wrapper(witness):
             return gradient
         return _at_level(passes[0].level, lambda g: _with_backward(g, refuse, message), gradient)
 
@@ -364,7 +364,7 @@ def _change_of(matrix: Tensor, passes: Sequence[_Pass], message: str) -> Tensor:
 
     if not passes[-1].is_certain:
         with levels.outside():
-            levels.plain(change).register_hook(refuse if len(passes) > 2 else in_plain_autograd)
+            wrappers.plain(change).register_hook(refuse if len(passes) > 2 else in_plain_autograd)
     return _with_backward(change, at_inner_level, message)
 
 
@@ -410,14 +410,14 @@ def _can_ignore_repeated(name: str, matrix: Tensor, results: Sequence[Tensor]) -
         fails = simple_values.inverse_gaps(values * values).isinf().any(-1)
         if matrix.shape[-2] != matrix.shape[-1]:
             fails = fails | values.reciprocal().isinf()
-        return not fails._is_any_true()
+        return not internals.is_any_true(fails)
     values, vectors = results
     fails = ~simple_values.inverse_gaps(values).isfinite().all(-1) & ("vals" not in name)
     if values.is_complex():
         fails = fails | (
             value_clusters.conditions(vectors) ** 3 > 1 / torch.finfo(values.dtype).eps
         )
-    return not fails._is_any_true()
+    return not internals.is_any_true(fails)
 
 
 def _where_simple(
@@ -514,7 +514,7 @@ def _decompose(name: str, matrix: Tensor, options: Sequence[Any]) -> list[Tensor
     else:
         is_repeated = value_clusters.repeated_eigenvalues(values)
     is_traced = not _has_values(is_repeated)
-    if not is_traced and not is_repeated._is_any_true():
+    if not is_traced and not internals.is_any_true(is_repeated):
         return results
 
     passes = _passes(matrix)
@@ -542,13 +542,13 @@ def _decompose(name: str, matrix: Tensor, options: Sequence[Any]) -> list[Tensor
     if inner.level == outer.level or (inner.mode is _Mode.FORWARD and not outer.is_certain):
         # Choosing the vectors by the tangent would change a first derivative that may be the last.
         reason = "plain autograd cannot differentiate a jvp. Use torch.func for both derivatives"
-        return refusing(reason) if is_repeated._is_any_true() else results
+        return refusing(reason) if internals.is_any_true(is_repeated) else results
 
     # Only a backward pass shows which results the function ignores.
     shows_use = _Mode.REVERSE in (inner.mode, outer.mode)
     # Autocast may have widened the matrix for the decomposition, and must narrow nothing else.
     matrix = matrix.to(torch.promote_types(matrix.dtype, values.real.dtype))
-    with torch._C._DisableAutocast():
+    with internals.disable_autocast():
         if not wants_vectors and not is_general:
             mended = results.copy()
         elif shows_use and _can_ignore_repeated(name, matrix, results):
@@ -574,14 +574,14 @@ def _for_spectral_norm(matrix: Tensor, order: float, dims: Sequence[int]) -> Ten
         return matrix
     values = torch.linalg.svd(matrix.detach().movedim(tuple(dims), (-2, -1)), False).S
     extremes = values[..., :2] if order > 0 else values[..., -2:]
-    if not extremes.diff().eq(0)._is_any_true():
+    if not internals.is_any_true(extremes.diff().eq(0)):
         return matrix
     return _only_once(matrix, _Refusal("linalg.matrix_norm").message(_NOT_SMOOTH))
 
 
 def _handle(operator: str, arguments: list[Any]) -> list[Tensor]:
     name = operator.replace("aten::linalg_", "linalg.")
-    with torch._C.DisableTorchFunction():
+    with internals.DisableTorchFunction():
         if name == "linalg.matrix_norm":
             return [_for_spectral_norm(*arguments[:3])]
         results = _decompose(name, arguments[0], arguments[1:])

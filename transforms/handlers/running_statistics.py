@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, levels
+from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.levels import VMAP, Level
+from ..core.memory import memory_of
 from ..runs import vmap_runs
-from ..runs.vmap_runs import memory_of
 from . import buffers
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
@@ -49,7 +49,7 @@ class _History:
         if not keys or len(keys) == self.counted or self.version != _version(self.running):
             return
         buffers.before_write(self.running)
-        with levels.outside(), levels.without_derivatives(), torch._C.DisableTorchFunction():
+        with levels.outside(), modes.without_derivatives(), internals.DisableTorchFunction():
             order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), device="cpu")
             values = torch.cat([update.values for update in self.updates])
             rates = [update.momentum for update in self.updates for _ in update.keys]
@@ -70,7 +70,7 @@ class _History:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else internals.version(tensor)
 
 
 class _Sharing:
@@ -92,7 +92,7 @@ class _Sharing:
         if not several:
             return _History(running)
         level, run, call = several[0]
-        with torch._C.DisableTorchFunction():
+        with internals.DisableTorchFunction():
             was_updated = torch.ops._vmap.update_statistic(level.number, running)
         if not run:
             if was_updated:
@@ -140,7 +140,7 @@ def _update(
     values, own = batch_dims.peel(fresh, through_grad=True)
     sizes = {level.number: level.size for level in levels.stack()}
     history, keys = sharing.history(inner), sharing.keys()
-    with levels.outside(), levels.without_derivatives(), torch._C.DisableTorchFunction():
+    with levels.outside(), modes.without_derivatives(), internals.DisableTorchFunction():
         if not history.updates:
             history.start(counter, is_cumulative)
         elif history.version != _version(inner):
@@ -161,10 +161,10 @@ def _update(
 
 def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
     """Returns None if the kernel can update the statistic by itself."""
-    mapped, own = levels.mapping_levels(input), levels.mapping_levels(statistic)
+    mapped, own = wrappers.mapping_levels(input), wrappers.mapping_levels(statistic)
     vmaps = [level for level in levels.stack() if level.kind == VMAP and level.number not in own]
-    if not levels.is_being_compiled():
-        with torch._C.DisableTorchFunction():
+    if not tracing.is_being_compiled():
+        with internals.DisableTorchFunction():
             is_older = {v: torch.ops._vmap.is_older(v.number, statistic) for v in vmaps}
         # A statistic that the function has made is each sample's own. The kernel's write of mapped
         # values starts a run in which it is mapped.
@@ -172,7 +172,7 @@ def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
             return None
         # A loop updates once for each sample even if the input is shared. jacrev's vmap, around a
         # backward pass, stands for no loop.
-        if torch._C._current_graph_task_id() == -1:
+        if internals.current_graph_task_id() == -1:
             mapped |= {level.number for level in levels.over_samples() if is_older.get(level)}
     vmaps = [level for level in vmaps if level.number in mapped]
     return _Sharing(vmaps) if vmaps else None
@@ -201,11 +201,17 @@ def _normalize(
     zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=given[0].dtype)
     fresh: Any = [s if s is None else _zeros_like(s) + zero for s in statistics]
     result = run(*fresh, 1.0)
-    counter = owner._buffers["num_batches_tracked"] if owner is not None and has_counted else None
+    counter = (
+        internals.buffers_of(owner)["num_batches_tracked"]
+        if owner is not None and has_counted
+        else None
+    )
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None
     for running, values in zip(statistics, fresh, strict=True):
         if running is not None:
-            counted = levels.plain(counter) if counter is not None and running is given[0] else None
+            counted = (
+                wrappers.plain(counter) if counter is not None and running is given[0] else None
+            )
             _update(sharing, running, values, momentum, counted, is_cumulative)
     return result
 

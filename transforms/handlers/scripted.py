@@ -8,16 +8,20 @@ from typing import Any
 
 import torch
 
+from ..core import internals
+
 
 def call(stock: Any, scripted: Any, *args: Any, **kwargs: Any) -> Any:
     """ScriptFunction.__call__ and ScriptMethod.__call__."""
-    if vars(scripted).get("_unoptimised", False) is None:
+    known = vars(scripted)
+    if "_is_unoptimised" in known:
         return stock(scripted, *args, **kwargs)
-    if "_unoptimised" not in vars(scripted):
-        graph = scripted.inlined_graph.copy()
-        scripted._unoptimised = torch._C._create_function_from_graph(scripted.name, graph)
-        scripted._unoptimised._unoptimised = None  # It is its own.
-    values = [scripted.owner] if isinstance(scripted, torch._C.ScriptMethod) else []
+    if "_unoptimised" not in known:
+        copy = internals.create_script_function(scripted.name, scripted.inlined_graph.copy())
+        # Marks the copy, so that calling it makes no further copy.
+        vars(copy)["_is_unoptimised"] = True
+        known["_unoptimised"] = copy
+    values = [scripted.owner] if isinstance(scripted, torch.ScriptMethod) else []
     values += args
     rest = scripted.schema.arguments[len(values) :]
     if kwargs.keys() - {a.name for a in rest} or not all(
@@ -25,5 +29,5 @@ def call(stock: Any, scripted: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         return stock(scripted, *args, **kwargs)  # It says what is wrong with them.
     values += [kwargs.get(a.name, a.default_value) for a in rest]
-    with torch.jit._fuser.optimized_execution(False):
-        return scripted._unoptimised(*values)
+    with torch.jit.optimized_execution(False):
+        return known["_unoptimised"](*values)

@@ -22,31 +22,33 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ..core import levels
-from ..core.levels import C
+from ..core import internals, levels, modes, wrappers
 
 Function = Callable[..., Any]
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
     """The fast paths have no derivatives, so a tangent counts as requiring a gradient does."""
-    if torch.is_grad_enabled() and levels.is_recorded(tensor):
+    if torch.is_grad_enabled() and wrappers.is_recorded(tensor):
         return True
-    for layer in levels.layers(tensor) if levels.in_forward_mode() else ():
-        with levels.outside(C.maybe_current_level() - max(C.maybe_get_level(layer), 0)):
-            if not C.is_batchedtensor(layer) and forward_ad.unpack_dual(layer).tangent is not None:
+    for layer in wrappers.layers(tensor) if modes.in_forward_mode() else ():
+        with levels.down_to(internals.maybe_get_level(layer)):
+            if (
+                not internals.is_batchedtensor(layer)
+                and forward_ad.unpack_dual(layer).tangent is not None
+            ):
                 return True
     return False
 
 
 def _allows_fast_path(x: Tensor, *modules: nn.Module) -> bool:
     """The conditions that all three modules share, given those whose weights the kernel reads."""
-    devices = "cpu", "cuda", "xpu", torch._C._get_privateuse1_backend_name()
+    devices = "cpu", "cuda", "xpu", internals.privateuse1_name()
     names = "in_proj_weight", "in_proj_bias", "weight", "bias"
     weights = [getattr(module, name, None) for module in modules for name in names]
     tensors = [x, *(weight for weight in weights if weight is not None)]
     return (
-        torch.backends.mha._is_fastpath_enabled
+        internals.is_attention_fastpath_enabled()
         and x.dim() == 3
         and not x.is_nested
         and x.device.type in devices
@@ -64,7 +66,7 @@ def _parts(layer: Any) -> list[nn.Module]:
 def _is_fusable(attention: nn.MultiheadAttention) -> bool:
     return bool(
         attention.batch_first
-        and attention._qkv_same_embed_dim
+        and internals.has_packed_projections(attention)
         and attention.in_proj_bias is not None
         and attention.num_heads % 2 == 0
     )
@@ -181,7 +183,7 @@ def encoder_layer(
         and _is_fusable(self.self_attn)
         and self.activation_relu_or_gelu
         and self.norm1.eps == self.norm2.eps
-        and not any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
+        and not any(any(internals.forward_hooks_of(m)) for m in self.modules())
         and _allows_fast_path(src, *_parts(self))
     ):
         return stock(self, src, src_mask, src_key_padding_mask, is_causal)

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 import torch
 
+from ..core import internals
+
 
 def are_transformed(weights: Iterable[object]) -> bool:
     """Whether a transform is running, or the weights would lose something in that buffer.
 
     A transform's wrappers have no storage, and the buffer has no place for a tangent.
     """
-    return torch._C._are_functorch_transforms_active() or any(
-        torch._C._functorch.is_functorch_wrapped_tensor(w)
+    return internals.are_transforms_active() or any(
+        internals.is_functorch_wrapped_tensor(w)
         or torch.autograd.forward_ad.unpack_dual(w).tangent is not None
         for w in weights
         if isinstance(w, torch.Tensor)

@@ -12,44 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, levels
+from ..core import batch_dims, internals, levels, modes
+from ..core.generators import Source, States, canonical, get_state, set_states
 from ..core.levels import VMAP, Level
 from .out_arguments import by_schema
-
-#: A device stands for its default generator.
-Source = torch.Generator | torch.device
-States = dict[Source, Tensor]
-
-
-def _get(source: Source) -> Tensor:
-    if isinstance(source, torch.Generator):
-        return source.get_state()
-    if source.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(source).get_rng_state(source)
-    return state
 
 
 def _key(state: Tensor) -> bytes:
     with levels.outside():
         return bytes(state.tolist())
-
-
-def set_states(states: States) -> None:
-    with levels.outside():
-        for source, state in states.items():
-            if isinstance(source, torch.Generator):
-                source.set_state(state)
-            elif source.type != "meta":
-                levels.set_random_states({source: state})
-
-
-def _canonical(source: Source) -> Source:
-    if isinstance(source, torch.Generator) and source._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
-        return torch.device("cpu")
-    if isinstance(source, torch.device) and source.type not in ("cpu", "meta"):
-        return torch.empty(0, device=source).device
-    return source
 
 
 def _copy(tensor: Tensor, is_written: bool) -> Tensor:
@@ -84,15 +55,15 @@ class Draws:
         self.own_rows: Sequence[int] | None = None
 
     def note_start(self, source: Source) -> None:
-        if (source := _canonical(source)) not in self.starts:
-            self.starts[source] = _get(source)
+        if (source := canonical(source)) not in self.starts:
+            self.starts[source] = get_state(source)
 
     def has_drawn(self) -> bool:
-        return any(_key(_get(source)) != _key(state) for source, state in self.starts.items())
+        return any(_key(get_state(source)) != _key(state) for source, state in self.starts.items())
 
     def check_whole(self) -> None:
         known = self.known | set(map(_key, self.starts.values()))
-        if not self.is_whole or any(_key(_get(source)) not in known for source in self.starts):
+        if not self.is_whole or any(_key(get_state(source)) not in known for source in self.starts):
             raise RuntimeError(
                 "vmap: the samples disagree on a value after random draws that cannot be repeated, "
                 "such as those of a fused attention kernel, or from a new seed. Draw before vmap, "
@@ -111,10 +82,10 @@ class Draws:
 
     def draw(self, source: Source, op: Any, values: Sequence[Any]) -> list[Any]:
         """Makes the call, under a vmap whose samples draw differently."""
-        level, source = levels.stack()[-1], _canonical(source)
+        level, source = levels.stack()[-1], canonical(source)
         if self.is_drawing or level.randomness != "different":
             return []
-        state = _key(before := _get(source))
+        state = _key(before := get_state(source))
         self.is_whole &= state in self.known or state == _key(self.starts[source])
         if state in self.jumps:
             set_states({source: self.jumps[state]})
@@ -128,7 +99,7 @@ class Draws:
             results = _call(op, values)
         finally:
             self.is_drawing = False
-        if (reached := _key(after := _get(source))) != state:
+        if (reached := _key(after := get_state(source))) != state:
             self.records[key] = record
             self.ends[source] = self.furthest[source] = after
             self.known.add(reached)
@@ -141,7 +112,7 @@ class Draws:
 
     def _record(self, op: Any, values: Sequence[Any], level: Level) -> _Draw:
         places = {row: i for i, row in enumerate(self.own_rows or range(level.size))}
-        with levels.outside(1), levels.without_derivatives():
+        with levels.outside(1), modes.without_derivatives():
             batches = _batches(values, level)
             return _Draw(places, {i: _copy(t, i in _written(op)) for i, t in batches.items()})
 
@@ -165,14 +136,18 @@ class Draws:
             )
             for i in written & batches.keys():
                 batches[i].copy_(whole[i].index_select(0, places.to(whole[i].device)))
-            if op._schema.returns[0].alias_info:
+            if internals.schema(op).returns[0].alias_info:
                 return [values[0]]
             own = (y.index_select(0, places.to(y.device)) for y in found)
             return [batch_dims.wrap(y, [-level.number]) for y in own]
 
 
 def _written(op: Any) -> set[int]:
-    return {i for i, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write}
+    return {
+        i
+        for i, a in enumerate(internals.schema(op).arguments)
+        if a.alias_info and a.alias_info.is_write
+    }
 
 
 def _batches(values: Sequence[Any], level: Level) -> dict[int, Tensor]:

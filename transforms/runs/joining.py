@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import _broadcast_to_and_flatten, tree_flatten, tree_unflatten
 
-from ..core import levels
-from .vmap_runs import memory_of
+from ..core import internals, levels
+from ..core.internals import tree_flatten, tree_unflatten
+from ..core.memory import memory_of
 
 #: From this many elements a sample, copying each is faster than index_copy_.
 _LONG_ROW = 1 << 14
@@ -52,7 +51,7 @@ def is_ordinary(value: Any) -> bool:
         and value.layout == torch.strided
         and not value.requires_grad
         and levels.innermost() is None
-        and forward_ad._current_level < 0
+        and not internals.has_dual_level()
     )
 
 
@@ -81,7 +80,7 @@ def _join(parts: Sequence[Part], values: list[Tensor], size: int, is_own: bool) 
         return torch.cat(values).index_select(0, _index(order, last).argsort())
     if into is None:
         # Under a transform, a large tensor asks for huge pages.
-        with torch._functorch.vmap.vmap_increment_nesting(1, "error"):
+        with internals.vmap_level(1, "error"):
             into = last.new_empty(size, *last.shape[1:])
     for part, y in zip(parts, values, strict=False):
         if y[0].numel() < _LONG_ROW:
@@ -100,7 +99,7 @@ def join(parts: Sequence[Part], out_dims: Any, size: int, causes: str) -> Any:
             f"vmap: the samples' results differ in structure: {spec} and {other}.{causes}"
         )
     is_alone = spec.is_leaf() and isinstance(out_dims, tuple)
-    dims: Any = out_dims if is_alone else _broadcast_to_and_flatten(out_dims, spec)
+    dims: Any = out_dims if is_alone else internals.broadcast_to_and_flatten(out_dims, spec)
     users = Counter(memory_of(y) for y in parts[-1].leaves if isinstance(y, Tensor))
     joined = []
     for i, dim in enumerate(dims):

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_eval_frame
 
-from ..core.levels import C
+from ..core import internals, levels
+from ..core.generators import set_states
+from ..core.memory import memory_of
 from . import joining
-from .draws import Draws, set_states
-from .vmap_runs import Needs, Run, Write, is_nearly_a_loop, memory_of
+from .draws import Draws
+from .vmap_runs import Needs, Run, Write, is_nearly_a_loop
 
 Function = Callable[..., Any]
 
@@ -160,7 +161,7 @@ class Call:
 
     def _report(self, file: str, line: int) -> None:
         what = f"{file}:{line} reads a value on which most of vmap's samples disagree"
-        if not C._is_vmap_fallback_enabled():
+        if not internals.is_vmap_fallback_enabled():
             raise RuntimeError(f"{what}, so they must run apart, but the vmap fallback is off")
         if not self.warned:
             self.warned.add((file, line))
@@ -250,7 +251,7 @@ class Call:
 
 def run_first(f: Function, args: Sequence[Any], kwargs: Any) -> tuple[Run, Any]:
     """`f` maps args[0], the user's function. The result is of no use if the run has a `reason`."""
-    run = Run((C.maybe_current_level() or 0) + 1)
+    run = Run(levels.depth() + 1)
     known = _remembered and _remembered.get(_code(args[0]))
     if known and (needs := known.get(_captured(args[0]))):
         run.needs = needs.copy()
@@ -279,12 +280,12 @@ def with_reruns(flat_vmap: Function) -> Function:
         try:
             if torch.compiler.is_dynamo_compiling():
                 return flat_vmap(*args, **kwargs)
-            compiler = set_eval_frame(None)
+            compiler = internals.set_eval_frame(None)
             first, result = run_first(flat_vmap, args, kwargs)
             return run_again(flat_vmap, args, kwargs, first) if first.reason else result
         finally:
             if compiler is not None:
-                set_eval_frame(compiler)
+                internals.set_eval_frame(compiler)
 
     vars(run)["once"] = flat_vmap
     return run

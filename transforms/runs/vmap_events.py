@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import levels
-from ..core.levels import C
+from ..core import internals, levels
 from . import out_arguments
 from .vmap_runs import Run, run_at
 
@@ -31,7 +30,7 @@ def _write(run: Run, target: Tensor, is_old: bool, reshapes: bool) -> None:
         run.watcher(target)
     if is_old:
         with levels.outside(1):
-            run.before_write(C._unwrap_batched(target, run.level)[0], can_undo=not reshapes)
+            run.before_write(internals.unwrap_batched(target, run.level)[0], can_undo=not reshapes)
 
 
 def _operator(name: str, overload: str) -> Any:
@@ -55,7 +54,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
 
 
 def _event(name: str, level: int, details: list[Any]) -> list[Any]:
-    with torch._C.DisableTorchFunction():
+    with internals.DisableTorchFunction():
         if name == "out":
             return out_arguments.call(_operator(*details[1:3]), details[3:])
         return ((run := run_at(level)) and _HANDLERS[name](run, *details)) or []

@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..core import levels
+from ..core import internals, levels, tracing, wrappers
+from ..core.memory import memory_of
 from .draws import Draws
 
 #: A first run may well be the only one, so it copies no more than this to be able to undo writes.
@@ -77,11 +78,6 @@ class Write:
             return self.target.clone()
 
 
-def memory_of(tensor: Tensor) -> int:
-    inner = levels.plain(tensor)
-    return int(inner.untyped_storage()._cdata if torch._C._has_storage(inner) else inner._cdata)
-
-
 @functools.cache
 def _listen() -> None:
     """Not on import, since torch imports vmap before it can define an operator."""
@@ -126,7 +122,7 @@ class Run:
 
     def before_write(self, target: Tensor, can_undo: bool = True) -> None:
         """For use outside this level."""
-        inner = levels.plain(target)
+        inner = wrappers.plain(target)
         is_dense = inner.layout == torch.strided and not inner.is_nested
         place = (inner.storage_offset(), inner.shape, inner.stride()) if is_dense else ()
         if (key := (memory_of(inner), *place, can_undo)) not in self.writes:
@@ -170,7 +166,7 @@ class Run:
 
     def _set_plan(self) -> None:
         needs = self.needs or Needs()
-        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        with internals.DisableTorchFunction(), internals.disable_dispatch_modes():
             torch.ops._vmap.set_plan(self.level, needs.born_mapped, needs.records_draws)
 
 
@@ -183,7 +179,7 @@ _state = _State()
 
 
 def run_at(level: int) -> Run | None:
-    return None if levels.is_being_compiled() else _state.runs.get(level)
+    return None if tracing.is_being_compiled() else _state.runs.get(level)
 
 
 def running() -> list[Run]:
@@ -204,8 +200,8 @@ def refusing_loops() -> Iterator[None]:
     except GiveUp as reason:
         if (keys := reason.keys) is not None:
             with levels.outside():
-                is_plain = not levels.mapping_levels(keys)
-                groups = len(levels.plain(keys).unique(dim=0)) if is_plain else len(keys)
+                is_plain = not wrappers.mapping_levels(keys)
+                groups = len(wrappers.plain(keys).unique(dim=0)) if is_plain else len(keys)
             if groups == len(keys) > 2 or is_nearly_a_loop(groups, len(keys)) or keys.dim() == 1:
                 reason.withdraw()
                 raise RuntimeError("vmap: the samples disagree on a value that is read") from None

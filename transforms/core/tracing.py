@@ -1,0 +1,33 @@
+"""Tells whether the running code is being traced into a graph, and so has no values to read.
+
+Code that Dynamo itself may trace asks torch.compiler.is_dynamo_compiling(), which Dynamo replaces
+by a constant. All other code asks here.
+"""
+
+import torch
+from torch import Tensor
+
+from . import internals
+
+
+def is_being_compiled() -> bool:
+    """Whether torch.compile or torch.export is tracing on this thread.
+
+    They keep only the operators, so what a handler does in Python would be lost.
+    torch.compiler.is_compiling() alone is also true while another thread compiles.
+    """
+    if torch.compiler.is_dynamo_compiling() or internals.has_compile_context():
+        return True
+    return torch.compiler.is_compiling() and (
+        internals.has_tracing_context() or internals.has_fake_mode()
+    )
+
+
+def is_traced() -> bool:
+    """Whether any tracer is running: a compiler, make_fx or a FakeTensorMode."""
+    return is_being_compiled() or internals.has_fake_mode() or internals.has_proxy_mode()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values."""
+    return not (tensor.is_meta or is_traced() or internals.is_fake(tensor))

@@ -1,0 +1,50 @@
+"""Questions about a tensor that must look through the wrappers of all levels.
+
+vmap wraps a tensor in a BatchedTensor, and grad and jvp in a TensorWrapper. The wrapper of the
+innermost level is on the outside, and a tensor's own attributes speak for that level alone.
+"""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import internals, levels
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the tensor, and then what each of its wrappers holds."""
+    yield tensor
+    while internals.is_batchedtensor(tensor) or internals.is_gradtrackingtensor(tensor):
+        yield (tensor := internals.get_unwrapped(tensor))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Returns the tensor inside all wrappers, which has the memory."""
+    return [*layers(tensor)][-1]
+
+
+def mapping_levels(tensor: Tensor) -> set[int]:
+    """Returns the numbers of the vmaps for which the tensor has a batch dim."""
+    return {internals.maybe_get_level(t) for t in layers(tensor) if internals.is_batchedtensor(t)}
+
+
+def is_inexact(value: object) -> bool:
+    """Whether it is a tensor whose dtype can have a derivative."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether the tensor requires a gradient at any level."""
+    return any(t.requires_grad for t in layers(tensor))
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether the tensor has a tangent at any running jvp."""
+    jvps = {level.number for level in levels.stack() if level.kind == levels.JVP}
+    for wrapper in layers(tensor):
+        if (number := internals.maybe_get_level(wrapper)) in jvps:
+            with levels.down_to(number):
+                if forward_ad.unpack_dual(wrapper).tangent is not None:
+                    return True
+    return False
