@@ -70,5 +70,15 @@ target_link_libraries(batchrules PRIVATE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${
 # The kernels must share torch's own OpenMP runtime, or they would not see its thread count.
 target_link_libraries(batchrules PRIVATE "${TORCH_OPENMP}")
 target_link_options(batchrules PRIVATE -Wl,-z,defs)
-install(TARGETS batchrules LIBRARY DESTINATION torch_batchrules)
+
+# The extension module, the only part that depends on the version of Python. It finds the library
+# beside itself, and torch's libraries among those that `import torch` has loaded.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+Python_add_library(_C MODULE WITH_SOABI overlay/csrc/python/diversion.cpp overlay/csrc/python/module.cpp)
+set_target_properties(_C PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+target_compile_options(_C PRIVATE -O2)
+target_link_libraries(_C PRIVATE
+  batchrules "${TORCH_ROOT}/lib/libtorch_python.so" "${TORCH_ROOT}/lib/libc10.so")
+
+install(TARGETS batchrules _C LIBRARY DESTINATION torch_batchrules)
 install(DIRECTORY transforms DESTINATION torch_batchrules FILES_MATCHING PATTERN "*.py")

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "differences.h"
+#include "entry_points.h"
 
 namespace torch_batchrules {
 namespace {
@@ -76,8 +77,6 @@ extern "C" C10_EXPORT int torch_batchrules_has_cuda_kernels() {
   return at::native::rnn_cell_pass_stub.is_device_supported(c10::kCUDA);
 }
 
-// `overrides` has a line "KEY OPERATOR" for each kernel that may be replaced. Returns a line
-// "OUTCOME KEY OPERATOR" for each of our kernels, or "error MESSAGE" with nothing registered.
 extern "C" C10_EXPORT const char* torch_batchrules_activate(const char* overrides) {
   using namespace torch_batchrules;
   State& s = state();

@@ -1,6 +1,7 @@
 """Importing this package adds the batch rules, derivatives and kernels to the running torch.
 
-On a torch that was built with the patches it does nothing.
+The import installs all of them, or raises ImportError and leaves torch as it was. On a torch that
+was built with the patches it does nothing.
 """
 
 from ._loader import Registration, activate

@@ -7,9 +7,7 @@ from collections import defaultdict
 
 import torch
 
-from . import _hooks, _self_test, registrations
-from ._identity import is_patched
-from ._loader import has_cuda_kernels
+from . import _self_test, registrations
 
 _OUTCOMES = {
     "added": "added",
@@ -30,24 +28,32 @@ def _print_rules() -> None:
         print(textwrap.indent(textwrap.fill(" ".join(sorted(operators)), 96), "    "))
 
 
-def _cuda_path() -> str:
-    if has_cuda_kernels():
+def _cuda_path(has_kernels: bool) -> str:
+    if not torch.version.cuda:
+        return "none in this torch"
+    if has_kernels:
         return "fused kernels"
-    if torch.version.cuda:
-        return f"tensor operations; for fused kernels, build with nvcc {torch.version.cuda} on PATH"
-    return "none in this torch"
+    return f"tensor operations; for fused kernels, build with nvcc {torch.version.cuda} on PATH"
 
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m torch_batchrules", description=__doc__).parse_args()
     _print_rules()
-    built_in = is_patched() and not registrations
+    rules, has_cuda_kernels, failures = "all built into torch", True, []
+    if registrations:
+        # On a patched torch these modules cannot be imported.
+        from . import _C, _installation
+
+        rules, has_cuda_kernels = "active, from the overlay", _C.has_cuda_kernels()
+        try:
+            _installation.finish()
+        except ImportError as error:
+            failures.append(str(error))
     print(f"\ntorch:           {torch.__version__}")
     print(f"instruction set: {torch.backends.cpu.get_cpu_capability()}")
-    print(f"CUDA:            {_cuda_path()}")
-    print(f"rules:           {'all built into torch' if built_in else 'active, from the overlay'}")
-    unhooked = [f"this torch has no {target} to hook" for target in _hooks.all_missing()]
-    if failures := unhooked + _self_test.run():
+    print(f"CUDA:            {_cuda_path(has_cuda_kernels)}")
+    print(f"rules:           {rules}")
+    if failures := failures or _self_test.run():
         sys.exit("self-test:       FAILED\n" + "\n".join(failures))
     print("self-test:       passed")
 

@@ -1,138 +1,115 @@
-"""Hooks that leave a function the object that it was.
+"""Hooks a Python function by replacing its code, so that it stays the object that it was.
 
-torch's compilers know many functions by identity, and libraries keep bound methods such as
-`Function.apply`. So these are changed from within, and not replaced.
+Dynamo knows many functions by identity. And a library may have imported a function under another
+name, wrapped it, or kept a bound method such as `Function.apply`. All of those reach the hook.
+
+The new code has the parameters, the closure and the source position of the old. So `inspect`,
+`help`, pickle and TorchScript see the function that they saw before.
 """
 
-import ctypes
 import functools
-import types
+import inspect
+import re
 from collections.abc import Callable
+from inspect import Parameter, Signature
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
+from . import _hooked
+
 Function = Callable[..., Any]
-#: Gets stock's function, and then the arguments of a call.
-Handler = Callable[..., Any]
 
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
-_WITH_KEYWORDS, _WITHOUT_ARGUMENTS, _SETTER, _GET_ITEM, _SET_ITEM = range(5)
-_METH_NOARGS, _METH_WITH_KEYWORDS, _METH_CLASS = 4, 3, 16
-#: What C now points to.
-_kept: list[object] = []
+_NAMESPACE = "_torch_batchrules"
 
 
-def _switch(cells: int) -> types.CodeType:
-    """A function keeps its closure, so its new code must name as many cells."""
-    names = "".join(f"cell{i}, " for i in range(cells))
-    make = f"lambda {names}: lambda *args, _when, _stock, _hook, **kwargs: "
-    body = f"(_hook if _when() else _stock)(*args, **kwargs) if True else ({names})"
-    code: types.CodeType = eval(make + body)(*range(cells)).__code__
-    return code
-
-
-def divert_function(
-    function: Any,
-    make_hook: Callable[[Function], Function],
-    when: Callable[[], bool] = torch._C._are_functorch_transforms_active,
-) -> None:
-    """Calls go to make_hook(a copy of the function) while `when()` is true."""
-    code = function.__code__
-    stock = types.FunctionType(
-        code, function.__globals__, None, function.__defaults__, function.__closure__
+def copy_of(function: FunctionType) -> FunctionType:
+    """Returns a function that goes on doing what this one does now."""
+    copy = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    stock.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(stock, function)
-    del stock.__wrapped__  # type: ignore[attr-defined]
-    vars(stock).update(vars(function))
-    function.__kwdefaults__ = {"_when": when, "_stock": stock, "_hook": make_hook(stock)}
-    function.__defaults__, function.__wrapped__ = None, stock
-    function.__prepare_scriptable__ = lambda: stock
-    # The compiler skips or follows a function by its file.
-    function.__code__ = _switch(len(code.co_freevars)).replace(
-        co_filename=code.co_filename,
-        co_firstlineno=code.co_firstlineno,
-        co_name=code.co_name,
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__dict__"):
+        value = getattr(function, name)
+        setattr(copy, name, dict(value) if name == "__dict__" else value)
+    return copy
+
+
+def _arguments(parameters: list[Parameter]) -> str:
+    """Returns the text that passes the parameters on as most callers would: options by keyword."""
+    takes_more = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+    texts = []
+    for p in parameters:
+        is_option = p.kind == p.POSITIONAL_OR_KEYWORD and p.default is not p.empty
+        if p.kind == p.KEYWORD_ONLY or (is_option and not takes_more):
+            texts.append(f"{p.name}={p.name}")
+        else:
+            texts.append(str(Parameter(p.name, p.kind)))
+    return ", ".join(texts)
+
+
+def _forwarding_code(old: CodeType, parameters: list[Parameter], callee: str) -> CodeType:
+    """Compiles the code of a function that hands all its arguments to the expression `callee`."""
+    signature = Signature([Parameter(p.name, p.kind) for p in parameters])
+    # A function cannot change its closure, so the new code must have the same free variables.
+    cells = ", ".join(old.co_freevars)
+    declaration = f"nonlocal {cells}; " if cells else ""
+    source = (
+        f"def outer({cells}):\n"
+        f"    def inner{signature}: {declaration}return {callee}({_arguments(parameters)})"
     )
-
-
-class _Method(ctypes.Structure):
-    _fields_ = (
-        *(("name", ctypes.c_char_p), ("call", ctypes.c_void_p)),
-        *(("flags", ctypes.c_int), ("doc", ctypes.c_char_p)),
+    code = compile(source, old.co_filename, "exec")
+    for _ in ("outer", "inner"):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    # Dynamo skips or traces a function by its file, and `inspect` finds the source by its line.
+    return code.replace(
+        co_name=old.co_name, co_qualname=old.co_qualname, co_firstlineno=old.co_firstlineno
     )
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = (
-        *(("name", ctypes.c_char_p), ("get", ctypes.c_void_p), ("set", ctypes.c_void_p)),
-        *(("doc", ctypes.c_char_p), ("closure", ctypes.c_void_p)),
-    )
+def _publish(target: str, role: str, function: Function) -> str:
+    """Returns the expression by which forwarding code finds the function."""
+    name = re.sub(r"\W", "_", f"{role}_{target}")
+    setattr(_hooked, name, function)
+    return f"{_NAMESPACE}.{name}"
 
 
-def _definition(descriptor: Any, kind: Any, maker: str) -> tuple[Any, Any]:
-    """The descriptor's own definition in C, and a new descriptor that keeps what that says now."""
-    # In both kinds it follows the object's header, its class, its name and its qualified name.
-    field = ctypes.POINTER(kind).from_address(id(descriptor) + object.__basicsize__ + 3 * _POINTER)
-    if field.contents.name != descriptor.__name__.encode():
-        raise AttributeError(descriptor)
-    _kept.append(copy := kind.from_buffer_copy(field.contents))
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
-    return field.contents, make((maker, ctypes.pythonapi))(
-        descriptor.__objclass__, ctypes.addressof(copy)
-    )
+def prepare(
+    target: str,
+    function: FunctionType,
+    hook: Function,
+    outside: Function | None,
+    options: dict[str, object],
+) -> Callable[[], None]:
+    """Returns the step that makes `function` call `hook`. Until that runs, torch is unchanged.
 
+    If `outside` is given, it gets the calls that are made outside any transform. `options` are the
+    keyword-only parameters that the hook adds, with their defaults.
+    """
+    # A bare copy has no `__wrapped__` or `__signature__` to hide the parameters of the code.
+    bare = copy_of(function)
+    vars(bare).clear()
+    parameters = dict(inspect.signature(bare).parameters)
+    added = {name: default for name, default in options.items() if name not in parameters}
+    parameters |= {name: Parameter(name, Parameter.KEYWORD_ONLY) for name in added}
+    # A hook makes parameters positional-only so that **kwargs, meant for the user's function, can
+    # have the same names.
+    for name in list(parameters)[: hook.__code__.co_posonlyargcount]:
+        parameters[name] = Parameter(name, Parameter.POSITIONAL_ONLY)
 
-def _stand_in(library: ctypes.CDLL, kind: int, stock: int, hook: Function) -> int:
-    names = "PyMethod_New PyObject_Call PyObject_CallFunctionObjArgs Py_DecRef"
-    names += " PyObject_IsInstance PyTuple_Size PyTuple_GetItem"
-    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names.split()]
-    objects = tuple, torch._C.TensorBase, NotImplemented
-    make = library.torch_batchrules_stand_in
-    make.restype = ctypes.c_void_p
-    _kept.append(hook)
-    table = (ctypes.c_void_p * (len(functions) + len(objects)))(*functions, *map(id, objects))
-    if not (address := make(table, kind, ctypes.c_void_p(stock), ctypes.py_object(hook))):
-        raise AttributeError(hook)
-    return int(address)
+    callee = _publish(target, "hook", hook)
+    if outside:
+        is_running = _publish("running", "is", torch._C._are_functorch_transforms_active)
+        callee = f"({callee} if {is_running}() else {_publish(target, 'stock', outside)})"
+    in_order = sorted(parameters.values(), key=lambda p: p.kind)
+    code = _forwarding_code(function.__code__, in_order, callee)
 
+    def install() -> None:
+        function.__globals__[_NAMESPACE] = _hooked
+        if added:
+            function.__kwdefaults__ = (function.__kwdefaults__ or {}) | added
+        vars(function).update({k: v for k, v in vars(hook).items() if k != "__wrapped__"})
+        function.__code__ = code
 
-def divert_method(
-    library: ctypes.CDLL, method: Any, make_hook: Callable[[Function], Function]
-) -> None:
-    """The same for a method or a class method that is written in C, under transforms."""
-    is_of_class = isinstance(method, types.ClassMethodDescriptorType)
-    maker = "PyDescr_NewClassMethod" if is_of_class else "PyDescr_NewMethod"
-    definition, stock = _definition(method, _Method, maker)
-    kinds = {_METH_NOARGS: _WITHOUT_ARGUMENTS, _METH_WITH_KEYWORDS: _WITH_KEYWORDS}
-    if (flags := definition.flags & ~_METH_CLASS) not in kinds:
-        raise AttributeError(method)
-    definition.call = _stand_in(library, kinds[flags], definition.call, make_hook(stock))
-
-
-def divert_attribute(library: ctypes.CDLL, attribute: Any, get: Handler, set: Handler) -> None:
-    definition, stock = _definition(attribute, _Attribute, "PyDescr_NewGetSet")
-    getter, setter = functools.partial(get, stock.__get__), functools.partial(set, stock.__set__)
-    definition.get = _stand_in(library, _WITHOUT_ARGUMENTS, definition.get, getter)
-    definition.set = _stand_in(library, _SETTER, definition.set, setter)
-
-
-def divert_indexing(library: ctypes.CDLL, method: Any, handler: Function) -> None:
-    """For Tensor's __getitem__ and __setitem__. The handler may return NotImplemented."""
-    name, slots = method.__name__, {"__getitem__": (_GET_ITEM, 5), "__setitem__": (_SET_ITEM, 3)}
-    kind, slot = slots[name]
-    # After the fields that all descriptors have come its slot's description, and its function.
-    field = ctypes.c_void_p.from_address(id(method) + object.__basicsize__ + 4 * _POINTER)
-    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
-    stock = get_slot(("PyType_GetSlot", ctypes.pythonapi))(method.__objclass__, slot)
-    if field.value != stock:
-        raise AttributeError(method)
-    field.value = _stand_in(library, kind, stock, handler)
-    # That makes Python fill in the slots of Tensor and its subclasses anew. Deleting an item has
-    # the slot of setting one, and both must name the same function.
-    if kind == _SET_ITEM:
-        deleting = id(vars(method.__objclass__)["__delitem__"]) - id(method)
-        ctypes.c_void_p.from_address(ctypes.addressof(field) + deleting).value = field.value
-    setattr(torch.Tensor, name, method)
-    delattr(torch.Tensor, name)
+    return install

@@ -1,12 +1,13 @@
 """Decorators and handlers for _hooks.py, where the series edits a line in the middle of a function.
 
-Each gives stock's function only arguments that it gets right.
+The overlay cannot make such an edit. So each of these adjusts the arguments or the result of
+stock's function, which then sees only what it gets right.
 """
 
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,19 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
+from torch.nn import Module, RNNBase
+from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.nn.utils.parametrize import type_before_parametrizations
-from torch.utils._pytree import _broadcast_to_and_flatten, tree_map_only
+from torch.utils._pytree import PyTree, TreeSpec, _broadcast_to_and_flatten, tree_map_only
+
+from ._releases import never_compile_frames_of
+from .transforms.api import linearization
+from .transforms.autograd import batched_gradients, checkpointing, custom_functions, inner_autograd
+from .transforms.graphs import compiled_layers
+from .transforms.handlers import buffers, wrapped_weights
 
 Function = Callable[..., Any]
 
-#: The compiled overlay, once it is loaded.
-library: Any = None
-
 
 def at_any_out_dim(unwrap: Function) -> Function:
-    """Stock expands an unmapped output rightly only along a new first dimension."""
+    """Moves vmap's batch dim afterwards: stock expands an unmapped output rightly only at dim 0."""
 
-    def run(name: str, output: Any, level: int, size: int, out_dim: int | None) -> Any:
+    def run(name: str, output: object, level: int, size: int, out_dim: int | None) -> object:
         if not out_dim or not isinstance(output, Tensor) or output.is_nested:
             return unwrap(name, output, level, size, out_dim)
         return unwrap(name, output, level, size, 0).movedim(0, out_dim)
@@ -34,47 +40,54 @@ def at_any_out_dim(unwrap: Function) -> Function:
     return run
 
 
-def off_under_transforms(is_enabled: Function) -> Function:
+def off_under_transforms(is_enabled: Callable[[], bool]) -> Callable[[], bool]:
+    """Turns off the fused kernels of the transformer layers, which have no derivatives."""
     # Dynamo finds this function by its name, and then refuses to trace into stock's.
     mha = torch.backends.mha
     return lambda: mha._is_fastpath_enabled and not torch._C._are_functorch_transforms_active()
 
 
-def unless_transformed(flatten: Function) -> Function:
-    from torch_batchrules.transforms.handlers.wrapped_weights import are_transformed
-
-    return lambda self: None if are_transformed(self._flat_weights) else flatten(self)
+def unless_transformed(flatten: Callable[[RNNBase], None]) -> Callable[[RNNBase], None]:
+    """Skips flatten_parameters for weights that a transform has wrapped, which have no storage."""
+    return lambda self: (
+        None if wrapped_weights.are_transformed(self._flat_weights) else flatten(self)
+    )
 
 
 class _AllSamples(Tensor):
-    """Its comparisons answer for all samples at once, so that they can be made a bool."""
+    """A tensor whose comparisons answer for all samples at once, so that `if` can test them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __lt__(self, other: Any) -> Tensor:
+    def __lt__(self, other: Tensor | complex) -> Tensor:
         return self.lt(other)._is_any_true()
 
-    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __eq__(self, other: Tensor | complex) -> Tensor:  # type: ignore[override]
         return self.eq(other)._is_all_true()
 
     @classmethod
-    def of(cls, x: Any) -> Any:
-        is_eager = isinstance(x, Tensor) and not torch.compiler.is_dynamo_compiling()
-        return x.as_subclass(cls) if is_eager and is_functorch_wrapped_tensor(x) else x
+    def of(cls, x: object) -> object:
+        if not isinstance(x, Tensor) or torch.compiler.is_dynamo_compiling():
+            return x
+        return x.as_subclass(cls) if is_functorch_wrapped_tensor(x) else x
 
 
 def checking_all_variances(loss: Function) -> Function:
+    """Lets gaussian_nll_loss look for a negative variance in a BatchedTensor."""
     return lambda input, target, var, *args, **kwargs: loss(
         input, target, _AllSamples.of(var), *args, **kwargs
     )
 
 
 def comparing_all_masks(is_causal: Function) -> Function:
+    """Makes a transformer take a mapped mask for causal only if every sample's mask is."""
     return lambda mask, *args, **kwargs: is_causal(_AllSamples.of(mask), *args, **kwargs)
 
 
 def passing_other_leaves(unwrap: Function) -> Function:
-    def run(tree: Any, level: int | None = None) -> Any:
+    """Lets the aux output of grad hold values that are not tensors, which stock refuses."""
+
+    def run(tree: PyTree, level: int | None = None) -> PyTree:
         if torch.compiler.is_dynamo_compiling():
             return unwrap(tree, level)
         try:
@@ -86,19 +99,41 @@ def passing_other_leaves(unwrap: Function) -> Function:
 
 
 def folding_around_writes(disallow: Function) -> Function:
-    """linearize passes the function that folds its constants through this one."""
-    from torch_batchrules.transforms.api.linearization import fold_constants
-
-    return lambda f: fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
+    """Swaps in our constant folding, as linearize passes stock's through lazy_dynamo_disallow."""
+    return lambda f: (
+        linearization.fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
+    )
 
 
 def compiling_below_transforms(compile_graph: Function) -> Function:
     def run(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch_batchrules.transforms.graphs.compilation import below_transforms
+        from .transforms.graphs.compilation import below_transforms
 
         return below_transforms(module, lambda: compile_graph(backend, module, *args, **kwargs))
 
     return run
+
+
+def eager_for_duals(call_backend: Function) -> Function:
+    from .transforms.graphs import compilation
+
+    return compilation.eager_for_duals(call_backend)
+
+
+def writing_into_copies(reinplace: Function) -> Function:
+    from .transforms.graphs import reinplacing
+
+    return reinplacing.writing_into_copies(reinplace)
+
+
+def define_repeated_values() -> None:
+    """Imports the module, which defines the operator that the kernels of eigh and svd call."""
+    from .transforms.handlers import repeated_values  # noqa: F401
+
+
+def register_symbolic_rules() -> None:
+    """Imports the module, which registers its rules. That is slow, so it waits for Dynamo."""
+    from .transforms.graphs import symbolic_rules  # noqa: F401
 
 
 def restoring_flat_weights(call: Function) -> Function:
@@ -108,57 +143,52 @@ def restoring_flat_weights(call: Function) -> Function:
     would compile the module of a function that it has given up on, such as MAML's inner loop, whose
     gradients could then not be differentiated.
     """
-    from torch_batchrules.transforms.graphs import compiled_layers
-
-    hooked: Function = compiled_layers.restoring_flat_weights(call)
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "skip_code"):
-        frames.skip_code(hooked.__code__)
-    else:
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(hooked.__code__, strategy)
-    return hooked
+    return never_compile_frames_of(compiled_layers.restoring_flat_weights(call))
 
 
 @functools.cache
 def _digest_of_sources() -> bytes:
-    """Hashes the overlay's Python files, and the library that its C++ was compiled into."""
+    """Hashes the overlay's Python files, and the libraries that its C++ was compiled into."""
     digest, folders = hashlib.sha256(), os.walk(Path(__file__).parent, followlinks=True)
-    files = [Path(at, name) for at, _, names in folders for name in names if name.endswith(".py")]
-    for file in [*sorted(files), Path(library._name)]:
+    files = (Path(folder, name) for folder, _, names in folders for name in names)
+    for file in sorted(file for file in files if file.suffix in (".py", ".so")):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.digest()
 
 
 def with_our_sources(torch_key: Callable[[], bytes]) -> Callable[[], bytes]:
-    """The compilers' caches on disk are keyed by this hash of torch, on every thread.
+    """Adds the overlay to the hash of torch, by which the compilers key their caches on disk.
 
-    It keeps our graphs apart from stock's and from another build's. The wheel needs no such edit,
-    since its version, which torch hashes, has the digest of the series in it.
+    That keeps our graphs apart from stock's and from another build's, on every thread. The wheel
+    needs no such edit, since its version, which torch hashes, has the digest of the series in it.
     """
     return lambda: hashlib.sha256(torch_key() + _digest_of_sources()).digest()
 
 
 def with_our_sources_in_hex(source_id: Callable[[Function], str]) -> Callable[[Function], str]:
-    """Dynamo's own cache on disk, which `caching_precompile` turns on, does not use torch_key."""
+    """Does the same for the cache of Dynamo's `caching_precompile`, which has a key of its own."""
     return lambda f: hashlib.sha256(source_id(f).encode() + _digest_of_sources()).hexdigest()
 
 
 def of_parametrized_modules(stack: Function) -> Function:
-    """Each has a class of its own, so stock is shown things of one class."""
+    """Lets stack_module_state take parametrized modules, though each has a class of its own."""
 
-    def run(models: Any) -> Any:
-        if len(set(map(type_before_parametrizations, models))) == 1 < len(set(map(type, models))):
-            names = "training", "named_parameters", "named_buffers"
-            models = [SimpleNamespace(**{n: getattr(m, n) for n in names}) for m in models]
-        return stack(models)
+    def run(models: Sequence[Module]) -> object:
+        originals = {type_before_parametrizations(model) for model in models}
+        if len(originals) != 1 or len({type(model) for model in models}) == 1:
+            return stack(models)
+        # Stock demands objects of one class, and reads only these attributes.
+        names = "training", "named_parameters", "named_buffers"
+        return stack([SimpleNamespace(**{n: getattr(m, n) for n in names}) for m in models])
 
     return run
 
 
 def keeping_unmapped_outputs(concatenate: Function) -> Function:
-    def run(out_dims: Any, spec: Any, chunks: list[Any]) -> Any:
+    """Lets a chunked vmap have an output whose out_dim is None, which stock would concatenate."""
+
+    def run(out_dims: PyTree, spec: TreeSpec, chunks: list[list[Tensor]]) -> object:
         dims = _broadcast_to_and_flatten(out_dims, spec)
         if dims is None or None not in dims:
             return concatenate(out_dims, spec, chunks)
@@ -168,23 +198,29 @@ def keeping_unmapped_outputs(concatenate: Function) -> Function:
 
 
 def for_batched_gradients(older_vmap: Function) -> Function:
-    from torch_batchrules.transforms.autograd.batched_gradients import vmap_gradients
+    """Gives autograd.grad's `is_grads_batched` our batch rules. Other callers keep the old vmap."""
 
-    def run(func: Function, *args: Any, **kwargs: Any) -> Any:
+    def run(func: Function, *args: object, **kwargs: object) -> object:
         older = older_vmap(func, *args, **kwargs)
-        is_ours = getattr(func, "__module__", None) == "torch.autograd"
-        return (lambda seeds: vmap_gradients(func, older, seeds)) if is_ours else older
+        if getattr(func, "__module__", None) != "torch.autograd":
+            return older
+        return lambda seeds: batched_gradients.vmap_gradients(func, older, seeds)
 
     return run
 
 
 def once_for_each_layer(swap: Function) -> Function:
-    """Under its second name, a layer that is used twice seems to have held the new tensor."""
+    """Makes functional_call restore the weights of a layer that its module holds under two names.
 
-    def run(accessor: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    Stock swaps such a weight twice, and takes the first swap's new tensor for the second's old one.
+    """
+
+    def run(
+        accessor: NamedMemberAccessor, tensors: dict[str, Tensor], *args: object, **kwargs: object
+    ) -> tuple[dict[str, Tensor], list[str]]:
         before, absent = swap(accessor, tensors, *args, **kwargs)
         if len(set(accessor.memo.values())) < len(accessor.memo):
-            first: dict[tuple[Any, str], Any] = {}
+            first: dict[tuple[Module, str], Tensor] = {}
             for name, tensor in list(before.items()):
                 path, _, attribute = name.rpartition(".")
                 before[name] = first.setdefault((accessor.get_submodule(path), attribute), tensor)
@@ -193,72 +229,91 @@ def once_for_each_layer(swap: Function) -> Function:
     return run
 
 
-def read_attribute(get: Function, module: Any, name: str) -> Any:
+def read_attribute(get: Callable[[Module, str], object], module: Module, name: str) -> object:
+    """Handles Module.__getattr__: a buffer is handed out in the wrappers of the transforms."""
     value = get(module, name)
-    if type(value) is not Tensor or name not in module._buffers:
-        return value
-    from torch_batchrules.transforms.handlers.buffers import read_buffer
-
-    return read_buffer(module, value)
+    return buffers.read_buffer(module, value) if name in module._buffers else value
 
 
-def apply(stock: Function, function: type, *args: Any, **kwargs: Any) -> Any:
-    """Where it is written in C, functorch's own Functions for one level share it."""
+@never_compile_frames_of
+def module_getattr(self: Module, name: str) -> object:
+    """Does the work of Module.__getattr__ and of `read_attribute`, at the speed of the first.
+
+    This code runs inside torch's function, and so sees the globals of that one's module.
+    """
+    state = self.__dict__
+    if "_parameters" in state and name in state["_parameters"]:
+        return state["_parameters"][name]
+    if "_buffers" in state and name in state["_buffers"]:
+        if not torch._C._are_functorch_transforms_active() or torch.compiler.is_dynamo_compiling():
+            return state["_buffers"][name]
+        from torch_batchrules.transforms.handlers.buffers import read_buffer
+
+        return read_buffer(self, state["_buffers"][name])
+    if "_modules" in state and name in state["_modules"]:
+        return state["_modules"][name]
+    raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+
+def apply(stock: Function, function: type, /, *args: object, **kwargs: object) -> object:
+    """Handles Function.apply. Where that is in C, functorch's single-level Functions share it."""
     if not issubclass(function, torch.autograd.Function):
         return stock(function, *args, **kwargs)
-    from torch_batchrules.transforms.autograd.custom_functions import apply
-
-    return apply(stock, function, *args, **kwargs)
+    return custom_functions.apply(stock, function, *args, **kwargs)
 
 
-def checkpoint(stock: Function, function: Function, args: Any, kwargs: Any, **options: Any) -> Any:
-    from torch_batchrules.transforms.autograd.checkpointing import checkpoint
-
+def checkpoint(
+    stock: Function,
+    function: Function,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    **options: Any,
+) -> object:
+    """Handles _checkpoint_impl, which takes the function's arguments apart from its own options."""
     # Transforms ignore those hooks.
     options.pop("respect_saved_tensors_hooks")
-    return checkpoint(stock, functools.partial(function, **kwargs), *args, **options)
+    return checkpointing.checkpoint(stock, functools.partial(function, **kwargs), *args, **options)
 
 
-def get_requires_grad(get: Function, tensor: Tensor) -> Any:
-    if not is_batchedtensor(tensor):
-        return get(tensor)
-    from torch_batchrules.transforms.autograd.inner_autograd import get_requires_grad
-
-    return get_requires_grad(tensor)
+def get_requires_grad(get: Callable[[Tensor], bool], tensor: Tensor) -> bool:
+    """Lets a BatchedTensor answer for the tensor that it wraps."""
+    return inner_autograd.get_requires_grad(tensor) if is_batchedtensor(tensor) else get(tensor)
 
 
-def set_requires_grad(set: Function, tensor: Tensor, value: Any = None) -> None:
+def set_requires_grad(set: Callable[[Tensor, object], None], tensor: Tensor, value: object) -> None:
     if is_batchedtensor(tensor) and isinstance(value, bool):
         tensor.requires_grad_(value)
     else:
         set(tensor, value)
 
 
+def _as_tuple(tensors: Any) -> tuple[Any, ...]:
+    if isinstance(tensors, dict):
+        return tuple(tensors.values())
+    return tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
+
+
 def backward(
     refusing: Function,
-    tensors: Any,
-    grad_tensors: Any = None,
+    tensors: object,
+    grad_tensors: Tensor | Sequence[Tensor] | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    grad_variables: Any = None,
-    inputs: Any = None,
-    **kwargs: Any,
-) -> None:
-    """Stock's refuses before it does anything else."""
-    autograd: Any = torch.autograd
-    outputs, inputs = (
-        tuple(x.values() if isinstance(x, dict) else x)
-        if isinstance(x, list | tuple | dict)
-        else (x,)
-        for x in (tensors, () if inputs is None else inputs)
-    )
+    grad_variables: Tensor | Sequence[Tensor] | None = None,
+    inputs: object = None,
+    **kwargs: object,
+) -> object:
+    """Does the work of torch.autograd.backward, whose first line refuses to run in a transform."""
+    autograd = torch.autograd
+    outputs, inputs = _as_tuple(tensors), () if inputs is None else _as_tuple(inputs)
     given = grad_variables if grad_tensors is None else grad_tensors
     if torch.overrides.has_torch_function(outputs):
         options = given, retain_graph, create_graph, None, inputs or None
-        return torch.overrides.handle_torch_function(  # type: ignore[no-any-return]
+        return torch.overrides.handle_torch_function(
             autograd.backward, outputs, outputs, *options, **kwargs
         )
     seeds = autograd._tensor_or_tensors_to_tuple(given, len(outputs))
     seeds = autograd._make_grads(outputs, seeds, is_grads_batched=False)
     keep = create_graph if retain_graph is None else retain_graph
     autograd._engine_run_backward(outputs, seeds, keep, create_graph, inputs, True, True, **kwargs)
+    return None

@@ -4,8 +4,9 @@ The build uses this module too, so it imports nothing of the package.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch import eager_transforms
@@ -13,7 +14,7 @@ from torch.utils import checkpoint
 
 #: The releases on which the test suite has passed.
 TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
-#: Newer releases' transforms do so by themselves.
+#: Whether the transforms leave inference mode by themselves, as they do in newer releases.
 LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
 #: From 2.14 checkpoint is a decorator too, and both forms go through one function.
 CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
@@ -35,14 +36,32 @@ MENDED = {
     for operator in operators.split()
 }
 
-OVERLAY_LIBRARY = "libbatchrules.so"
-PYTHON_BINDINGS = Path(torch.__file__).parent / "lib/libtorch_python.so"
-#: torch::autograd::registerCppFunction(const std::type_info&, PyTypeObject*), in those.
-REGISTER_NODE_TYPE = "_ZN5torch8autograd19registerCppFunctionERKSt9type_infoP11_typeobject"
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def never_compile_frames_of(function: _Function) -> _Function:
+    """Tells Dynamo not to start compiling at this function, without importing Dynamo.
+
+    Dynamo still traces the function where compiled code calls it.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    else:
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def forget_compiled_code() -> None:
+    """Drops what Dynamo compiled before the import, which holds stock's rules and formulas."""
+    torch._dynamo.reset_code_caches()
+    # Newer releases remember each function's parameters, to which a hook may have added.
+    getattr(torch._dynamo.variables.functions, "_spec_cache", {}).clear()
 
 
 def untested_notice() -> str:
-    """Empty on a tested release."""
+    """Returns the warning for a release on which the tests have not run, or an empty string."""
     if ".".join(torch.__version__.split(".")[:2]) in TESTED:
         return ""
     return (
@@ -51,7 +70,7 @@ def untested_notice() -> str:
     )
 
 
-def needs_entry(name: str, stock: dict[str, Any]) -> bool:
+def needs_entry(name: str, stock: dict[str, dict[str, str]]) -> bool:
     """Whether an entry of this folder's derivatives.yaml applies, given torch's own entries."""
     if name == "_linalg_solve_ex":
         return "is_contiguous" not in stock[name]["result"]
@@ -59,7 +78,7 @@ def needs_entry(name: str, stock: dict[str, Any]) -> bool:
 
 
 def build_settings() -> dict[str, object]:
-    """How the running torch was compiled, for platform.cmake."""
+    """Describes how the running torch was compiled, for CMakeLists.txt."""
     root = Path(torch.__file__).parent
     mapped = Path("/proc/self/maps").read_text()
     runtimes = re.findall(r"/.*/lib(?:gomp|iomp5|omp)[^/]*$", mapped, re.M)
