@@ -41,12 +41,12 @@ def test_imports_run_one_way():
         "tools/patchset stage": "--source --onto --out",
         "tools/patchset rebase": "--source --onto --continue --abort",
         "tools/patchset drift": "--source --python --torch",
-        "tools/build_patched.sh": "--profile {quick,release} --source --jobs --out --compile-only",
+        "tools/build_patched.sh": "--source --jobs --out --compile-only",
         "tools/test.sh": "--wheel --torch",
         "tools/lint.sh": "--fix",
         "tools/coverage.sh": "",
         "benchmarks/run.sh": "--wheel --torch",
-        ".ci/nightly": "--out --profile {quick,release} --wheel --source --fresh",
+        ".ci/nightly": "--out --wheel --source --fresh",
     }.items(),
 )
 def test_a_released_command_keeps_its_options(command, options):

@@ -18,7 +18,7 @@ from batchrules_tools.series.store import Store
 
 
 def refusal(project, *args, **env):
-    said = project.tool("build_patched.sh", "--profile", "quick", *args, fails=True, **env)
+    said = project.tool("build_patched.sh", *args, fails=True, **env)
     assert not (project.root / "dist").exists()
     assert not (project.cache / "build").exists()
     return said

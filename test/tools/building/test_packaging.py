@@ -48,7 +48,7 @@ def build(tmp_path):
         files = {"pyproject.toml": PYPROJECT, "CMakeLists.txt": CMAKE, "aten/toy.c": SOURCE}
         for name, text in files.items():
             (build.tree / name).write_text(text)
-        build.prepare("release", {"USE_ANSWER": "42"}, [])
+        build.prepare({"USE_ANSWER": "42"})
         yield build
 
 
@@ -64,7 +64,7 @@ def test_a_tree_without_setup_py_is_built(build, tmp_path):
     build.compile(build.objects_of(["aten/toy.c"]))
     assert answer_of(build.wheel(), tmp_path / "first") == 42
     build.require_compiled(["aten/toy.c"])
-    build.prepare("release", {"USE_ANSWER": "7"}, [])
+    build.prepare({"USE_ANSWER": "7"})
     assert answer_of(build.wheel(), tmp_path / "second") == 7
 
 

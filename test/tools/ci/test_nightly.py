@@ -133,7 +133,7 @@ def test_only_the_failures_that_stock_does_not_share_in_opacus_are_ours(tmp_path
 
 @pytest.mark.parametrize("stage,option", [("fuzz", "--fuzz-seeds"), ("device", "--pretend-device")])
 def test_a_stage_on_the_overlay_lists_its_failed_tests(stage, option, tmp_path, monkeypatch):
-    def run_pytest(command):
+    def run_pytest(command, **_):
         assert "--wheel" not in command and any(word.startswith(option) for word in command)
         report = Path(command[-1].removeprefix("--junitxml="))
         junit.write(report, "test_a", [junit.Outcome("test_one", "failed", "how to repeat it")])
@@ -141,4 +141,4 @@ def test_a_stage_on_the_overlay_lists_its_failed_tests(stage, option, tmp_path, 
 
     monkeypatch.setattr(subprocess, "run", run_pytest)
     with pytest.raises(Refusal, match="`test_one`: how to repeat it"):
-        getattr(Nightly(tmp_path, "release", None, None), stage)()
+        getattr(Nightly(tmp_path, None, None), stage)()

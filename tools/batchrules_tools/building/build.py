@@ -31,12 +31,12 @@ def _is_on(value: str) -> bool:
 
 
 def backend_requirements(pyproject: str | None) -> list[str]:
-    """What PyTorch's build backend needs: setuptools in the pin, scikit-build-core later."""
+    """Lists the packages that PyTorch's build backend, such as setuptools, needs."""
     return list(tomllib.loads(pyproject or "").get("build-system", {}).get("requires", []))
 
 
 def compilers(pin: Pin, own_submodules: bool) -> dict[str, str]:
-    """Upstream's build uses CUDA where it finds it, and hands nvcc its own C++ compiler."""
+    """Chooses CC and CXX. A build with CUDA hands CXX to nvcc, so nvcc must accept it."""
     cc, cxx = pin.build.cc, pin.build.cxx
     if own_submodules and _is_on(os.environ.get("USE_CUDA", "1")) and (found := nvcc()):
         chosen = os.environ.get("CXX")
@@ -46,7 +46,11 @@ def compilers(pin: Pin, own_submodules: bool) -> dict[str, str]:
 
 
 def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
-    """Our defaults, under the user's environment, under what a tree without submodules forces."""
+    """Returns the build's variables.
+
+    The user's environment overrides our defaults. A tree without submodules overrides both, since
+    it cannot build the features that need them.
+    """
     defaults = {
         "BLAS": "MKL",
         "BUILD_TEST": "0",
@@ -69,7 +73,7 @@ def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
                 f"v{pin.version} with --source"
             )
         forced = dict.fromkeys(pin.build.off, "0") | dict.fromkeys(pin.build.on, "1")
-        # CMake and the compiler do not read the rest, which must not cause a rebuild.
+        # This build ignores CUDA's variables, so a change in them must not cause a rebuild.
         users = {
             k: v for k, v in users.items() if not k.startswith(("CUDA_", "CUDNN_", "TORCH_CUDA_"))
         }
@@ -78,7 +82,7 @@ def build_options(pin: Pin, venv: Path, own_submodules: bool) -> dict[str, str]:
 
 
 class Build:
-    """One profile's folder. The caller holds its lock, and has put the sources in `tree`."""
+    """Builds in one folder. The caller holds its lock, and has put the sources in `tree`."""
 
     def __init__(self, folder: Path, venv: Path, lock: int, jobs: int, version: str) -> None:
         self.folder, self.venv, self.lock, self.jobs = folder, venv, lock, jobs
@@ -95,21 +99,15 @@ class Build:
         self.definitions: dict[str, str] = {}
         (folder / "build.log").unlink(missing_ok=True)
 
-    def prepare(self, profile: str, options: dict[str, str], optimised: list[str]) -> None:
-        # Copies, so that the folder does not depend on the checkout from which it was configured.
-        include, listing = self.folder / "profile.cmake", self.folder / "optimised.txt"
-        write_if_changed(include, read_text(ROOT / "tools/cmake/profile.cmake"))
-        write_if_changed(listing, "".join(f"{p}\n" for p in sorted(optimised)))
-        options = options | {
-            "CMAKE_PROJECT_Torch_INCLUDE": str(include),
-            "BUILD_BATCHRULES_PROFILE": profile,
-            "BUILD_BATCHRULES_OPTIMISED": str(listing),
-        }
-        self.env |= options
-        self.definitions = options
+    def prepare(self, options: dict[str, str]) -> None:
+        # CMake gets a copy, so that several checkouts can share the folder without a rebuild.
+        include = self.folder / "adapt_build.cmake"
+        write_if_changed(include, read_text(ROOT / "tools/cmake/adapt_build.cmake"))
+        self.definitions = options | {"CMAKE_PROJECT_Torch_INCLUDE": str(include)}
+        self.env |= self.definitions
 
     def configure(self) -> None:
-        """With CMake itself, since a build front end cannot stop short of a wheel."""
+        """Runs CMake directly, because `python -m build` cannot stop short of a wheel."""
         self._forget_other_configuration("cmake")
         if not (self.tree / "build/build.ninja").exists():
             say("Configuring")
@@ -140,7 +138,7 @@ class Build:
         ]
 
     def require_compiled(self, paths: list[str]) -> None:
-        """The linker would let a missing file pass, and the wheel would fail at its import."""
+        """Refuses a build that leaves out one of `paths`: it would link, and fail at import."""
         if left_out := sorted(set(paths) - {file for file, _ in self._compilations()}):
             raise Refusal(
                 f"PyTorch's build leaves out {', '.join(left_out)}: "
@@ -162,7 +160,10 @@ class Build:
         return next(out.glob("*.whl"))
 
     def _forget_other_configuration(self, configurer: str) -> None:
-        """The object files stay, and Ninja keeps those whose commands come out the same."""
+        """Makes CMake run again if the options or the list of sources have changed.
+
+        The object files stay, and Ninja reuses those whose commands come out the same.
+        """
         # Upstream globs for sources, and does not notice when one comes or goes.
         sources = sorted(str(p) for p in (self.tree / "aten").rglob("*.c[pu]*"))
         stamp = self.folder / "options.json"
@@ -173,10 +174,10 @@ class Build:
             write_if_changed(stamp, wanted)
 
     def _compilations(self) -> Iterator[tuple[str, str]]:
-        """Each source, relative to the tree, with an object file that is made from it."""
+        """Yields each source, relative to the tree, with an object file that is made from it."""
         for entry in json.loads((self.tree / "build/compile_commands.json").read_text()):
             file = os.path.relpath(entry["file"], self.tree)
-            # CMake 4 gives this in full, and Ninja does not know it so.
+            # CMake 4 gives an absolute path, but Ninja knows the target by its relative one.
             output = os.path.relpath(self.tree / "build" / entry["output"], self.tree / "build")
             # A kernel is compiled once per instruction set, as build/PATH.AVX2.cpp and so on.
             yield re.sub(r"^build/(.*\.cpp)\.\w+\.cpp$", r"\1", file), output

@@ -15,7 +15,7 @@ from ..series.standalone import syntax_errors
 from . import machine, portable, wheel
 from .build import Build, backend_requirements, build_options, compilers
 
-# Gigabytes for a first wheel, and for --compile-only or a build that finds its folder in place.
+# The gigabytes needed by a first build, by a resumed build or --compile-only, and by the wheel.
 DISK_FIRST, DISK_AGAIN, DISK_WHEEL = 9.0, 2.5, 0.5
 
 
@@ -25,16 +25,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_wheel_options(parser: argparse.ArgumentParser) -> None:
-    """What decides the wheel. The nightly run has these too."""
-    profiles = "release, the default; quick makes a slower wheel in about the same time"
-    parser.add_argument("--profile", choices=["quick", "release"], default="release", help=profiles)
-    add_source_option(parser)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/build_patched.sh", description=__doc__)
-    add_wheel_options(parser)
+    add_source_option(parser)
     add = parser.add_argument
     add("--jobs", type=positive, metavar="N", default=cores(), help="parallel compilers")
     add("--out", type=Path, metavar="DIR", default=ROOT / "dist", help="the wheel's folder (dist/)")
@@ -44,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, start, cache = parse_arguments(), time.monotonic(), cache_folder()
-    folder, venv, out = cache / "build" / args.profile, cache / "build/venv", args.out.resolve()
+    folder, venv, out = cache / "build/release", cache / "build/venv", args.out.resolve()
     is_small = args.compile_only or (folder / "options.json").exists()
     machine.require_disk(cache, DISK_AGAIN if is_small else DISK_FIRST)
     existing = machine.require_disk(out, DISK_WHEEL)
@@ -74,13 +67,13 @@ def main() -> None:
     with locked(venv):
         ensure_venv(venv, tools, pin.build.pip_without_dependencies)
     options = build_options(pin, venv, own_submodules)
-    version = f"{pin.version}+batchrules.{args.profile}.s{patchset.digest[:8]}"
+    version = f"{pin.version}+batchrules.release.s{patchset.digest[:8]}"
 
     with locked(folder) as lock:
         build = Build(folder, venv, lock, args.jobs, version)
         store.check_out(tree, build.tree)
         ours = [path for path in patchset.manifest.upstream_files() if path.endswith(".cpp")]
-        build.prepare(args.profile, options, ours)
+        build.prepare(options)
         if args.compile_only:
             build.configure()
             build.require_compiled(ours)
@@ -102,7 +95,6 @@ def main() -> None:
             "source_content_sha256": pin.content_sha256,
             "series_sha256": patchset.digest,
             "patches": [patch.name for patch in patchset.patches],
-            "profile": args.profile,
             "compiler": compiler,
             "options": {k: v for k, v in sorted(options.items()) if k.startswith("USE_")},
             "wheel_sha256": sha256_of(built),

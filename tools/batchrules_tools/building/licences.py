@@ -16,7 +16,7 @@ _IS_LICENCE = re.compile(r"licen[cs]|copying|notice", re.I)
 
 
 def _package_of(library: Path) -> str | None:
-    """By its name alone, since /lib and /usr/lib are one folder that dpkg knows as two."""
+    """Finds a library's Debian package by file name, since dpkg tells /lib from /usr/lib."""
     try:
         return capture(["dpkg-query", "--search", f"*/{library.resolve().name}"]).split(":")[0]
     except Refusal:
@@ -24,7 +24,7 @@ def _package_of(library: Path) -> str | None:
 
 
 def _of_debian(libraries: list[Path], installed: list[str]) -> dict[str, Path]:
-    """Packages of headers count too: their code is compiled in."""
+    """Finds the licences of the libraries, and of the -dev packages, whose headers compile in."""
     packages, found = [name for name in installed if name.endswith("-dev")], {}
     for library in libraries:
         if package := _package_of(library):
@@ -53,7 +53,7 @@ def _of_python(names: list[str], venv: Path) -> dict[str, Path]:
 
 
 def texts(libraries: list[Path], recipe: BuildRecipe, venv: Path) -> dict[str, Path]:
-    """By the path that each gets in the wheel's folder of licences."""
+    """Returns the licence files, keyed by the path that each gets in the wheel's licence folder."""
     linked = [re.split(r"[^\w.-]", spec)[0] for spec in recipe.pip_without_dependencies]
     found = _of_python([*linked, "pybind11"], venv)
     if shutil.which("dpkg-query"):

@@ -24,7 +24,7 @@ def require_compiler(command: str) -> str:
 
 
 def nvcc() -> str | None:
-    """The one that PyTorch's build would find."""
+    """Returns the nvcc that PyTorch's build would find."""
     roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
     folders = [*(f"{root}/bin" for root in roots if root), os.environ.get("PATH", "")]
     path = os.pathsep.join([*folders, "/usr/local/cuda/bin"])
@@ -32,7 +32,7 @@ def nvcc() -> str | None:
 
 
 def host_compiler(nvcc: str, candidates: list[str]) -> str:
-    """The first C++ compiler that this nvcc accepts."""
+    """Returns the first C++ compiler that this nvcc accepts."""
     said = ""
     for compiler in filter(shutil.which, candidates):
         command = [nvcc, "-ccbin", compiler, "-x", "cu", "-c", os.devnull, "-o", os.devnull]
@@ -58,7 +58,7 @@ def require_disk(folder: Path, gigabytes: float) -> Path:
 
 
 def fast_allocator() -> dict[str, str]:
-    """Variables that put a program's heap on huge pages; a compiler is then a tenth faster."""
+    """Returns variables that put the heap on huge pages, which makes a compiler a tenth faster."""
     library = ctypes.util.find_library("jemalloc")
     if not library or {"LD_PRELOAD", "MALLOC_CONF"} & os.environ.keys():
         return {}

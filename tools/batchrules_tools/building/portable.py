@@ -12,13 +12,13 @@ from ..common.venvs import clean_environment
 from ..series.config import BuildRecipe
 from . import licences
 
-# These belong to the machine that runs the wheel.
+# GPU toolkits and the C and C++ runtimes are not bundled: the user's machine provides them.
 _TOOLKITS = [f"lib{prefix}*" for prefix in ("cu", "nv", "nccl", "hip", "roc", "amd")]
 _RUNTIMES = re.compile(r"ld-linux|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|z)\.so|libpython")
 
 
 def foreign_libraries(site: Path, package: str) -> dict[str, Path]:
-    """What a package's binaries load from outside `site`, directly or not, by soname."""
+    """Finds the libraries that a package's binaries load from outside `site`, by soname."""
     needed = {}
     for binary in (site / package).rglob("*.so"):
         listing = capture(["ldd", binary], env=clean_environment())
@@ -32,7 +32,7 @@ def foreign_libraries(site: Path, package: str) -> dict[str, Path]:
 
 
 def repair(wheel: Path, venv: Path, recipe: BuildRecipe) -> Path:
-    """Returns a wheel beside it that has its libraries, their licences and a manylinux tag."""
+    """Makes a copy of the wheel with its libraries, their licences and a manylinux tag."""
     env = clean_environment() | {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     python, out = venv / "bin/python", wheel.parent / "repaired"
     with tempfile.TemporaryDirectory(dir=wheel.parent) as name:

@@ -23,7 +23,7 @@ def smoke_test(wheel: Path, scratch: Path) -> None:
 
 
 def publish(wheel: Path, out: Path, record: dict[str, object]) -> Path:
-    """The wheel appears under its name whole, or not at all."""
+    """Copies the wheel and its JSON record to `out`. An interruption leaves no partial wheel."""
     out.mkdir(parents=True, exist_ok=True)
     partial = partial_file(out / wheel.name)
     try:

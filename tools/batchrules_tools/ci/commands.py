@@ -14,7 +14,7 @@ from . import environments
 
 
 def project_files(*patterns: str) -> list[Path]:
-    """Those that git tracks, or would."""
+    """Lists the files that git tracks, and the new ones that it does not ignore."""
     listing = capture(["git", "ls-files", "-z", "-co", "--exclude-standard", *patterns], cwd=ROOT)
     return [ROOT / name for name in sorted(listing.split("\0")) if (ROOT / name).is_file()]
 

@@ -26,7 +26,7 @@ def _install_overlay(venv: Path, torch_version: str, *settings: str) -> None:
 
 @contextmanager
 def overlay(torch_version: str) -> Iterator[Path]:
-    """Stock torch with this checkout's overlay, rebuilt as far as its sources have changed."""
+    """Yields a venv with stock torch and this checkout's overlay, which it rebuilds as needed."""
     with stock_venv(torch_version) as venv:
         _install_overlay(venv, torch_version)
         yield venv
@@ -34,7 +34,7 @@ def overlay(torch_version: str) -> Iterator[Path]:
 
 @contextmanager
 def cuda_overlay(torch_version: str, architectures: str) -> Iterator[Path]:
-    """The same for a CUDA build of torch, with the nvcc of its CUDA release from the index."""
+    """Acts as `overlay` for a CUDA build of torch, with the matching nvcc from the index."""
     with stock_venv(torch_version) as venv:
         release = "import torch; print(torch.version.cuda)"
         cuda = capture([venv / "bin/python", "-c", release], env=clean_environment()).strip()
@@ -48,7 +48,7 @@ def cuda_overlay(torch_version: str, architectures: str) -> Iterator[Path]:
 
 @contextmanager
 def patched(wheel: Path) -> Iterator[Path]:
-    """A built wheel in a new environment, beside the overlay, which there must do nothing."""
+    """Yields a venv with the patched wheel, and the overlay, which must do nothing beside it."""
     with active_venv("wheel") as venv:
         stamp, digest = venv / "wheel.sha256", sha256_of(wheel)
         if current_text(stamp) != digest:

@@ -7,13 +7,12 @@ import argparse
 import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 from ..common import ROOT, Command, Refusal, capture, cores, locked, run
 from . import junit
-from .stages import run_stages
+from .stages import parse_with_stages, run_stages
 
 STAGES = ("build", "tests", "sanitizer", "benchmarks")
 TESTS = ("test/devices", "test/rnn/test_cudnn.py", "test/rnn/test_fused_cells.py")
@@ -60,18 +59,9 @@ class Check:
         return f"the self-test passes\n```{state}```"
 
     def pytest(self, stage: str, launcher: Command, *options: str, **variables: str) -> str:
+        command = [*launcher, sys.executable, "-m", "pytest", "-q", f"--device={self.device}"]
         report = self.out / f"junit/{stage}-tests.xml"
-        report.unlink(missing_ok=True)
-        command = [*launcher, sys.executable, "-m", "pytest", "-q", f"--junitxml={report}"]
-        command += [f"--device={self.device}", *options]
-        status = subprocess.run(command, cwd=ROOT, env=self.environment() | variables).returncode
-        if not report.exists():
-            raise Refusal(f"the tests did not finish, but exited with {status}")
-        outcomes = junit.read(report)
-        failed = "".join(f"\n- `{o.name}`: {o.reason}" for o in outcomes if o.result == "failed")
-        if status:
-            raise Refusal(f"{junit.counts(outcomes)}; exit status {status}\n{failed}")
-        return junit.counts(outcomes)
+        return junit.summarize_run([*command, *options], report, self.environment() | variables)
 
     def tests(self) -> str:
         workers = ["-n", str(min(cores(), 8))] if importlib.util.find_spec("xdist") else []
@@ -82,7 +72,7 @@ class Check:
             return self.pytest("sanitizer", [], *KERNEL_TESTS) + ", without compute-sanitizer"
         log = self.out / "sanitizer.log"
         launcher: Command = [_require("compute-sanitizer"), "--error-exitcode=9", "--log-file", log]
-        # Or a write beyond a tensor would land inside one of the allocator's blocks.
+        # With caching, a write beyond a tensor would land unseen in one of the allocator's blocks.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         try:
             return self.pytest("sanitizer", launcher, *KERNEL_TESTS, **uncached) + ", and no error"
@@ -101,13 +91,10 @@ class Check:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/check_gpu.sh", description=__doc__)
     add = parser.add_argument
-    add("stages", nargs="*", metavar="STAGE", help=f"only these, of {', '.join(STAGES)}")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the script itself")
     add("--out", type=Path, metavar="DIR", default=ROOT / "dist/gpu", help="the report (dist/gpu)")
     add("--build", type=Path, metavar="DIR", default=ROOT / "build/gpu", help="(build/gpu)")
-    args = parser.parse_args()
-    if unknown := [name for name in args.stages if name not in STAGES]:
-        parser.error(f"there is no stage {unknown[0]}; the stages are {', '.join(STAGES)}")
+    args = parse_with_stages(parser, STAGES)
     if missing := [m for m in ("torch", "pytest", "numpy") if not importlib.util.find_spec(m)]:
         raise Refusal(f"{sys.executable} lacks {', '.join(missing)}; set PYTHON to one that has")
     title = capture([sys.executable, "-c", _DESCRIBE, args.device])

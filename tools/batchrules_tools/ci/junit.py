@@ -1,10 +1,12 @@
-"""JUnit files, as pytest writes them."""
+"""Reads and writes JUnit files, and runs pytest to get one."""
 
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from ..common import write_if_changed
+from ..common import ROOT, Command, Refusal, cores, write_if_changed
+from ..common.venvs import clean_environment
 
 
 class Outcome(NamedTuple):
@@ -19,7 +21,9 @@ def read(file: Path) -> list[Outcome]:
     outcomes = []
     for case in ElementTree.parse(file).iter("testcase"):
         owner = case.get("classname", "").rpartition(".")[2]
-        name = f"{owner}::" * (not owner.startswith("test_") and bool(owner)) + case.get("name", "")
+        name = case.get("name", "")
+        if owner and not owner.startswith("test_"):  # The owner is a class, not the module.
+            name = f"{owner}::{name}"
         faults = [*case.iter("failure"), *case.iter("error")]
         if faults:
             said = (faults[0].get("message") or faults[0].text or "failed").strip()
@@ -32,6 +36,45 @@ def read(file: Path) -> list[Outcome]:
 def counts(outcomes: list[Outcome]) -> str:
     results = [outcome.result for outcome in outcomes]
     return ", ".join(f"{results.count(r)} {r}" for r in ("passed", "skipped", "failed"))
+
+
+def summarize_run(pytest: Command, report: Path, env: dict[str, str] | None = None) -> str:
+    """Runs a pytest command on our tests. Returns its counts, or refuses with its failures."""
+    report.unlink(missing_ok=True)
+    status = subprocess.run([*pytest, f"--junitxml={report}"], cwd=ROOT, env=env).returncode
+    if not report.exists():
+        raise Refusal(f"the tests did not finish, but exited with {status}")
+    outcomes = read(report)
+    failed = "".join(f"\n- `{o.name}`: {o.reason}" for o in outcomes if o.result == "failed")
+    if status:
+        raise Refusal(f"{counts(outcomes)}; exit status {status}\n{failed}")
+    return counts(outcomes)
+
+
+def run_in_workers(
+    python: Path, args: list[str], folder: Path, report: Path, env: dict[str, str]
+) -> list[Outcome]:
+    """Runs another project's tests in xdist's workers, so that a crash costs only one test.
+
+    `report` appears only if pytest finishes. The output goes to a log beside it.
+    """
+    partial, log = report.with_suffix(".partial"), report.with_suffix(".log")
+    report.parent.mkdir(parents=True, exist_ok=True)
+    partial.unlink(missing_ok=True)
+    options = ["-q", "--tb=short", "--disable-warnings", "--timeout=900", "-n", str(cores())]
+    env = env | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tools/pytest_plugins")}
+    with log.open("w") as output:
+        status = subprocess.run(
+            [python, "-m", "pytest", *options, f"--junitxml={partial}", *args],
+            cwd=folder,
+            env=clean_environment() | env,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        ).returncode
+    # pytest exits with 1 if a test fails, and with 5 if none is selected.
+    if status not in (0, 1, 5) or not partial.exists():
+        raise Refusal(f"pytest did not finish in {folder}: see {log}")
+    return read(partial.replace(report))
 
 
 def write(file: Path, suite: str, outcomes: list[Outcome]) -> None:

@@ -2,14 +2,13 @@
 
 import json
 import re
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from datetime import date
 from functools import cache, cached_property
 from pathlib import Path
 
-from ..common import ROOT, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
+from ..common import ROOT, Command, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
 from ..common.venvs import STOCK_TORCH, clean_environment, stock_venv
 from ..series import allow_list, drift
 from ..series.patchset import Patchset
@@ -41,8 +40,8 @@ def _bullets(lines: list[str]) -> str:
 
 
 class Nightly:
-    def __init__(self, out: Path, profile: str, wheel: Path | None, source: Path | None) -> None:
-        self.out, self.profile, self.given_wheel, self.source = out, profile, wheel, source
+    def __init__(self, out: Path, wheel: Path | None, source: Path | None) -> None:
+        self.out, self.given_wheel, self.source = out, wheel, source
 
     @cached_property
     def patchset(self) -> Patchset:
@@ -51,12 +50,12 @@ class Nightly:
     def wheel_file(self) -> Path:
         if self.given_wheel:
             return self.given_wheel
-        for wheel in self.out.glob(f"torch-*.{self.profile}.s{self.patchset.digest[:8]}-*.whl"):
+        for wheel in self.out.glob(f"torch-*.s{self.patchset.digest[:8]}-*.whl"):
             return wheel
         raise Refusal("there is no wheel of this series: run the stage `wheel`, or pass --wheel")
 
     def tests_of(self, name: str) -> Path:
-        """PyTorch's test folder, apart from its torch folder, which would hide the wheel's."""
+        """Checks out PyTorch's test/ alone, since its torch/ would hide the installed torch."""
         tree = self.patchset.base if name == "stock" else self.patchset.patched
         folder = cache_folder() / "upstream-tests" / name / "test"
         self.patchset.store.check_out(f"{tree}:test", folder)
@@ -65,22 +64,13 @@ class Nightly:
     def wheel(self) -> str:
         if not self.given_wheel:
             source = ["--source", str(self.source)] if self.source else []
-            options = ["--profile", self.profile, "--out", str(self.out), *source]
-            run([ROOT / "tools/build_patched.sh", *options])
+            run([ROOT / "tools/build_patched.sh", "--out", self.out, *source])
         return f"`{self.wheel_file().name}`, SHA-256 {sha256_of(self.wheel_file())[:16]}"
 
     def run_tests(self, stage: str, *options: str, on_wheel: bool = True) -> str:
-        report = self.out / f"junit/{stage}-tests.xml"
-        report.unlink(missing_ok=True)
-        command = [ROOT / "tools/test.sh", *(["--wheel", self.wheel_file()] if on_wheel else [])]
-        status = subprocess.run([*map(str, command), *options, f"--junitxml={report}"]).returncode
-        if not report.exists():
-            raise Refusal("the tests did not start")
-        outcomes = junit.read(report)
-        failed = [f"`{o.name}`: {o.reason}" for o in outcomes if o.result == "failed"]
-        if status:
-            raise Refusal(junit.counts(outcomes) + "\n" + _bullets(failed))
-        return junit.counts(outcomes)
+        wheel = ["--wheel", str(self.wheel_file())] if on_wheel else []
+        command: Command = [ROOT / "tools/test.sh", *wheel, *options]
+        return junit.summarize_run(command, self.out / f"junit/{stage}-tests.xml")
 
     def suite(self) -> str:
         return self.run_tests("suite", "--ignore=test/gate")
@@ -89,7 +79,7 @@ class Nightly:
         return self.run_tests("gate", "test/gate", "--whole-gate")
 
     def libraries(self) -> str:
-        """On the overlay, since their current releases need a newer torch than the pin."""
+        """Tests the overlay, since the libraries' releases need a newer torch than the pin."""
         return self.run_tests("libraries", "--libraries", on_wheel=False)
 
     def opacus(self) -> str:

@@ -8,29 +8,26 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from ..building.cli import add_wheel_options
 from ..common import ROOT, locked, sha256_of
+from ..series.cli import add_source_option
 from .commands import project_files
 from .nightly import STAGES, Nightly
-from .stages import run_stages
+from .stages import parse_with_stages, run_stages
 
 
-def fingerprint(profile: str, wheel: Path | None) -> str:
+def fingerprint(wheel: Path | None) -> str:
     parts = [f"{file} {sha256_of(file)}" for file in [*project_files(), wheel] if file]
-    return hashlib.sha256("\n".join([profile, *parts]).encode()).hexdigest()
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog=".ci/nightly", description=__doc__)
     add = parser.add_argument
-    add("stages", nargs="*", metavar="STAGE", help=f"only these, of {', '.join(STAGES)}")
     add("--out", type=Path, metavar="DIR", default=ROOT / "dist/nightly", help="(dist/nightly)")
     add("--wheel", type=Path, metavar="PATH", help="check this wheel instead of building one")
     add("--fresh", action="store_true", help="forget earlier results")
-    add_wheel_options(parser)
-    args = parser.parse_args()
-    if unknown := [name for name in args.stages if name not in STAGES]:
-        parser.error(f"there is no stage {unknown[0]}; the stages are {', '.join(STAGES)}")
+    add_source_option(parser)
+    args = parse_with_stages(parser, STAGES)
     if args.wheel and not args.wheel.is_file():
         parser.error(f"--wheel {args.wheel} is not a file")
     out, wheel = args.out.resolve(), args.wheel and args.wheel.resolve()
@@ -39,6 +36,6 @@ def main() -> None:
             (out / "stages.json").unlink(missing_ok=True)
             for reports in out.glob("junit/upstream-*/"):
                 shutil.rmtree(reports)
-        nightly = Nightly(out, args.profile, wheel, args.source)
+        nightly = Nightly(out, wheel, args.source)
         stages = {name: getattr(nightly, name) for name in STAGES}
-        run_stages(stages, args.stages, out, fingerprint(args.profile, wheel))
+        run_stages(stages, args.stages, out, fingerprint(wheel))

@@ -1,10 +1,9 @@
 """Runs a sample of Opacus's own tests on stock torch and on the overlay, and compares the two."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
-from ..common import ROOT, Refusal, capture, cores, run, say
+from ..common import Refusal, capture, run, say
 from ..common.venvs import STOCK_TORCH, clean_environment, pip_install
 from . import junit
 from .junit import Outcome
@@ -45,29 +44,16 @@ def fetch(venv: Path, folder: Path) -> Path:
 
 
 def run_sample(python: Path, source: Path, report: Path, *, on_overlay: bool) -> list[Outcome]:
-    """Runs the tests in workers, so that a crash costs one test."""
     say(f"Running Opacus's tests on {'the overlay' if on_overlay else 'stock torch'}")
-    report.parent.mkdir(parents=True, exist_ok=True)
-    report.unlink(missing_ok=True)
-    options = ["-q", "--tb=short", "--disable-warnings", "--timeout=900", "-n", str(cores())]
-    options += ["-p", "same_examples", "-k", KEYWORDS, f"--junitxml={report}"]
+    args = ["-p", "same_examples", "-k", KEYWORDS, *(f"opacus/tests/{path}" for path in SAMPLE)]
     if on_overlay:
-        options.append("--overlay")
-    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tools/pytest_plugins")}
-    with (log := report.with_suffix(".log")).open("w") as output:
-        status = subprocess.run(
-            [python, "-m", "pytest", *options, *(f"opacus/tests/{path}" for path in SAMPLE)],
-            cwd=source,
-            env=clean_environment() | env,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        ).returncode
-    if status not in (0, 1) or not report.exists():
-        raise Refusal(f"pytest did not finish Opacus's tests: see {log}")
-    outcomes = junit.read(report)
-    # Were it excused as a failure on stock too, the sample would shrink unnoticed.
+        args.append("--overlay")
+    outcomes = junit.run_in_workers(python, args, source, report, {})
+    # A file that fails to import would be excused as failing on stock too, and go untested.
     if lost := [o.name for o in outcomes if o.reason == "collection failure"]:
-        raise Refusal(f"pytest could not import {', '.join(lost)}: see {log}")
+        raise Refusal(
+            f"pytest could not import {', '.join(lost)}: see {report.with_suffix('.log')}"
+        )
     return outcomes
 
 

@@ -31,18 +31,18 @@ def released() -> list[str]:
 
 
 def broken(python: Path, checker: Path, existing: list[str]) -> str:
-    """What the checker says against the torch of `python`; nothing if callers keep working."""
+    """Returns the checker's report on the `existing` schemas that `python`'s torch breaks."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_text("".join(f"{schema}\n" for schema in existing))
         command = [str(python), str(checker), "--existing-schemas", file.name]
         done = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
-    return (
-        done.stderr.rpartition("Broken ops:")[2].strip() or "it failed" if done.returncode else ""
-    )
+    if not done.returncode:
+        return ""
+    return done.stderr.rpartition("Broken ops:")[2].strip() or "it failed"
 
 
 def broken_releases(python: Path, checker: Path, existing: list[str], setup: str = "") -> str:
-    """The same with no allow-list, whose entries for our operators would switch the check off."""
+    """Acts as `broken` without the allow-list, whose entries would exempt our operators."""
     text, found = re.subn(
         r"^if __name__ == .__main__.:$",
         lambda main: f"{setup}\nALLOW_LIST_COMPILED.clear()\n{main[0]}",

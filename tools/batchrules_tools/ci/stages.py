@@ -2,12 +2,23 @@
 
 import json
 import time
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..common import Refusal, say, write_if_changed
 from . import junit
+
+
+def parse_with_stages(parser: ArgumentParser, stages: Sequence[str]) -> Namespace:
+    """Parses a command line that may name some of `stages`, which become `args.stages`."""
+    listed = ", ".join(stages)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"only these, of {listed}")
+    args = parser.parse_args()
+    if unknown := [name for name in args.stages if name not in stages]:
+        parser.error(f"there is no stage {unknown[0]}; the stages are {listed}")
+    return args
 
 
 def run_stages(
@@ -17,7 +28,10 @@ def run_stages(
     key: str,
     title: str = "Nightly run",
 ) -> None:
-    """A failed stage does not stop the others, and fails the run at the end."""
+    """Runs the `named` stages, or else all that have not yet passed with the same `key`.
+
+    A failed stage does not stop the others, and fails the run at the end.
+    """
     file = out / "stages.json"
     records: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {}
     records = {name: record for name, record in records.items() if record["key"] == key}
@@ -34,7 +48,7 @@ def run_stages(
         records[name] = {"key": key, "result": result, "text": text.strip(), "minutes": minutes}
         junit.write(out / f"junit/{name}.xml", title, [junit.Outcome(name, result, text)])
         write_if_changed(out / "summary.md", summary(title, list(stages), records))
-        # Last, since a resumed run skips a stage that is recorded here.
+        # This is written last, since a resumed run skips a stage that is recorded here.
         write_if_changed(file, json.dumps(records, indent=1))
     print(summary(title, list(stages), records))
     if failed := [name for name in named or stages if records[name]["result"] == "failed"]:

@@ -1,14 +1,12 @@
 """Runs PyTorch's own tests on a patched wheel, and finds out whose fault each failure is."""
 
-import subprocess
 from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from ..building import machine
-from ..common import ROOT, Refusal, cores, parsing_toml, say, write_if_changed
-from ..common.venvs import clean_environment
+from ..common import Refusal, parsing_toml, say, write_if_changed
 from . import junit
 from .junit import Outcome
 
@@ -34,34 +32,16 @@ class Site(NamedTuple):
     tests: Path
 
     def run(self, file: str, keywords: str, report: Path) -> list[Outcome]:
-        """Reuses a report of the same tests. Workers run them, so that a crash costs one test."""
+        """Runs the tests of `file` that match `keywords`, unless `report` already has them."""
         if write_if_changed(report.with_suffix(".keywords"), keywords):
             report.unlink(missing_ok=True)
-        if not report.exists():
-            partial, log = report.with_suffix(".partial"), report.with_suffix(".log")
-            partial.unlink(missing_ok=True)
-            options = ["-q", "--noconftest", "--tb=short", "--disable-warnings", "--timeout=900"]
-            options += ["-n", str(cores()), f"--junitxml={partial}"]
-            options += ["--dist=worksteal", "-p", "less_bookkeeping"]
-            # Tests of PyTorch's logging count the handlers, to which pytest would add its own.
-            options += ["-p", "no:logging"]
-            env = machine.fast_allocator() | {
-                "OMP_NUM_THREADS": "1",
-                "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu",
-                "PYTHONPATH": str(ROOT / "tools/pytest_plugins"),
-            }
-            with log.open("w") as output:
-                status = subprocess.run(
-                    [self.python, "-m", "pytest", *options, file, "-k", keywords],
-                    cwd=self.tests,
-                    env=clean_environment() | env,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                ).returncode
-            if status not in (0, 1, 5) or not partial.exists():
-                raise Refusal(f"pytest did not finish {file}: see {log}")
-            partial.replace(report)
-        return junit.read(report)
+        if report.exists():
+            return junit.read(report)
+        args = ["--noconftest", "--dist=worksteal", "-p", "less_bookkeeping"]
+        # Tests of PyTorch's logging count the handlers, to which pytest would add its own.
+        args += ["-p", "no:logging", file, "-k", keywords]
+        env = machine.fast_allocator() | {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "cpu"}
+        return junit.run_in_workers(self.python, args, self.tests, report, env)
 
 
 class Findings(NamedTuple):
@@ -109,7 +89,7 @@ def _excuses(
     def run_the_rest(site: Callable[[], Site], folder: str) -> list[Outcome]:
         if not (rest := {outcome.name for outcome in failed} - set(excuses)):
             return []
-        # By keyword, because on stock a test that a patch adds is not there.
+        # Keywords select them, since pytest refuses the id of a test that only a patch adds.
         keywords = " or ".join(sorted(name.rpartition("::")[2] for name in rest))
         outcomes = site().run(file, keywords, report.parent / folder / report.name)
         return [outcome for outcome in outcomes if outcome.name in rest]

@@ -20,7 +20,7 @@ _held_locks: set[int] = set()
 
 
 class Refusal(Exception):
-    """Something that the user can mend. It is shown without a traceback."""
+    """An error that the user can mend. The commands print it without a traceback."""
 
 
 def say(message: str) -> None:
@@ -38,7 +38,7 @@ def cores() -> int:
 
 
 def read_text(path: Path) -> str:
-    """Reads a file that people edit: a byte-order mark and CRLF line ends mean nothing."""
+    """Reads a file that people edit, and drops any byte-order mark and CRLF line ends."""
     try:
         return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
     except FileNotFoundError:
@@ -63,12 +63,12 @@ def sha256_of(path: Path) -> str:
 
 
 def current_text(path: Path) -> str | None:
-    """What `write_if_changed` would leave as it is."""
+    """Returns a file's exact text, or None if it does not exist."""
     return path.read_bytes().decode(errors="surrogateescape") if path.exists() else None
 
 
 def partial_file(path: Path) -> Path:
-    """Where to write `path` until it is whole. Removes what killed runs have left of it."""
+    """Returns a temporary name to write `path` under, and removes those of killed runs."""
     for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         if not Path("/proc", left.suffixes[-2][1:]).exists():
             left.unlink(missing_ok=True)
@@ -78,7 +78,7 @@ def partial_file(path: Path) -> Path:
 def write_if_changed(path: Path, text: str | None) -> bool:
     """Replaces the file in one step, so that an interruption leaves the old one or the new.
 
-    None removes it.
+    A `text` of None removes the file. Returns whether anything has changed.
     """
     partial = partial_file(path)
     if text == current_text(path):
@@ -94,7 +94,7 @@ def write_if_changed(path: Path, text: str | None) -> bool:
 
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
-    """Waits for others who work on `path`. Children that inherit the descriptor hold it too."""
+    """Locks `path` against other runs. A child that inherits the descriptor holds the lock too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name(path.name + ".lock").open("w") as lock:
         try:
@@ -128,7 +128,7 @@ def capture(
         env=env,
         pass_fds=tuple(_held_locks),
     )
-    # Not a Refusal, which callers may take for an answer, such as that there is no such file.
+    # Callers take a Refusal for an answer, such as "no such file", so a kill must not raise one.
     if done.returncode == -signal.SIGKILL:
         raise ChildProcessError(f"{shlex.join(map(str, command))} was killed")
     if done.returncode:

@@ -16,7 +16,7 @@ def _is_installed(package: str) -> bool:
 
 
 def install_packages(packages: list[str]) -> None:
-    """These, and Python's headers and venv module, which Debian ships apart."""
+    """Installs `packages`, and Python's headers and venv module, which Debian ships apart."""
     headers = Path(sysconfig.get_path("include"), "Python.h")
     if not (headers.exists() and Path(sysconfig.get_path("stdlib"), "ensurepip").exists()):
         packages = [*packages, "python3-dev", "python3-venv"]

@@ -13,7 +13,7 @@ STOCK_TORCH = "2.13.0"
 
 
 def clean_environment() -> dict[str, str]:
-    """Without what would let a Python see packages or libraries from elsewhere."""
+    """Returns os.environ without the variables that let a venv see outside packages."""
     leaks = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "LD_LIBRARY_PATH")
     return {name: value for name, value in os.environ.items() if name not in leaks}
 
@@ -24,7 +24,10 @@ def pip_install(venv: Path, *args: str | Path) -> None:
 
 
 def ensure_venv(venv: Path, requirements: list[str], alone: Sequence[str] = ()) -> Path:
-    """Returns its python. `alone` are installed without dependencies. The caller locks it."""
+    """Sets a venv up unless it is up to date, and returns its python. The caller locks it.
+
+    The packages in `alone` are installed without their dependencies.
+    """
     stamp = venv / "requirements.txt"
     if current_text(stamp) != (wanted := "\n".join([f"# {sys.version}", *requirements, *alone])):
         say(f"Setting up {venv}")
@@ -42,7 +45,7 @@ def requirements(*names: str) -> list[str]:
 
 @contextmanager
 def active_venv(name: str) -> Iterator[Path]:
-    """The folder of an environment to test in, locked and on the PATH."""
+    """Locks the folder of a test environment, and puts its programs on the PATH."""
     install_packages(["g++"])
     with locked(venv := cache_folder() / "test" / name):
         os.environ["PATH"] = f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"

@@ -1,7 +1,5 @@
-# Adapts PyTorch's build to a profile without patching it. build_patched.sh passes this file as
-# CMAKE_PROJECT_Torch_INCLUDE, with
-#   BUILD_BATCHRULES_PROFILE    quick or release
-#   BUILD_BATCHRULES_OPTIMISED  a file that lists the sources which `quick` optimises
+# Adapts PyTorch's build to Debian's libraries, and shortens it, without patching it.
+# build_patched.sh passes this file as CMAKE_PROJECT_Torch_INCLUDE.
 
 # Debian 12's cpuinfo predates AMX. Without it PyTorch reports that the processor has none.
 function(batchrules_allow_old_cpuinfo)
@@ -44,23 +42,14 @@ endfunction()
 
 # Most of a build is spent parsing headers. ATen's sources, the batch rules and torch/csrc each read
 # different ones. ATen's own do not depend on the list of operators.
-function(batchrules_precompile_headers optimised)
+function(batchrules_precompile_headers)
   get_target_property(csrc torch_cpu SOURCES)
   set(rules ${csrc})
   list(FILTER csrc INCLUDE REGEX "/torch/csrc/.*\\.cpp$")
-  list(REMOVE_ITEM csrc ${optimised})
   list(FILTER rules INCLUDE REGEX "/ATen/functorch/BatchRules.*\\.cpp$")
-  set(stock_rules ${rules})
-  list(REMOVE_ITEM stock_rules ${optimised})
-  list(REMOVE_ITEM rules ${stock_rules})
   batchrules_move_sources(torch_csrc ${csrc})
-  batchrules_move_sources(torch_stock_rules ${stock_rules})
+  batchrules_move_sources(torch_stock_rules ${rules})
   target_precompile_headers(torch_stock_rules PRIVATE <ATen/functorch/BatchRulesHelper.h>)
-  if(rules)
-    batchrules_move_sources(torch_our_rules ${rules})
-    target_compile_options(torch_our_rules PRIVATE "SHELL:-O2 -w")
-    target_precompile_headers(torch_our_rules PRIVATE <ATen/functorch/BatchRulesHelper.h>)
-  endif()
 
   set(aten ATen/core/Tensor.h ATen/core/dispatch/Dispatcher.h ATen/TensorIterator.h torch/library.h)
   set(jit ATen/ATen.h torch/library.h torch/csrc/autograd/function.h torch/csrc/jit/api/module.h
@@ -77,27 +66,6 @@ function(batchrules_precompile_headers optimised)
     TARGET_DIRECTORY torch_python PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
-# Upstream appends -O2 to each target, so the last word is had here.
-function(batchrules_compile_cheaply optimised)
-  get_target_property(kernels torch_cpu SOURCES)
-  set(portable ${kernels})
-  list(FILTER portable INCLUDE REGEX "\\.cpp\\.DEFAULT\\.cpp$")
-  set_source_files_properties(${portable} TARGET_DIRECTORY torch_cpu PROPERTIES COMPILE_OPTIONS -O0)
-  list(FILTER kernels INCLUDE REGEX "\\.cpp\\.AVX[0-9]+\\.cpp$")
-  foreach(source IN LISTS optimised)
-    file(RELATIVE_PATH name "${Torch_SOURCE_DIR}" "${source}")
-    list(APPEND kernels "${source}" "${Torch_BINARY_DIR}/${name}.DEFAULT.cpp")
-  endforeach()
-  foreach(target torch_cpu torch_python functorch onnx onnx_proto)
-    if(TARGET ${target})
-      target_compile_options(${target} PRIVATE "SHELL:-O0 -w")
-    endif()
-  endforeach()
-  # Clang wants a precompiled header and its users to agree on whether they optimise.
-  set_source_files_properties(${kernels} TARGET_DIRECTORY torch_cpu
-    PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-endfunction()
-
 # What torch.compile and C++ extensions need, and upstream supplies only from its submodules.
 function(batchrules_supply_system_libraries)
   if(USE_SYSTEM_SLEEF)
@@ -112,32 +80,20 @@ function(batchrules_supply_system_libraries)
   endif()
 endfunction()
 
-function(batchrules_apply_profile)
+function(batchrules_adapt_targets)
   batchrules_supply_system_libraries()
   if(USE_SYSTEM_CPUINFO)
     batchrules_allow_old_cpuinfo()
   endif()
-  if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${BUILD_BATCHRULES_OPTIMISED}")
-    file(STRINGS "${BUILD_BATCHRULES_OPTIMISED}" optimised)
-    list(TRANSFORM optimised PREPEND "${Torch_SOURCE_DIR}/")
-    batchrules_compile_cheaply("${optimised}")
-    batchrules_precompile_headers("${optimised}")
-  elseif(NOT EXISTS "${Torch_SOURCE_DIR}/third_party/cpuinfo/CMakeLists.txt")
+  if(NOT EXISTS "${Torch_SOURCE_DIR}/third_party/cpuinfo/CMakeLists.txt")
     # A tree with submodules has sources for which the headers were not chosen.
-    batchrules_precompile_headers("")
+    batchrules_precompile_headers()
   endif()
 endfunction()
 
-if(BUILD_BATCHRULES_PROFILE STREQUAL "quick")
-  # Fail upstream's probe for AVX512: a third copy of every kernel would add a quarter to the build.
-  foreach(attempt 1 2 3)
-    set(CXX_HAS_AVX512_${attempt} FALSE CACHE INTERNAL "")
-  endforeach()
-endif()
 # With -fopenmp, Clang analyses every function for calls to the OpenMP runtime that it could merge.
 # PyTorch has next to none, and on some generated files that pass takes four fifths of the time.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:SHELL:-mllvm -openmp-opt-disable>")
 endif()
-cmake_language(DEFER CALL batchrules_apply_profile)
+cmake_language(DEFER CALL batchrules_adapt_targets)
