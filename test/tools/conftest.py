@@ -71,10 +71,13 @@ class Project:
         pin = pin[: pin.index("[source]")] + source + pin[pin.index("[build]") :]
         (self.root / "pin.toml").write_text(re.sub(r"apt = \[[^]]*]", "apt = []", pin))
 
-    def tool(self, name, *args, fails=False, **env):
-        done = subprocess.run(
+    def run(self, name, *args, **env):
+        return subprocess.run(
             [self.root / "tools" / name, *args], env=self.env | env, capture_output=True, text=True
         )
+
+    def tool(self, name, *args, fails=False, **env):
+        done = self.run(name, *args, **env)
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done.stderr if fails else done.stdout

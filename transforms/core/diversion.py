@@ -1,10 +1,9 @@
-"""Lets a function of torch have a handler for when a transform is running.
+"""Decorators that send a function of torch to a handler while a torch.func transform is running.
 
-It imports nothing that imports those functions, and the handler's module only on first use.
+torch's own files import this module before most of torch exists, so it imports nothing of ours.
 """
 
 import functools
-import pkgutil
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,48 +13,45 @@ import torch
 Function = Callable[..., Any]
 
 
-@functools.cache
-def handler(name: str) -> Function:
-    """`name` is "module:function", in this package."""
-    found: Function = pkgutil.resolve_name(f"{__name__.rsplit('.', 2)[0]}.{name}")
-    return found
+def under_transforms(handler: Function) -> Callable[[Function], Function]:
+    """Under a transform, the decorated function calls `handler(stock, *args, **kwargs)`.
 
+    `stock` is the undecorated function. A file that torch imports too early for the handler's
+    module passes a function that imports the handler and calls it.
+    """
 
-def under_transforms(name: str) -> Callable[[Function], Function]:
-    """The handler gets the undecorated function, and then its arguments."""
-
-    def decorate(usual: Function) -> Function:
-        @functools.wraps(usual)
+    def decorate(stock: Function) -> Function:
+        @functools.wraps(stock)
         def run(*args: Any, **kwargs: Any) -> Any:
-            # In the other order Dynamo would put the question into its graph.
+            # Dynamo is asked first, or it would put the second call into its graph.
             if (
                 torch.compiler.is_dynamo_compiling()
                 or not torch._C._are_functorch_transforms_active()
             ):
-                return usual(*args, **kwargs)
-            return handler(name)(usual, *args, **kwargs)
+                return stock(*args, **kwargs)
+            return handler(stock, *args, **kwargs)
 
-        # TorchScript compiles the undecorated one.
-        vars(run)["__prepare_scriptable__"] = lambda: usual
+        # TorchScript compiles the undecorated function.
+        vars(run)["__prepare_scriptable__"] = lambda: stock
         return run
 
     return decorate
 
 
-def method_under_transforms(name: str) -> Callable[[Function], Function]:
-    """`under_transforms` for a method of a module that TorchScript may compile.
+def method_under_transforms(handler: Function) -> Callable[[Function], Function]:
+    """Acts as `under_transforms`, on a method of a module that TorchScript may compile.
 
     TorchScript reads the undecorated source, but looks its names up in the globals of the function
     that the class holds. So that function is given the globals of the undecorated one.
     """
 
-    def decorate(usual: Function) -> Function:
-        diverted = under_transforms(name)(usual)
+    def decorate(stock: Function) -> Function:
+        diverted = under_transforms(handler)(stock)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return diverted(*args, **kwargs)
 
-        moved = types.FunctionType(run.__code__, usual.__globals__, closure=run.__closure__)
-        return functools.wraps(usual)(moved)
+        moved = types.FunctionType(run.__code__, stock.__globals__, closure=run.__closure__)
+        return functools.wraps(stock)(moved)
 
     return decorate

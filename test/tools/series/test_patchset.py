@@ -211,6 +211,8 @@ def test_python_modules_are_carried_and_checked(with_modules):
         "from torch._functorch.fresh import x",
         "from torch._functorch import (\n    apis,\n    fresh,\n)",
         "from .fresh import x",
+        "def later():\n    from .._functorch import apis, fresh",
+        "import torch._functorch.fresh",
     ],
 )
 def test_importing_a_module_needs_its_patch(with_modules, line):

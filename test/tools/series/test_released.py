@@ -1,6 +1,6 @@
-"""A project that was made with our last release opens with today's tools.
+"""A project that was made with one of our releases opens with today's tools.
 
-The archive stands in for git's history, which a shallow clone or an exported tree lacks. It is
+The archive holds the first. It stands in for git's history, which a shallow clone lacks, and is
     git archive COMMIT pin.toml patches aten_native derivatives functorch_batchrules | xz -9e
 """
 
@@ -8,16 +8,19 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from batchrules_tools.common import cache_folder
-from batchrules_tools.series import cli, mails, source, stage, standalone
-from batchrules_tools.series.config import Pin
+from batchrules_tools.common import ROOT, cache_folder
+from batchrules_tools.series import cli, mails, migration, source, standalone
+from batchrules_tools.series.config import Contents, Pin
 from batchrules_tools.series.store import Store, git
 
 ARCHIVE = Path(__file__).with_name("released.tar.xz")
+#: The names of the patches, and the files of transforms/, at 4bb5b90.
+SECOND_RELEASE = ARCHIVE.with_name("second_release.txt").read_text().split()
 COMMIT = "2db5c456427071fdfb134944f17531ef8bfd8d03"
 USERS_PATCH = f"""\
 From {"0" * 40} Mon Sep 17 00:00:00 2001
@@ -94,7 +97,17 @@ def test_the_released_series_opens_with_a_users_own_patch(released, tool):
     assert (released / "dist/staged/mine.md").read_text().startswith("# Add my own\n")
 
 
-def test_every_released_name_can_still_be_staged(released, patchset):
-    for patch in mails.read_series(released / "patches"):
-        if "\nUpstream-Status: Inappropriate" not in patch.text:
-            assert stage.select(patchset.isolation, patch.name, only=False)
+def test_a_users_patch_may_depend_on_any_released_name(released, patchset):
+    names = [patch.name for patch in mails.read_series(released / "patches")]
+    names += [name for name in SECOND_RELEASE if "/" not in name]
+    mine = replace(patchset.changes[0], name="mine")
+    for name in names:
+        [*_, migrated] = patchset.migrated([*patchset.changes, mine.with_prerequisites([name])])
+        assert migrated.prerequisites and {*migrated.prerequisites} <= {*patchset.isolation.changes}
+
+
+def test_a_users_manifest_may_name_any_released_file(patchset):
+    files = [name for name in SECOND_RELEASE if "/" in name]
+    stored = replace(patchset.manifest, patches={"mine": Contents(files)})
+    migrated = migration.with_current_paths(stored, ROOT).patches["mine"].files
+    assert len(migrated) > 30 and all((ROOT / file).is_file() for file in migrated)

@@ -1,6 +1,7 @@
 """The real series: its size, what its messages claim, and its allow-list entries."""
 
 import os
+import re
 import shutil
 import sys
 from datetime import date
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from batchrules_tools.common import ROOT
-from batchrules_tools.series import allow_list, reproducers
+from batchrules_tools.series import allow_list, mails, reproducers
 from batchrules_tools.series.config import Pin
 from batchrules_tools.series.generated import TABLES
 from batchrules_tools.series.merge import Conflict, merge
@@ -22,6 +23,15 @@ PYTHON = Path(sys.executable)
 def test_no_patch_is_too_long_to_review(patchset):
     lengths = {patch.name: patch.text.count("\n") for patch in patchset.patches}
     assert {name: lines for name, lines in lengths.items() if lines > 1500} == {}
+
+
+def test_the_fork_only_patches_come_last_and_say_why(patchset):
+    listing = (patchset.folder / "series").read_text().partition("# Your own patches")[0]
+    *for_upstream, fork_only = map(mails.listed_files, listing.split("\n\n# "))
+    statuses = {f"{change.name}.patch": change.status_in_full for change in patchset.changes}
+    assert len(for_upstream) == 2
+    assert not any("Inappropriate" in statuses[file] for part in for_upstream for file in part)
+    assert all(re.fullmatch(r"Inappropriate \[.+\]", statuses[file]) for file in fork_only)
 
 
 def test_every_reproducer_passes_with_the_patches(patchset):
@@ -43,6 +53,7 @@ def test_torch_can_import_the_series_python_while_it_is_itself_half_imported(pat
     tree = patchset.changes[-1].tree
     for path in patchset.store.changed_paths(patchset.base, tree):
         if path.startswith("torch/") and path.endswith(".py"):
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).unlink(missing_ok=True)
             (tmp_path / path).write_text(patchset.store.read(tree, path))
     script = """

@@ -10,7 +10,7 @@ _ENTRY = re.compile(r'^\+ *\("([^"]+)", datetime\.date\((\d+), *(\d+), *(\d+)\)'
 
 
 def expiring(patches: list[Patch], today: date) -> list[str]:
-    """Our allow-list entries that have expired, or will within a month."""
+    """Returns a warning for each of our entries that has expired, or will within a month."""
     return [
         f"patches/{patch.file}: the allow-list entry for {operator} "
         f"{'expired' if day < today else 'expires'} on {day}. Extend it, or remove it if the "

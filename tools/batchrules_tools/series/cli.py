@@ -40,7 +40,7 @@ def export(patchset: Patchset, args: Arguments) -> None:
 def check(patchset: Patchset, args: Arguments) -> None:
     if problems := patchset.check() or Standalone(patchset.isolation, patchset.cache).problems():
         raise Refusal("\n".join(problems))
-    for warning in allow_list.expiring(patchset.patches, date.today()):
+    for warning in patchset.warnings() + allow_list.expiring(patchset.patches, date.today()):
         print(f"warning: {warning}", file=sys.stderr)
     print(
         f"{len(patchset.patches)} patches apply exactly and match the source folders, "
@@ -49,10 +49,8 @@ def check(patchset: Patchset, args: Arguments) -> None:
 
 
 def show(patchset: Patchset, args: Arguments) -> None:
-    changes, trees = (
-        patchset.isolation.changes,
-        [patchset.base, *(c.tree for c in patchset.changes)],
-    )
+    changes = patchset.isolation.changes
+    trees = [patchset.base, *(change.tree for change in changes.values())]
     sizes = dict(zip(changes, map(patchset.store.difference, trees, trees[1:]), strict=True))
     order = sending.order(patchset.isolation, {name: size.lines for name, size in sizes.items()})
     rows = [("PATCH", "STATUS", "FILES", "LINES", "PREREQUISITES")]
@@ -69,13 +67,13 @@ def show(patchset: Patchset, args: Arguments) -> None:
 
 def stage(patchset: Patchset, args: Arguments) -> None:
     name, isolation = Path(args.name).name.removesuffix(".patch"), patchset.isolation
-    parts = staging.select(isolation, name, only=args.only)
+    staging.require_sendable(isolation, name)
     patchset.require_exported()
     if not args.onto:
         patchset.edit()
     checkout = args.onto or patchset.tree.path
-    staged = staging.Staging(isolation, parts, checkout, "HEAD" if args.onto else "pin")
-    requests = staged.pull_requests(name, args.out or ROOT / "dist/staged" / f"{name}.md")
+    staged = staging.Staging(isolation, name, checkout, "HEAD" if args.onto else "pin")
+    requests = staged.pull_requests(args.out or ROOT / "dist/staged" / f"{name}.md")
     staged.save(requests)
     *below, top = requests
     print(f"branch:      {top.branch}\nin:          {checkout}\ndescription: {top.file}")
@@ -128,8 +126,7 @@ def parse_arguments() -> Arguments:
     command = add("list", show, "show each patch with its status, size and prerequisites")
     command.add_argument("--order", action="store_true", help="the Pending ones, as best sent")
     option = add("stage", stage, "make a branch and a description for an upstream PR").add_argument
-    option("name", metavar="NAME", help="a patch, as `list` shows it, or a former name")
-    option("--only", action="store_true", help="the patch NAME, though NAME is a former name too")
+    option("name", metavar="NAME", help="a patch, as `list` shows it")
     option("--onto", type=Path, metavar="CHECKOUT", help="branch from its HEAD, not from the pin")
     option("--out", type=Path, metavar="FILE", help="the description (dist/staged/NAME.md)")
     command = add("rebase", rebase, "move the series and the pin to another PyTorch")
@@ -145,7 +142,7 @@ def parse_arguments() -> Arguments:
 
 
 def resume(journal: Journal, args: Arguments) -> bool:
-    """Finishes the update of an interrupted run. Says whether that is all that `args` ask for."""
+    """Finishes an interrupted run. Returns True if the command in `args` is thereby done."""
     if not (update := journal.pending()):
         return False
     if update.ends_rebase and args.action is not rebase:

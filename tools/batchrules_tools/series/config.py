@@ -1,4 +1,4 @@
-"""pin.toml and patches/manifest.toml."""
+"""Reads pin.toml and patches/manifest.toml."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,9 +66,9 @@ class Contents:
     files: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)
     derivatives: list[str] = field(default_factory=list)
-    #: Kernels. The paragraphs of the front-mode table that name them come with this patch.
+    #: Names of kernels. The paragraphs of BatchRulesFrontMode.* that use them join this patch.
     front_mode: list[str] = field(default_factory=list)
-    #: The pin has the patch. Its sources stay for the overlay, on releases that do not.
+    #: The pin already has the patch. Its sources stay, since the overlay needs them on older torch.
     absorbed: bool = False
 
     def __post_init__(self) -> None:
@@ -79,41 +79,39 @@ class Contents:
 
 
 @dataclass(frozen=True)
+class History:
+    #: The name that a patch once had -> the patches that it became.
+    former_names: dict[str, list[str]]
+    #: The path that a source file once had -> the files that it became.
+    former_paths: dict[str, list[str]]
+    #: The patches that were Pending in a release, and are now fork only.
+    formerly_pending: list[str]
+
+
+@dataclass(frozen=True)
 class Manifest:
     #: Our folder -> upstream's. A file goes by the innermost one that holds it.
     folders: dict[str, str]
     #: An upstream folder -> the list in build_variables.bzl that names its sources.
     source_lists: dict[str, str]
     patches: dict[str, Contents]
-    #: The name that a patch once had -> the patches that it became.
-    former_names: dict[str, list[str]]
+    #: What has changed since our releases. Only `migration` reads this.
+    history: History
 
     @staticmethod
     def load(root: Path) -> "Manifest":
         with parsing_toml(root / "patches/manifest.toml") as data:
             patches = {name: Contents(**entry) for name, entry in data.get("patches", {}).items()}
-            former_names = data.get("former_names", {})
-            for name, parts in former_names.items():
-                _require_strings(f"the former name {name}", parts)
-            return Manifest(data["folders"], data.get("source_lists", {}), patches, former_names)
-
-    def is_absorbed(self, name: str) -> bool:
-        return name in self.patches and self.patches[name].absorbed
-
-    def is_part(self, name: str) -> bool:
-        """Whether a former name points to this patch."""
-        return any(name in parts for parts in self.former_names.values())
-
-    def is_former(self, name: str, said_by: str = "") -> bool:
-        """One part may keep the name of the whole. A patch that is itself a part means that one."""
-        parts = self.former_names.get(name)
-        return parts is not None and not (name in parts and self.is_part(said_by))
-
-    def meaning(self, name: str, said_by: str = "") -> list[str]:
-        """The patches that a name stands for, on the command line or in a patch's Depends-On."""
-        if not self.is_former(name, said_by):
-            return [name]
-        return [part for part in self.former_names[name] if not self.is_absorbed(part)]
+            history = History(
+                data.get("former_names", {}),
+                data.get("former_paths", {}),
+                data.get("formerly_pending", []),
+            )
+            for table in (history.former_names, history.former_paths):
+                for old, new in table.items():
+                    _require_strings(f"what {old} became", new)
+            _require_strings("formerly_pending", history.formerly_pending)
+            return Manifest(data["folders"], data.get("source_lists", {}), patches, history)
 
     def with_absorbed(self, names: list[str]) -> "Manifest":
         marked = {n: replace(self.patches.get(n, Contents()), absorbed=True) for n in names}

@@ -1,4 +1,4 @@
-"""The text of a PR, in the sections of PyTorch's template and as its AI policy asks."""
+"""Writes the text of a PR, in the sections of PyTorch's template and as its AI policy asks."""
 
 import re
 
@@ -48,8 +48,12 @@ def _schema_changes(isolation: Isolation, name: str) -> list[str]:
 
 
 def _details(isolation: Isolation, change: Change, before: list[Change]) -> dict[str, str]:
-    name, meaning, others = change.name, isolation.manifest.meaning, isolation.changes.values()
-    users = [c.subject for c in others if any(name in meaning(n, c.name) for n in c.prerequisites)]
+    name = change.name
+    users = [
+        c.subject
+        for c in isolation.changes.values()
+        if name in c.prerequisites and c.is_for_upstream
+    ]
     indirect = "It has no behaviour of its own." + "".join(f"\n- Needed by: {s}" for s in users)
     script, plan = reproducers.script(change), "\n".join(_test_plan(isolation, name))
     return {
@@ -74,7 +78,7 @@ def _sections(level: str, texts: dict[str, str]) -> str:
 
 
 def describe(isolation: Isolation, name: str, below: list[Change] | None = None) -> str:
-    """`below` is for a PR in a stack: the patches of the PRs that it stands on."""
+    """Returns a PR's description. In a stack, `below` has the patches of the PRs under it."""
     *prerequisites, change = isolation.stack(name)
     carried = [change] if below is not None else [*prerequisites, change]
     details = _details(isolation, change, prerequisites if below is None else below)

@@ -9,7 +9,7 @@ from ..common import Refusal, capture, locked, say, sha256_of
 from .config import Archive
 
 _APT_HELPER = "/usr/lib/apt/apt-helper"
-# It keeps every file that the pool has had. It has no mirrors, so apt's sources do not name it.
+# Debian's archive of every file that its pool has had. apt's sources never name it.
 _SNAPSHOTS = "https://snapshot.debian.org"
 
 

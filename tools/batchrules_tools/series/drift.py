@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 def _installed_torch(python: Path) -> tuple[str, Path]:
-    """Its version, and the folder that holds its packages."""
+    """Returns the version of that Python's torch, and its site-packages folder."""
     query = "import torch; print(torch.__version__); print(torch.__file__)"
     try:
         said = capture([python, "-P", "-c", query], env=clean_environment())
@@ -58,7 +58,7 @@ def _conflicts(isolation: Isolation, name: str, packages: Path) -> list[str]:
 
 
 def verdicts(isolation: Isolation, python: Path) -> tuple[str, list[Verdict]]:
-    """The version of that Python's torch, and a verdict for each patch."""
+    """Returns the version of that Python's torch, and a verdict for each patch."""
     version, packages = _installed_torch(python)
     failures = reproducers.failures(list(isolation.changes.values()), python)
     found = []

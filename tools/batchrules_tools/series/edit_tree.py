@@ -74,7 +74,7 @@ class EditTree:
         return self.head()
 
     def has_reached(self, synced: Synced) -> bool:
-        """Whether `reset` has got past the checkout, in which git moves HEAD last."""
+        """Says whether `reset` finished its checkout, in which git moves HEAD last."""
         if not self._is_on_series():
             return False
         return self.synced() == synced or self.head() == synced.head
@@ -121,7 +121,7 @@ class EditTree:
         return branch
 
     def set_aside(self, known: list[str]) -> None:
-        """Keeps what an interrupted run left, which may hold later work, unless it is known."""
+        """Saves the tree on a branch, unless it is clean and on one of the `known` commits."""
         tips = self.git("rev-parse", "HEAD", "series").split()
         if self.git("status", "--porcelain") or not {*known, self.synced().head} >= set(tips):
             branch = self.keep("interrupted")
@@ -147,7 +147,7 @@ class EditTree:
                 self.git("config", key, value)
 
     def git(self, *args: str, **env: str) -> str:
-        # Git's locks are removed only after it was killed under us: others may be the user's.
+        # Git's locks are stale only if our own command was killed. Others may be the user's.
         if self._busy.exists():
             folder = self._busy.parent
             for left in (*folder.glob("*.lock"), *folder.glob("refs/**/*.lock")):

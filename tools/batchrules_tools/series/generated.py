@@ -1,4 +1,4 @@
-"""The parts of the patches that come from the source folders, by way of the manifest."""
+"""Copies the source folders' files and YAML entries into the patches that the manifest names."""
 
 import re
 from collections import Counter
@@ -54,18 +54,18 @@ TABLES = (
 
 
 def _fields(entry: str) -> dict[str, str]:
-    """An entry's lines by key. A comment is its own key."""
+    """Splits a YAML entry into its lines, by key. A comment line serves as its own key."""
     field = r"^[- ] (#.*|\S[^:\n]*:).*\n(?:   .*\n)*"
     return {match[1]: match[0] for match in re.finditer(field, entry, re.M)}
 
 
 def _extend(stock: str, ours: str) -> str:
-    """Our entry for a stock operator adds keys to upstream's, or replaces them."""
+    """Merges our entry for a stock operator into upstream's, key by key."""
     return "".join((_fields(stock) | _fields(ours)).values())
 
 
 def _list_sources(text: str, variables: dict[str, str], present: list[str]) -> str:
-    """All go out before any comes in, so that the result does not depend on where they stood."""
+    """Rewrites our lines of build_variables.bzl. All are removed first, for a stable order."""
     for path in variables:
         text = text.replace(f'    "{path}",\n', "")
     for path in sorted(variables.keys() & present):
@@ -103,7 +103,7 @@ class Generated:
         self.stock = {t: t.read(store, base) for t in TABLES}
 
     def problems(self, changes: list[Change]) -> list[str]:
-        """Everything in the source folders must be in exactly one patch of the series."""
+        """Checks that each source file and YAML entry is in exactly one patch of the series."""
         on_disk = {
             str(path.relative_to(self.root))
             for folder in self.manifest.folders
@@ -140,16 +140,17 @@ class Generated:
         ]
 
     def stale(self, changes: list[Change]) -> list[str]:
-        """The sources that the series does not carry as they are now."""
+        """Lists the sources that have changed since the series was exported."""
         if not changes:
             return []
         have, wanted = self._copies(changes[-1].tree), self._copies(self.refresh(changes)[-1].tree)
         return [name for name in wanted if have[name] != wanted[name]]
 
     def edited(self, known: list[str], tree: str, wanted: list[Change]) -> list[str]:
-        """The sources whose copy in `tree` is in none of the `known` trees, nor in `wanted`.
+        """Lists the sources whose copy in `tree` was edited by hand.
 
-        With nothing known, an edit cannot be told from a source that has moved on.
+        Such a copy differs from those in all `known` trees and in `wanted`. With no known tree, an
+        edit cannot be told from an outdated copy, so none is listed.
         """
         others = [self._copies(other) for other in (*known, last_tree(self.base, wanted))]
         return [

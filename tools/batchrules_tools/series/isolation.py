@@ -1,10 +1,8 @@
-"""A patch with its prerequisites and without the rest of the series, as a PR would have it."""
+"""Applies a patch with its prerequisites and without the rest of the series, as in a PR."""
 
 from dataclasses import replace
-from itertools import takewhile
 
 from ..common import Refusal
-from .config import Manifest
 from .mails import Change
 from .merge import Conflict, merge
 from .store import Repository, Store
@@ -29,45 +27,39 @@ def replay(
 
 
 class Isolation:
-    def __init__(self, store: Store, base: str, changes: list[Change], manifest: Manifest) -> None:
-        self.store, self.base, self.manifest = store, base, manifest
+    def __init__(self, store: Store, base: str, changes: list[Change]) -> None:
+        self.store, self.base = store, base
         self.changes = {change.name: change for change in changes}
         self._before = dict(zip(self.changes, [base, *(c.tree for c in changes)], strict=False))
         self._trees: dict[tuple[str, ...], str] = {(): base}
 
-    def prerequisites(self, name: str) -> list[str]:
-        """What the patch's Depends-On means. A former name gives those parts that come earlier."""
-        earlier, found = list(takewhile(name.__ne__, self.changes)), []
-        for_upstream = self.changes[name].is_for_upstream
-        for said in self.changes[name].prerequisites:
-            meant = self.manifest.meaning(said, name)
-            parts = [part for part in meant if part in earlier]
-            if meant and not parts:
-                raise Refusal(f"patches/{name}.patch depends on {said}, which is no earlier patch")
-            usable = [p for p in parts if self.changes[p].is_for_upstream or not for_upstream]
-            if parts and not usable:
-                raise Refusal(f"patches/{name}.patch depends on {said}, which is not for upstream")
-            found += usable
-        return found
-
-    def needs(self, *names: str) -> list[str]:
-        """The patches with their prerequisites, direct or not, in the order of the series."""
-        needed = set(names)
-        for name in reversed(self.changes):
+    def needs(self, patch: str) -> list[str]:
+        """Lists the patch and its prerequisites, direct or not, in the order of the series."""
+        needed, earlier = {patch}, set(self.changes)
+        for name, change in reversed(self.changes.items()):
+            earlier.remove(name)
             if name in needed:
-                needed.update(self.prerequisites(name))
+                if unknown := [other for other in change.prerequisites if other not in earlier]:
+                    raise Refusal(
+                        f"patches/{name}.patch depends on {unknown[0]}, which is no earlier patch"
+                    )
+                needed.update(change.prerequisites)
         return [name for name in self.changes if name in needed]
 
-    def stack(self, *patches: str) -> list[Change]:
-        """What `needs` names, applied to the pin alone."""
-        names = tuple(self.needs(*patches))
+    def fork_only(self, name: str) -> list[str]:
+        """Lists what keeps a patch from being sent: itself or prerequisites, if Inappropriate."""
+        return [other for other in self.needs(name) if not self.changes[other].is_for_upstream]
+
+    def stack(self, name: str) -> list[Change]:
+        """Applies the patches that `needs` lists to the pin, without the others."""
+        names = tuple(self.needs(name))
         return [
             replace(self.changes[other], tree=self._tree(names[: i + 1]))
             for i, other in enumerate(names)
         ]
 
     def step(self, name: str) -> tuple[str, str]:
-        """The pin with the patch's prerequisites, and that with the patch."""
+        """Returns two trees: the pin with the patch's prerequisites, and that with the patch."""
         names = tuple(self.needs(name))
         return self._tree(names[:-1]), self._tree(names)
 

@@ -1,6 +1,6 @@
-"""Changes patches/, pin.toml and the edit tree as one step, which a killed run does not tear.
+"""A write-ahead log, so that a kill cannot leave patches/, pin.toml and the edit tree at odds.
 
-The whole update is written down first. If that note is still there, the next run carries it out.
+The whole update is saved to a note first. A run that finds such a note finishes the update.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ class Update:
     tree: Synced | None
     #: The tree of the whole series, unless its copies of the sources may hold hand edits.
     exported: str | None = None
-    #: What the command has to say when it is done.
+    #: The message for the user when the update is done.
     report: str = ""
     #: The edit tree's HEAD and its record, as the update found them.
     found: tuple[str, Synced] | None = None
@@ -61,7 +61,7 @@ class Journal:
         self._carry_out(update, reset_tree=True)
 
     def resume(self, update: Update) -> None:
-        """Whatever has been written since the interruption is kept."""
+        """Finishes an interrupted update, without losing what the user has written since."""
         for name, texts in update.files.items():
             if current_text(self.root / name) not in (*texts, None):
                 raise Refusal(
@@ -79,7 +79,7 @@ class Journal:
             self._carry_out(update, reset_tree=True)
 
     def reverse(self, update: Update, report: str) -> Update:
-        """Puts an abort in the place of a rebase's pending update."""
+        """Replaces a rebase's pending update by one that undoes it, and returns that."""
         assert update.tree and update.found
         files = {name: (after, before) for name, (before, after) in update.files.items()}
         old = update.found[1]

@@ -1,4 +1,4 @@
-"""patches/ as files, and as commits in the store."""
+"""Converts between the files of patches/, which are git's mails, and commits in the store."""
 
 import hashlib
 import re
@@ -61,6 +61,11 @@ class Change:
         return " and ".join(re.findall(r"^Upstream-Status: *(\S*)", self.message, re.M))
 
     @property
+    def status_in_full(self) -> str:
+        """The status with its reason, as in "Inappropriate [build only]"."""
+        return " and ".join(self._trailers("Upstream-Status"))
+
+    @property
     def fault(self) -> str:
         return " and ".join(self._trailers("Stock-Fault")) or "missing"
 
@@ -80,11 +85,10 @@ class Change:
         names = " ".join(_DEPENDS_ON.findall(self.message)).replace(",", " ").split()
         return [name.removesuffix(".patch") for name in names]
 
-    def without_prerequisites(self, names: list[str]) -> "Change":
-        kept = [name for name in self.prerequisites if name not in names]
-        if kept == self.prerequisites:
+    def with_prerequisites(self, names: list[str]) -> "Change":
+        if names == self.prerequisites:
             return self
-        trailer = f"Depends-On: {', '.join(kept)}\n" if kept else ""
+        trailer = f"Depends-On: {', '.join(names)}\n" if names else ""
         return replace(self, message=_DEPENDS_ON.sub("", self.message) + trailer)
 
     def problems(self) -> list[str]:
@@ -110,7 +114,7 @@ def listed_files(listing: str) -> list[str]:
 
 def _read_patch(path: Path, name: str) -> Patch:
     text = read_text(path)
-    # git would read on to the NUL, and lose the rest of its line.
+    # git would silently drop the rest of a line after a NUL.
     if "\0" in text:
         raise Refusal(f"{path} holds a NUL character, so it is not a text file")
     return Patch(name, text.removesuffix("\n") + "\n")
@@ -131,7 +135,7 @@ def unlisted_files(folder: Path, patches: list[Patch]) -> list[str]:
 
 
 def series_files(folder: Path, old: list[Patch], new: list[Patch]) -> dict[str, str | None]:
-    """The texts that make `folder` hold the new series. None is for a file that must go."""
+    """Returns the files to write so that `folder` holds the new series. None removes a file."""
     files: dict[str, str | None] = {p.file: p.text for p in new}
     if [p.name for p in old] != [p.name for p in new]:
         # A comment stays with the patch that it stands beside or above.
@@ -155,7 +159,7 @@ def last_tree(base: str, changes: list[Change]) -> str:
 
 
 def apply(store: Store, base: str, patches: list[Patch]) -> list[Change]:
-    """What `git am` would make of the patches. Context must match exactly."""
+    """Applies the patches as `git am` would, without a checkout. Context must match exactly."""
     changes = []
     with store.index(base) as index, tempfile.TemporaryDirectory() as folder:
         body, diff = Path(folder) / "body", Path(folder) / "diff"
@@ -215,7 +219,7 @@ def read_commits(store: Store, base: str, head: str) -> list[Change]:
 
 
 def format_patches(store: Store, base: str, changes: list[Change]) -> list[Patch]:
-    """The same changes always give the same bytes. Blob hashes, which churn, are left out."""
+    """Writes the changes as mails, without blob hashes, which would churn in unedited patches."""
     patches = []
     for change, commit_id in zip(changes, commit(store, base, changes), strict=True):
         mail = store.git(

@@ -81,7 +81,7 @@ def _items(lines: list[str]) -> list[str]:
 
 
 def _depth(base: list[str], edit: Edit) -> int | None:
-    """The indentation of the items that the edit removes and adds; None unless they are whole."""
+    """Returns the indentation of the items that an edit removes and adds, if they are whole."""
     blocks = [base[edit.start : edit.stop], edit.lines]
     blocks = [kept for block in blocks if (kept := list(filter(str.strip, block)))]
     if not blocks:
@@ -106,7 +106,7 @@ def _depth(base: list[str], edit: Edit) -> int | None:
 
 
 def _placements(base: list[str], edit: Edit, low: int, high: int) -> Iterator[Edit]:
-    """Among equal lines a diff can put an insertion or a removal in several places."""
+    """Yields the equivalent positions of an insertion or a removal among repeated lines."""
     yield edit
     if edit.lines and edit.stop > edit.start:
         return
@@ -121,7 +121,7 @@ def _placements(base: list[str], edit: Edit, low: int, high: int) -> Iterator[Ed
 
 
 def _item_edits(base: str, changed: str) -> list[Edit]:
-    """The edits, each placed so that it holds whole items, if it can be."""
+    """Returns the edits, each placed so that it holds whole items, if it can be."""
     lines, found = _lines(base), edits(base, changed)
     for i, edit in enumerate(found):
         low = found[i - 1].stop + 1 if i else 0
@@ -132,7 +132,7 @@ def _item_edits(base: str, changed: str) -> list[Edit]:
 
 
 def _can_follow(base: list[str], first: Edit, second: Edit) -> bool:
-    """For edits of different sides, of which `first` starts no later."""
+    """Says whether two sides' edits can both be made. `first` starts no later than `second`."""
     if any(map(str.strip, base[first.stop : second.start])):
         return True
     outer, inner = _depth(base, first), _depth(base, second)
@@ -167,7 +167,7 @@ def merge_lines(base: str, ours: str, theirs: str) -> str:
 
 
 def _names(path: str, text: str) -> Counter[str]:
-    """What may stand only once: a test, or a YAML entry and each of its keys."""
+    """Counts what a file may hold only once: a test, a YAML entry, or a key of an entry."""
     if not path.endswith(".yaml"):
         return Counter(re.findall(r"^ *def (test_\w+)", text, re.M))
     names, entry = Counter[str](), ""
@@ -180,7 +180,7 @@ def _names(path: str, text: str) -> Counter[str]:
 def merge(
     path: str, base: str | None, ours: str | None, theirs: str | None, *, by_line: bool = False
 ) -> str | None:
-    """None stands for a file that is absent. `by_line` treats every file as a list."""
+    """Merges a file, or raises Conflict. None is an absent file; `by_line` treats any as a list."""
     if theirs in (base, ours):
         return ours
     if ours == base:
@@ -192,14 +192,14 @@ def merge(
         if not (by_line or any(fnmatch(path, pattern) for pattern in LISTS)):
             raise Conflict
         merged = merge_lines(base, ours, theirs)
-    # Git too repeats what both sides add in different places.
+    # Even a clean merge repeats an item that both sides add in different places.
     if strays := _names(path, merged) - (_names(path, ours) | _names(path, theirs)):
         raise Conflict(f"the merge repeats or misplaces {', '.join(strays)}")
     return merged
 
 
 def _under_headings(text: str) -> Counter[tuple[str, str]]:
-    """Each line, with the nearest line above it that is indented less."""
+    """Counts each line, paired with the nearest line above it that is indented less."""
     found, headings = Counter[tuple[str, str]](), list[str]()
     for line in filter(str.strip, _lines(text)):
         while headings and _indent(headings[-1]) >= _indent(line):

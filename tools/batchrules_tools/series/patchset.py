@@ -1,11 +1,12 @@
 """Keeps patches/, the source folders and the edit tree in step."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from ..common import Refusal, capture
-from . import mails
+from . import mails, migration
 from .config import Manifest, Pin
 from .edit_tree import Synced
 from .generated import Generated
@@ -13,6 +14,7 @@ from .isolation import Isolation
 from .journal import Journal, Update
 from .mails import Change, Patch
 from .source import import_pin
+from .standalone import new_imports
 
 
 class Patchset:
@@ -25,7 +27,7 @@ class Patchset:
             command = "rebase --continue" if update.ends_rebase else "export"
             raise Refusal(f"patches/ is half written: run tools/patchset {command}")
         self.pin = Pin.load(root)
-        self.manifest = Manifest.load(root)
+        self.manifest = migration.with_current_paths(Manifest.load(root), root)
         self.patches = mails.read_series(self.folder)
         self.digest = mails.series_digest(self.patches)
 
@@ -43,7 +45,10 @@ class Patchset:
 
     @cached_property
     def isolation(self) -> Isolation:
-        return Isolation(self.store, self.base, self.changes, self.manifest)
+        return Isolation(self.store, self.base, self.migrated(self.changes))
+
+    def migrated(self, changes: list[Change]) -> list[Change]:
+        return migration.with_current_names(changes, self.manifest.history)
 
     @cached_property
     def generated(self) -> Generated:
@@ -73,12 +78,12 @@ class Patchset:
         self.tree.refuse_if_unfinished()
         in_tree = self.tree.has_unexported_work()
         changes = self._changes_of_tree() if in_tree else self._changes_of_patches()
-        update = self.plan(self.base, changes)
+        update = self.plan(self.base, self.migrated(changes))
         self.journal.commit(update)
         return [name.removeprefix("patches/") for name in update.files]
 
     def plan(self, base: str, changes: list[Change]) -> Update:
-        """The update that makes patches/ and the edit tree hold these changes."""
+        """Returns the update that makes patches/ and the edit tree hold these changes."""
         patches = mails.format_patches(self.store, base, changes)
         unlisted = mails.unlisted_files(self.folder, self.patches)
         if taken := [patch.file for patch in patches if patch.file in unlisted]:
@@ -99,12 +104,7 @@ class Patchset:
         ]
         changes = self.changes
         problems += [problem for change in changes for problem in change.problems()]
-        problems += [
-            f"patches/manifest.toml: the former name {name} points to {part}, which is no patch"
-            for name, parts in self.manifest.former_names.items()
-            for part in parts or ["nothing"]
-            if part not in self.isolation.changes and not self.manifest.is_absorbed(part)
-        ]
+        problems += [text for text, is_excused in self._held_back() if not is_excused]
         if incomplete := self.generated.problems(changes):
             return problems + incomplete
         as_applied = mails.format_patches(self.store, self.base, changes)
@@ -119,6 +119,33 @@ class Patchset:
             problems.append(f"patches/{patch.file} {why}: run tools/patchset export")
         return problems
 
+    def warnings(self) -> list[str]:
+        """Lists what works, but was written for an earlier release of the series."""
+        found = [text for text, is_excused in self._held_back() if is_excused]
+        found += [
+            f"patches/{old.file} depends on a former name: tools/patchset export replaces it"
+            for old, new in zip(self.patches, self.changes, strict=True)
+            if new != self.isolation.changes[old.name]
+        ]
+        imports = new_imports(self.store, self.base, self.patched)
+        found += [
+            f"a patch imports {old}, which is now {', '.join(new) or 'gone'}"
+            for old, new in migration.moved_files(self.manifest, self.root).items()
+            if self.manifest.upstream_path(old) in imports
+        ]
+        return found + [
+            f"patches/manifest.toml: the files of {name} are now {', '.join(now) or 'elsewhere'}"
+            for name, stored in Manifest.load(self.root).patches.items()
+            if stored.files != (now := self.manifest.patches[name].files)
+        ]
+
+    def _held_back(self) -> Iterator[tuple[str, bool]]:
+        """Describes each patch for upstream that needs a fork-only one, and says if it may."""
+        for name, change in self.isolation.changes.items():
+            if change.is_for_upstream and (fork_only := self.isolation.fork_only(name)):
+                text = f"patches/{name}.patch depends on {fork_only[-1]}, which is not for upstream"
+                yield text, migration.could_be_sent(self.isolation, name, self.manifest.history)
+
     def _changes_of_patches(self) -> list[Change]:
         changes = self.generated.refresh(self.changes)
         if changes and changes[-1].tree != self.patched:
@@ -127,7 +154,10 @@ class Patchset:
         return changes
 
     def _known_trees(self) -> list[str]:
-        """The series as last exported here, and as committed. Its copies of sources may go."""
+        """Returns the trees of the series as last exported here, and as committed.
+
+        A copy of a source file that is in one of them is no hand edit, so export may replace it.
+        """
         trees = [self.store.resolve(self.journal.last_export)]
         with suppress(Refusal):
             listed = capture(["git", "show", "HEAD:./series"], cwd=self.folder)

@@ -1,8 +1,10 @@
 """Moves the series to another PyTorch. The project's files change only when every patch has.
 
-The edit tree's record of the move holds the new PyTorch as "onto", "version" and "digest". While
-git replays patches it also holds a checkpoint: the commit "from" which the picks in "todo" go on. A
-run that finds one starts again there. Once an abort has begun, it holds the branch "abandoned".
+A JSON file in the edit tree holds the state of the move:
+- "onto", "version" and "digest" describe the new PyTorch.
+- "from" and "todo" are a checkpoint while git replays patches: a commit, and the picks that are to
+  follow it. A run that finds a checkpoint was interrupted, and starts again there.
+- "abandoned" names the branch that keeps the user's work, once an abort has begun.
 """
 
 import json
@@ -40,7 +42,7 @@ def abort_pending(journal: Journal, update: Update) -> Update:
 
 
 class Rebase:
-    """Each command returns what it has to say."""
+    """Starts, continues or aborts a move. Each of the three returns a report for the user."""
 
     def __init__(self, patchset: Patchset) -> None:
         self.patchset, self.store, self.tree = patchset, patchset.store, patchset.tree
@@ -116,19 +118,19 @@ class Rebase:
         self._record({k: v for k, v in self._state().items() if k not in ("from", "todo")})
 
     def _is_moving_to(self, checkout: Path) -> bool:
-        """Whether this is the command that began the move, and no conflict waits for the user."""
+        """Says whether the move under way is to `checkout`, with no conflict left to mend."""
         if self.tree.is_rebasing() and "todo" not in self._state():
             return False
         files = source.snapshot(self.store, checkout, self.patchset.cache)
         return files == self.store.resolve(f"{self._state()['onto']}^{{tree}}")
 
     def _stopped_at(self) -> str:
-        """The commit at whose conflict git has stopped; empty if there is none."""
+        """Returns the commit at whose conflict git has stopped, or an empty string."""
         file = self.tree.rebase_folder / "stopped-sha"
         return file.read_text().strip() if file.exists() else ""
 
     def _was_interrupted(self) -> bool:
-        """Whether git has neither finished since the checkpoint, nor stopped at a later pick."""
+        """Says whether git was killed after the checkpoint, and not at its end or a conflict."""
         todo, stopped = self._state().get("todo"), self._stopped_at()
         return todo is not None and not (stopped and stopped in todo)
 
@@ -192,11 +194,11 @@ class Rebase:
         kept = mails.read_commits(self.store, onto, head)
         dropped = [p.name for p in patchset.patches if p.name not in {c.name for c in kept}]
         manifest = patchset.manifest.with_absorbed(dropped)
+        # A former name may stand for a dropped patch, so those take part in the migration.
+        absorbed = [patchset.isolation.changes[name] for name in dropped]
         kept = [
-            change.without_prerequisites(
-                [n for n in dropped if not manifest.is_former(n, change.name)]
-            )
-            for change in kept
+            change.with_prerequisites([n for n in change.prerequisites if n not in dropped])
+            for change in patchset.migrated(absorbed + kept)[len(absorbed) :]
         ]
         generated = Generated(patchset.root, manifest, self.store, onto)
         changes = generated.refresh(kept)
@@ -222,9 +224,7 @@ class Rebase:
         text = read_text(self.patchset.folder / "manifest.toml")
         for name in names:
             header = rf"""^[ \t]*\[ *patches\.["']?{re.escape(name)}["']? *\].*\n"""
-            text, found = re.subn(header, r"\g<0>absorbed = true\n", text, flags=re.M)
-            if not found and self.patchset.manifest.is_part(name):
-                text += f'\n[patches."{name}"]\nabsorbed = true\n'
+            text = re.sub(header, r"\g<0>absorbed = true\n", text, flags=re.M)
         return text
 
     def _moved_pin(self, version: str, digest: str) -> str:

@@ -50,7 +50,7 @@ def script(change: Change) -> str:
 
 
 def failures(changes: list[Change], python: Path, setup: str = "") -> dict[str, str]:
-    """By patch, the error of its reproducer, which is empty if it passes."""
+    """Runs the reproducers. Returns the error of each by patch, or "" for one that passes."""
     scripts = json.dumps({change.name: script(change) for change in changes if change.reproducer})
     said = capture([python, "-P", "-c", _RUNNER, setup], stdin=scripts, env=clean_environment())
     return dict(json.loads(said.splitlines()[-1]))

@@ -5,12 +5,16 @@ from .mails import FAULTS
 
 
 def order(isolation: Isolation, lines: dict[str, int]) -> list[str]:
-    """The worst kind of fault first, and of a kind the smallest with its prerequisites.
+    """Puts the worst kind of fault first, and within a kind the fewest lines to review.
 
-    A patch comes straight after those that it needs, and one with no reproducer only with a patch
-    that needs it, if there is one. Patches that have been sent, or never will be, are left out.
+    A patch comes straight after its prerequisites. A helper, which has no reproducer, waits for the
+    first patch that needs it. Patches that have been sent, or cannot be, are left out.
     """
-    pending = [name for name, change in isolation.changes.items() if change.status == "Pending"]
+    pending = [
+        name
+        for name, change in isolation.changes.items()
+        if change.status == "Pending" and not isolation.fork_only(name)
+    ]
     needs = {name: [n for n in isolation.needs(name) if n in pending] for name in pending}
     needed = {other for name in pending for other in needs[name] if other != name}
     ordered: list[str] = []

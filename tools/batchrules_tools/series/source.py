@@ -46,7 +46,7 @@ def import_archive(store: Store, archive: Archive, cache: Path) -> str:
 
 
 def content_digest(store: Store, tree: str, paths: list[str]) -> str:
-    """Leaves out file modes and git's own dot files, which archives do not all keep."""
+    """Hashes the files under `paths`, without modes and .git* files, which archives may drop."""
     digest = hashlib.sha256()
     for record in store.git("ls-tree", "-r", "-z", tree, "--", *paths).split("\0")[:-1]:
         if not Path(record.partition("\t")[2]).name.startswith(".git"):

@@ -24,20 +24,17 @@ class PullRequest(NamedTuple):
     description: str
 
 
-def select(isolation: Isolation, name: str, *, only: bool) -> list[str]:
-    """The patches that go upstream under this name, in the order of the series."""
-    if not (meant := [name] if only else isolation.manifest.meaning(name)):
-        raise Refusal(f"the pin already has everything that {name} became")
-    if unknown := [part for part in meant if part not in isolation.changes]:
-        raise Refusal(f"the series has no patch named {unknown[0]}: see tools/patchset list")
-    parts = [n for n, change in isolation.changes.items() if n in meant and change.is_for_upstream]
-    if not parts:
-        raise Refusal(f"{name} is Inappropriate, so it is not for upstream")
-    return parts
+def require_sendable(isolation: Isolation, name: str) -> None:
+    if name not in isolation.changes:
+        raise Refusal(f"the series has no patch named {name}: see tools/patchset list")
+    if fork_only := isolation.fork_only(name):
+        last = isolation.changes[fork_only[-1]]
+        subject = f"{name} is" if last.name == name else f"{name} depends on {last.name}, which is"
+        raise Refusal(f"{subject} not for upstream: {last.status_in_full}")
 
 
 def _stager(checkout: Path) -> dict[str, str]:
-    """Who a commit made in the checkout would be by, as fields of a Change."""
+    """Returns the checkout's user.name and user.email, as fields of a Change."""
     env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
     ask = ["git", "-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT"]
     try:
@@ -49,10 +46,10 @@ def _stager(checkout: Path) -> dict[str, str]:
 
 
 class Staging:
-    """Commits in a checkout, on top of `start`. Its files and HEAD stay as they are."""
+    """Commits a patch and its prerequisites on top of `start`, and leaves files and HEAD alone."""
 
-    def __init__(self, isolation: Isolation, parts: list[str], checkout: Path, start: str) -> None:
-        self.isolation, self.parts, self.checkout = isolation, parts, checkout
+    def __init__(self, isolation: Isolation, name: str, checkout: Path, start: str) -> None:
+        self.isolation, self.name, self.checkout = isolation, name, checkout
         self.target = Repository.of_checkout(checkout)
         if not (head := self.target.resolve(start)):
             raise Refusal(f"{checkout} has no commit yet")
@@ -60,7 +57,7 @@ class Staging:
         #: The patches that the checkout lacks, each with its commit.
         self.commits: dict[str, str] = {}
         before, stager = isolation.base, _stager(checkout)
-        for change in isolation.stack(*parts):
+        for change in isolation.stack(name):
             tree = self._replay(before, change, head)
             if tree != self.target.resolve(f"{head}^{{tree}}"):
                 message = f"{change.subject}\n\n{change.reason}\n"
@@ -69,14 +66,14 @@ class Staging:
                 self.commits[change.name] = head
             before = change.tree
 
-    def pull_requests(self, name: str, file: Path) -> list[PullRequest]:
-        """One, or above upstream's limit one for each patch. The last has the name and the file."""
-        if self.commits.keys().isdisjoint(self.parts):
+    def pull_requests(self, file: Path) -> list[PullRequest]:
+        """Plans one PR, or a stack with one per patch if that would exceed upstream's limit."""
+        name = self.name
+        if name not in self.commits:
             raise Refusal(f"{self.checkout} already has everything that {name} changes")
-        branch, head = f"batchrules/{name}", list(self.commits.values())[-1]
+        branch, head = f"batchrules/{name}", self.commits[name]
         if self._size(self.start, head) <= MOST_LINES:
-            text = "\n".join(describe(self.isolation, part) for part in self.parts)
-            return [PullRequest(branch, head, file, text)]
+            return [PullRequest(branch, head, file, describe(self.isolation, name))]
         stack, below = [], list[Change]()
         for number, (patch, commit) in enumerate(self.commits.items(), 1):
             if (size := self._size(f"{commit}^", commit)) > MOST_LINES:
@@ -88,7 +85,7 @@ class Staging:
         return [*stack[:-1], stack[-1]._replace(branch=branch, file=file)]
 
     def save(self, requests: list[PullRequest]) -> None:
-        """All of them, or none if one would overwrite something else."""
+        """Writes all branches and descriptions, or none if one would overwrite other content."""
         for request in requests:
             if request.file.exists() and request.file.read_bytes() != request.description.encode():
                 raise Refusal(f"{request.file} holds another text: move it away, or pass --out")

@@ -1,10 +1,13 @@
 """Proves that each patch applies, and passes code generation, with only its prerequisites."""
 
+import ast
 import hashlib
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import resolve_name
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from ..common import Refusal, capture, cores, locked, say, write_if_changed
 from ..common.venvs import clean_environment, ensure_venv
@@ -37,15 +40,37 @@ def syntax_errors(store: Store, before: str, after: str) -> list[str]:
     return found
 
 
-def _use_of(path: PurePosixPath) -> str | None:
-    """A pattern for the lines that include this header, or import this module."""
-    if path.suffix == ".h":
-        return rf"#include <.*/{re.escape(path.name)}>"
-    if path.suffix == ".py" and path.parts[0] == "torch":
-        package, module = re.escape(".".join(path.parent.parts)), re.escape(path.stem)
-        among_others = rf"from ({package}|\.) import (\([^)]*|.*)\b{module}"
-        return rf"(\b{package}\.{module}|from \.{module}|{among_others})\b"
-    return None
+def _imported(path: str, text: str) -> set[str]:
+    """Returns the files that the imports of a Python file could load, whether or not they exist."""
+    package, names = ".".join(PurePosixPath(path).parent.parts), []
+    for node in ast.walk(ast.parse(text.encode(errors="surrogateescape"))):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    # Importing a module, or being one, also loads each package above it.
+    modules = [PurePosixPath(name.replace(".", "/")) for name in [package, *names] if name]
+    loaded = {part for module in modules for part in (module, *module.parents)}
+    return {f"{module}{suffix}" for module in loaded for suffix in (".py", "/__init__.py")}
+
+
+def new_imports(store: Store, before: str, after: str) -> set[str]:
+    """Returns the files that torch's Python could load in the second tree and not in the first."""
+    found = set()
+    for path in store.changed_paths(before, after):
+        if path.startswith("torch/") and path.endswith(".py"):
+            old, new = store.read(before, path), store.read(after, path)
+            found |= _imported(path, new or "") - (_imported(path, old) if old else set())
+    return found
+
+
+class _Added(NamedTuple):
+    """What a patch adds that others can use."""
+
+    files: set[str]
+    #: Regular expressions for the lines that include one of its headers, or call its operators.
+    patterns: list[str]
 
 
 class Standalone:
@@ -59,35 +84,38 @@ class Standalone:
                 steps[name] = self.isolation.step(name)
             except Refusal as error:
                 found.append(str(error))
-        providers = {n: self._provided(*step) for n, step in steps.items()}
+        added = {name: self._added(*step) for name, step in steps.items()}
         for name, step in steps.items():
-            found += [f"patches/{name}.patch {p}" for p in self._unmet(name, step, providers)]
+            found += [f"patches/{name}.patch {p}" for p in self._unmet(name, step, added)]
         return list(dict.fromkeys(found)) + self._generate(steps)
 
-    def _provided(self, before: str, after: str) -> list[str]:
-        """Patterns for the uses of the headers, modules and operators that a patch adds."""
-        patterns = [
-            use
-            for path in self.store.changed_paths(before, after)
-            if (use := _use_of(PurePosixPath(path))) and self.store.read(before, path) is None
-        ]
-        old, new = (TABLES[0].read(self.store, t) for t in (before, after))
-        return patterns + [rf"\b{re.escape(operator)}\b" for operator in new.keys() - old.keys()]
+    def _added(self, before: str, after: str) -> _Added:
+        new_files = self.store.git(
+            "diff-tree", "-r", "--name-only", "--diff-filter=A", before, after
+        )
+        paths = new_files.splitlines()
+        headers = [PurePosixPath(path).name for path in paths if path.endswith(".h")]
+        old, new = (TABLES[0].read(self.store, tree) for tree in (before, after))
+        patterns = [rf"#include <.*/{re.escape(header)}>" for header in headers]
+        patterns += [rf"\b{re.escape(operator)}\b" for operator in new.keys() - old.keys()]
+        return _Added(set(paths), patterns)
 
-    def _unmet(
-        self, name: str, step: tuple[str, str], providers: dict[str, list[str]]
-    ) -> list[str]:
+    def _unmet(self, name: str, step: tuple[str, str], added: dict[str, _Added]) -> list[str]:
+        """Finds what a patch uses of other patches than its prerequisites."""
+        if errors := syntax_errors(self.store, *step):
+            return [f"leaves a syntax error at {at}" for at in errors]
         diff = self.store.git("diff-tree", "-r", "-U0", *step)
-        added = "\n".join(re.findall(r"^\+.*", diff, re.M))
-        needed = self.isolation.needs(name)
-        found = [
-            f"uses {use[0]} from {other}, which its Depends-On does not name"
-            for other, patterns in providers.items()
-            if other not in needed
-            for pattern in patterns
-            if (use := re.search(pattern, added))
-        ]
-        return found + [f"leaves a syntax error at {at}" for at in syntax_errors(self.store, *step)]
+        lines = "\n".join(re.findall(r"^\+.*", diff, re.M))
+        imports, needed = new_imports(self.store, *step), self.isolation.needs(name)
+        found = []
+        for other, (files, patterns) in added.items():
+            if other not in needed:
+                uses = [use[0] for pattern in patterns if (use := re.search(pattern, lines))]
+                found += [
+                    f"uses {use} from {other}, which its Depends-On does not name"
+                    for use in uses + sorted(imports & files)
+                ]
+        return found
 
     def _generate(self, steps: dict[str, tuple[str, str]]) -> list[str]:
         """Runs a generator only where a patch changes its inputs, and remembers what passed."""

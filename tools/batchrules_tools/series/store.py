@@ -42,7 +42,7 @@ class Difference(NamedTuple):
 class Repository:
     def __init__(self, path: Path) -> None:
         self.path = path
-        #: Writes a text, and returns its hash. Each patch of a series asks for the same ones.
+        #: Stores a text, and returns its hash. Cached, since each patch stores the same files.
         self.blob = cache(lambda text: self.git("hash-object", "-w", "--stdin", stdin=text).strip())
 
     @staticmethod
@@ -95,7 +95,7 @@ class Repository:
             yield index
 
     def snapshot(self, folder: Path, files: list[str]) -> str:
-        """The tree of these files, which are only read."""
+        """Stores these files of `folder` as a tree, and returns its hash."""
         with self.index() as index:
             index.git("update-index", "--add", "-z", "--stdin", stdin="\0".join(files), work=folder)
             return index.tree()
@@ -112,7 +112,7 @@ class Repository:
 
 
 class Store(Repository):
-    """Our own bare repository, in the cache."""
+    """The bare repository in the cache that holds the pin and the tree after each patch."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
