@@ -1,5 +1,6 @@
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
+#include <ATen/functorch/FrontArguments.h>
 #include <ATen/functorch/TensorWrapper.h>
 #include <ATen/functorch/VmapRuns.h>
 #include <c10/util/ScopeExit.h>
@@ -360,6 +361,7 @@ bool was_made_in_run(const Tensor& tensor, int64_t level) {
 }
 
 void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
+  prepare_arguments(op, stack);
   const auto& layers = getDynamicLayerStack();
   if (layers.empty() || layers.back().key() != TransformType::Vmap) {
     return run(op, stack);

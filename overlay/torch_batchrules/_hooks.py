@@ -31,15 +31,18 @@ from .transforms.graphs import (
     strict_export,
 )
 from .transforms.handlers import (
-    buffers,
     control_flow,
+    conversions,
     flexible_attention,
     foreach_rules,
     host_values,
+    leftover_tensors,
     mapped_indices,
+    repeated_values,  # noqa: F401 (It defines the operator that the kernels of eigh and svd call.)
     running_statistics,
     sampling,
     scripted,
+    spectral_norm,
     tensor_data,
     transformer_layers,
 )
@@ -67,11 +70,10 @@ DECORATED: list[tuple[str, Decorator]] = [
     ("torch._functorch.vmap:_flat_vmap", splitting.with_reruns),
     ("torch._functorch.vmap:_chunked_vmap", splitting.over_all_chunks),
     (
-        ""
-        if _releases.LEAVES_INFERENCE_MODE
-        else f"{_WITH_GRAD} {_TRANSFORMS}:_jvp_with_argnums {_TRANSFORMS}:_autograd_grad",
+        f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums",
         inference_mode.outside_inference_mode,
     ),
+    (f"{_TRANSFORMS}:_vjp_with_argnums", inference_mode.with_pullback_outside_inference_mode),
     (f"{_TRANSFORMS}:_undo_create_differentiable", _stand_ins.passing_other_leaves),
     (f"{_TRANSFORMS}:lazy_dynamo_disallow", _stand_ins.folding_around_writes),
     (f"{_TRANSFORMS}:jacfwd", jacobians.with_chunks_and_any_aux),
@@ -144,6 +146,11 @@ DECORATED: list[tuple[str, Decorator]] = [
         _each("torch.autograd.functional:", "hessian hvp jacobian jvp vhp vjp"),
         inference_mode.on_ordinary_tensors,
     ),
+    (
+        _each("torch:Tensor.", "__dlpack__ __reduce_ex__ __repr__ _typed_storage"),
+        leftover_tensors.through_dead_wrappers,
+    ),
+    ("torch:Tensor.__deepcopy__", leftover_tensors.copying_through_wrappers),
     ("torch.backends.mha:get_fastpath_enabled", _stand_ins.off_under_transforms),
     (
         "torch.export.exported_program:ExportedProgram.run_decompositions",
@@ -186,6 +193,7 @@ DIVERTED: list[tuple[str, Handler]] = [
     ("torch.autograd.graph:_engine_run_backward", inner_autograd.run_backward),
     ("torch.distributions.gamma:_standard_gamma", sampling.standard_gamma),
     ("torch.nn:Module.__getattr__", _stand_ins.read_attribute),
+    ("torch.nn:Module._apply", conversions.convert),
     ("torch.nn:MultiheadAttention.forward", transformer_layers.attention),
     ("torch.nn:TransformerEncoder.forward", transformer_layers.encoder),
     ("torch.nn:TransformerEncoderLayer.forward", transformer_layers.encoder_layer),
@@ -195,7 +203,7 @@ DIVERTED: list[tuple[str, Handler]] = [
     ),
     ("torch.nn.functional:batch_norm", running_statistics.batch_norm),
     ("torch.nn.functional:instance_norm", running_statistics.instance_norm),
-    ("torch.nn.functional:normalize", buffers.normalize),
+    ("torch.nn.functional:normalize", spectral_norm.normalize),
     ("torch.nn.utils.stateless:_functional_call", given_weights.functional_call),
     ("torch.utils.checkpoint:_checkpoint_impl", _stand_ins.checkpoint)
     if _releases.CHECKPOINT_DECORATES
@@ -228,8 +236,7 @@ IMPORTED_INSTEAD: list[tuple[str, Function]] = [
     (f"{_TRANSFORMS}:tree_unflatten", quick_trees.tree_unflatten),
 ]
 
-#: Modules of torch, and what runs once each is imported.
+#: Modules of torch, and what runs once each is imported, which may be before our kernels exist.
 AFTER_IMPORT: list[tuple[str, Callable[[], None]]] = [
-    (_TRANSFORMS, _stand_ins.define_repeated_values),
     ("torch._dynamo.output_graph", _stand_ins.register_symbolic_rules),
 ]

@@ -23,6 +23,7 @@ from torch.utils._pytree import PyTree, TreeSpec, _broadcast_to_and_flatten, tre
 from ._releases import never_compile_frames_of
 from .transforms.api import linearization
 from .transforms.autograd import batched_gradients, checkpointing, custom_functions, inner_autograd
+from .transforms.core import wrappers
 from .transforms.graphs import compiled_layers
 from .transforms.handlers import buffers, wrapped_weights
 
@@ -85,7 +86,7 @@ def comparing_all_masks(is_causal: Function) -> Function:
 
 
 def passing_other_leaves(unwrap: Function) -> Function:
-    """Lets the aux output of grad hold values that are not tensors, which stock refuses."""
+    """Lets the aux output of grad hold other values than tensors, and dead wrappers."""
 
     def run(tree: PyTree, level: int | None = None) -> PyTree:
         if torch.compiler.is_dynamo_compiling():
@@ -93,7 +94,7 @@ def passing_other_leaves(unwrap: Function) -> Function:
         try:
             return unwrap(tree, level)
         except RuntimeError:
-            return tree_map_only(Tensor, lambda x: unwrap(x, level), tree)
+            return tree_map_only(Tensor, lambda x: unwrap(wrappers.without_dead(x), level), tree)
 
     return run
 
@@ -124,11 +125,6 @@ def writing_into_copies(reinplace: Function) -> Function:
     from .transforms.graphs import reinplacing
 
     return reinplacing.writing_into_copies(reinplace)
-
-
-def define_repeated_values() -> None:
-    """Imports the module, which defines the operator that the kernels of eigh and svd call."""
-    from .transforms.handlers import repeated_values  # noqa: F401
 
 
 def register_symbolic_rules() -> None:
@@ -242,16 +238,16 @@ def module_getattr(self: Module, name: str) -> object:
     This code runs inside torch's function, and so sees the globals of that one's module.
     """
     state = self.__dict__
-    if "_parameters" in state and name in state["_parameters"]:
-        return state["_parameters"][name]
-    if "_buffers" in state and name in state["_buffers"]:
+    if "_parameters" in state and name in (table := state["_parameters"]):
+        return table[name]
+    if "_buffers" in state and name in (table := state["_buffers"]):
         if not torch._C._are_functorch_transforms_active() or torch.compiler.is_dynamo_compiling():
-            return state["_buffers"][name]
+            return table[name]
         from torch_batchrules.transforms.handlers.buffers import read_buffer
 
-        return read_buffer(self, state["_buffers"][name])
-    if "_modules" in state and name in state["_modules"]:
-        return state["_modules"][name]
+        return read_buffer(self, table[name])
+    if "_modules" in state and name in (table := state["_modules"]):
+        return table[name]
     raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
 

@@ -3,7 +3,9 @@
 Torch cannot forget a device, so the ordinary suite runs these tests in a process of their own.
 """
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -12,8 +14,10 @@ from torch.func import grad, jacrev, vjp, vmap
 
 from helpers.gpu_attention import by_hand
 from helpers.oracles import (
+    Case,
     assert_close,
     loop,
+    normal,
     operators_of,
     plain_grad,
     plain_jacobian,
@@ -83,3 +87,62 @@ def test_ctc_loss_with_lengths_on_the_cpu(dims, reduction):
 
     assert_close(vmap(loss, dims)(*args), loop(loss, dims)(*args))
     assert_close(vmap(grad(loss), dims)(*args), loop(plain_grad(loss), dims)(*args))
+
+
+def written_into(x, number):
+    x = x.clone()
+    x[0] = number
+    return x.add_(number)
+
+
+WITH_A_NUMBER = {
+    "mul": torch.mul,
+    "first": lambda x, number: number / x - number,
+    "alias": torch.true_divide,
+    "pow": lambda x, number: x.abs() ** number,
+    "where": lambda x, number: torch.where(x > number, x, number),
+    "addcmul": lambda x, number: x.addcmul(x, number),
+    "lerp": lambda x, number: x.lerp(x.sin(), number),
+    "masked_fill": lambda x, number: x.masked_fill(x > 0, number),
+    "fill_": lambda x, number: x.clone().fill_(number) * x,
+    "in place": written_into,
+    "comparison": lambda x, number: x * ((x > 0) & (number > 0)),
+}
+
+
+@on_the_device
+@pytest.mark.parametrize("stack", ["vmap", "vmap vmap", "vmap vjp", "vjp vmap", "vmap jvp"])
+@pytest.mark.parametrize("f", WITH_A_NUMBER.values(), ids=WITH_A_NUMBER)
+def test_a_mapped_number_on_the_cpu(f, stack):
+    def with_it_on_the_cpu(x, number):
+        return f(x, number.cpu())
+
+    for seed in range(3):
+        Case.of(with_it_on_the_cpu, normal(3), normal(), oracle=f).under(stack, seed).check()
+
+
+@on_the_device
+def test_that_number_leaves_the_dtype_alone():
+    x = torch.ones(2, 3, dtype=torch.float32)
+    assert (
+        vmap(torch.mul)(x, torch.ones(2, dtype=torch.float64, device="cpu")).dtype == torch.float32
+    )
+
+
+@on_the_device
+@pytest.mark.parametrize("place", ["cpu", None])
+def test_a_hook_finds_the_state_of_its_levels(place):
+    module = torch.nn.Module()
+    module.register_buffer("limit", torch.tensor(3.0))
+
+    def loss(x):
+        y = x * 1
+        y.register_hook(lambda g: g / g.norm() if g.norm() > module.limit else g)
+        return y.square().sum().to(place)
+
+    xs = torch.tensor([[0.1, 0.2], [3.0, 4.0]])
+    assert_close(vmap(grad(loss))(xs), torch.tensor([[0.2, 0.4], [0.6, 0.8]]), 1e-6)
+    alive = weakref.ref(module)
+    module = None
+    gc.collect()
+    assert alive() is None

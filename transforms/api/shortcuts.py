@@ -141,7 +141,7 @@ def _wrapped(x: Any, level: int) -> Any:
 
 def _unwrapped(x: Any, level: int) -> Any:
     if type(x) is Tensor:
-        return internals.unwrap_for_grad(x, level)
+        return internals.unwrap_for_grad(wrappers.without_dead(x), level)
     return internals.undo_create_differentiable(x, level)
 
 

@@ -91,7 +91,7 @@ class _Node(internals.single_level_function()):  # type: ignore[misc]
             is_dual = i in ctx.duals and modes.in_forward_mode()
             saved.append(_with_tangent_of(ctx.duals[i], tensor) if is_dual else tensor)
         tracked = [internals.is_dead_tensor_wrapper(t) and t.requires_grad for t in saved]
-        args = [internals.unwrap_if_dead(t) for t in saved], gradients, ctx.needs_input_grad[1:]
+        args = list(map(wrappers.without_dead, saved)), gradients, ctx.needs_input_grad[1:]
         if d.is_users and any(tracked):
             return None, *_in_a_new_level(d.backward, tracked, *args)
         return None, *d.backward(*args)
@@ -352,7 +352,8 @@ def attach(
     with modes.without_function_modes():
         values = [y.detach() for y in outputs]
         if outputs and is_differentiated(inputs):
-            inputs = [internals.unwrap_if_dead(x) for x in inputs]
+            inputs = list(map(wrappers.without_dead, inputs))
+            constants = list(map(wrappers.without_dead, constants))
             values = list(_attach(d, summing_levels(inputs), inputs, values, constants))
     return list(map(subclasses.like, outputs, values))
 

@@ -24,7 +24,7 @@ from ..core.levels import GRAD, VMAP
 from ..core.memory import version_of
 from ..core.quick_trees import map_leaves
 from ..runs import vmap_runs
-from . import attach, given_weights, nested_passes, probing, tapes
+from . import attach, captured_tensors, given_weights, nested_passes, probing, tapes
 from .function_context import Context, Like, Place, Places, Record, materialized, spread
 
 _ONCE = once_differentiable(print).__code__
@@ -143,8 +143,10 @@ class _Call:
         #: The weights functional_call had given. `save_weights` puts a Place for each wrapper.
         self.weights: given_weights.Weights = ()
         self.has_placed_weights = False
-        #: The positions that are saved only for those weights.
-        self.of_weights: set[int] = set()
+        #: The positions that the user has not saved, and so may change before the backward.
+        self.unchecked: set[int] = set()
+        #: The positions of the outputs that a closure or an object holds.
+        self.held_outputs: set[int] = set()
         #: By position, the saved tensors as the forward saw them, which a closure may still hold.
         self.originals: dict[int, weakref.ref[Tensor]] = {}
         #: The number of the innermost level, if that is a grad, and for as long as it runs.
@@ -194,8 +196,24 @@ class _Call:
         with _requiring_grad([args[i] for i in self.inputs]):
             ctx, results = self.run(args, kwargs, stock)
         places = self.places(args, results, ctx)
-        self.records, self.saved = [Record.of(ctx, places)], sorted(places.used)
+        self.records, by_user = [Record.of(ctx, places)], set(places.used)
+        if any(self.needs):
+            self.save_captured(places, [args[i] for i in self.inputs], results)
+        self.saved, self.unchecked = sorted(places.used), places.used - by_user
         return results, places.constants
+
+    def save_captured(self, places: Places, inputs: list[Tensor], results: list[Any]) -> None:
+        """Saves the tensors in closures and objects for which the backward needs substitutes."""
+        holders = [*self.records[0].attributes.values(), *vars(self.function).values()]
+        holders += captured_tensors.globals_of(self.backward)
+        outputs = {id(results[i]) for i in self.outputs} - set(map(id, inputs))
+        captured = captured_tensors.find(holders)
+        # In eager code the very object that the forward returns gets the Function's node.
+        self.held_outputs = {places(x).position for x in captured if id(x) in outputs}
+        for tensor in captured_tensors.needing_substitutes(captured, inputs):
+            # A substitute would lack the graph that a pullback from the forward needs.
+            if not (internals.is_dead_tensor_wrapper(tensor) and tensor.requires_grad):
+                places(tensor)
 
     def one_by_one(self, args: Sequence[Any], kwargs: Any) -> tuple[Any, list[Tensor]]:
         leaves, spec = tree_flatten((tuple(args), kwargs))
@@ -247,9 +265,9 @@ class _Call:
 
         self.weights = [(table, name, placed(x)) for table, name, x in weights]
         self.has_placed_weights = True
-        self.of_weights = {x.position for *_, x in self.weights if isinstance(x, Place)}
-        self.of_weights -= set(self.saved)
-        self.saved += sorted(self.of_weights)
+        added = {x.position for *_, x in self.weights if isinstance(x, Place)} - set(self.saved)
+        self.unchecked |= added
+        self.saved += sorted(added)
 
     @contextlib.contextmanager
     def as_in_the_forward(self, tensors: dict[int, Tensor]) -> Iterator[None]:
@@ -259,13 +277,15 @@ class _Call:
             weights = [
                 (t, n, x.filled(tensors) if isinstance(x, Place) else x) for t, n, x in weights
             ]
+        is_at_home = levels.depth() in self.home
+        stale = self.held_outputs if is_at_home else self.originals
+        alive = {i: x for i in stale if (x := self.originals[i]()) is not None}
+        pairs = ((x, Place.of(i, x).filled(tensors)) for i, x in alive.items())
+        changed = [(old, new) for old, new in pairs if old is not new]
         with contextlib.ExitStack() as stack:
             if weights:
                 stack.enter_context(given_weights.reinstated(weights))
-            if internals.maybe_current_level() not in self.home:
-                alive = {i: x for i, ref in self.originals.items() if (x := ref()) is not None}
-                pairs = ((x, Place.of(i, x).filled(tensors)) for i, x in alive.items())
-                changed = [(old, new) for old, new in pairs if old is not new]
+            if changed or not is_at_home:
                 stack.enter_context(nested_passes.Substitution(changed))
             yield
 
@@ -364,7 +384,7 @@ class _Call:
             slow_forward=attach.by_rows(backward_once if once else backward, outputs),
             only_once=twice if once and not has_jvp else "",
             is_users=True,
-            may_change={shifted[i] for i in self.of_weights},
+            may_change={shifted[i] for i in self.unchecked},
         )
 
 

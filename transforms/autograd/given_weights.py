@@ -48,21 +48,35 @@ def in_force() -> Weights:
 
 
 @contextlib.contextmanager
-def reinstated(weights: Weights) -> Iterator[None]:
-    """Puts weights from `in_force` into their modules again, for the time of a backward."""
+def replaced(weights: Weights) -> Iterator[None]:
+    """Puts the weights into their modules for a while."""
     before = [table.get(name, _ABSENT) for table, name, _ in weights]
-    _calls().append(lambda: weights)
     try:
         for table, name, tensor in weights:
             table[name] = tensor
         yield
     finally:
-        _calls().pop()
         for (table, name, _), tensor in zip(weights, before, strict=True):
             if tensor is _ABSENT:
                 table.pop(name, None)
             else:
                 table[name] = tensor
+
+
+@contextlib.contextmanager
+def reinstated(weights: Weights) -> Iterator[None]:
+    """Puts weights from `in_force` into their modules again, for the time of a backward."""
+    _calls().append(lambda: weights)
+    try:
+        with replaced(weights):
+            yield
+    finally:
+        _calls().pop()
+
+
+def note_conversion(weight: Tensor, converted: Tensor) -> None:
+    """Notes that Module.to has put `converted` in the place of a given weight."""
+    vars(converted)["_converted_from"] = vars(weight).get("_converted_from", weight)
 
 
 def with_those_in_force(hook: Function) -> Function:
@@ -144,11 +158,15 @@ class _RefusingMeta(modes.Observer):
         return f(*args, **kwargs or {})
 
 
-def _refuse_replaced(given: dict[str, Any], weights: dict[str, Any]) -> None:
-    """functional_call has written into `weights` what the module held at the end."""
+def _check_replaced(given: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Looks at `weights`, into which functional_call has written what the module held last."""
     for name, tensor in given.items():
-        is_replaced = weights[name] is not tensor and isinstance(weights[name], torch.nn.Parameter)
-        if is_replaced and internals.is_functorch_wrapped_tensor(tensor):
+        if (held := weights[name]) is tensor:
+            continue
+        if getattr(held, "_converted_from", None) is tensor:
+            # `weights` may be grad's own argument, and grad differentiates what that holds last.
+            weights[name] = tensor
+        elif isinstance(held, torch.nn.Parameter) and internals.is_functorch_wrapped_tensor(tensor):
             weights.update(given)
             raise RuntimeError(
                 f"functional_call: the module has put a Parameter of its own in place of the given "
@@ -182,5 +200,5 @@ def functional_call(
             result = stock(module, weights, *args, **kwargs)
     finally:
         _calls().pop()
-    _refuse_replaced(given, weights)
+    _check_replaced(given, weights)
     return result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import batch_dims, internals, levels, rebinding, wrappers
-from . import given_weights, nested_passes, summed_gradients
+from . import captured_tensors, given_weights, nested_passes, summed_gradients
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -27,10 +27,36 @@ class _Handles:
     __exit__ = remove
 
 
-def _for_each_sample(hook: Hook, level: levels.Level, dim: int) -> Hook:
+class _WithCaptured:
+    """Calls a hook, with substitutes for the mapped tensors that it has captured."""
+
+    def __init__(self, hook: Hook, tensor: Tensor) -> None:
+        self.hook = given_weights.with_those_in_force(hook)
+        self.captured: list[Tensor] = []
+        if wrappers.mapping_levels(tensor):
+            found = captured_tensors.find([hook, *captured_tensors.globals_of(hook)])
+            self.captured = captured_tensors.needing_substitutes(found, [tensor])
+        #: By the number of a vmap in the forward, that of the vmap which now runs in its place.
+        self.numbers: dict[int, int] = {}
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        if not self.captured or all(old == new for old, new in self.numbers.items()):
+            return self.hook(gradient)
+        pairs = [(x, captured_tensors.renumbered(x, self.numbers)) for x in self.captured]
+        with nested_passes.Substitution(pairs) as mode:
+            return mode.substitute(self.hook(gradient))  # type: ignore[no-any-return]
+
+
+def _for_each_sample(hook: Hook, level: levels.Level, dim: int, numbers: dict[int, int]) -> Hook:
+    """Returns the hook for the whole batch, whose samples lie along `dim`."""
+
     def run(gradient: Tensor | None) -> Tensor | None:
         first = gradient if gradient is None else gradient.movedim(dim, 0)
-        (found,) = batch_dims.map_again(lambda g: [hook(g)], [first], [True], level)
+        numbers[level.number] = levels.depth() + 1
+        try:
+            (found,) = batch_dims.map_again(lambda g: [hook(g)], [first], [True], level)
+        finally:
+            numbers.pop(level.number, None)
         return found if found is None else found.movedim(0, dim)
 
     return run
@@ -59,13 +85,13 @@ def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
         # It may be vmap's argument, which must not keep the hook.
         rebinding.rebind(tensor, tensor.view_as(tensor))
         owner = batch_dims.peel(tensor)[0]
-    stack, handles, hook = levels.stack(), [], given_weights.with_those_in_force(hook)
+    hook = users = _WithCaptured(hook, tensor)
+    stack, handles = levels.stack(), []
     sharing = [v for v in levels.over_samples() if v.number not in wrappers.mapping_levels(tensor)]
     for inner in wrappers.layers(tensor):
         if internals.is_batchedtensor(inner):
-            hook = _for_each_sample(
-                hook, stack[internals.maybe_get_level(inner) - 1], internals.maybe_get_bdim(inner)
-            )
+            level = stack[internals.maybe_get_level(inner) - 1]
+            hook = _for_each_sample(hook, level, internals.maybe_get_bdim(inner), users.numbers)
         elif inner.requires_grad and (inner is owner or not inner.is_leaf):
             # In a loop too, all samples would add to the one gradient of a leaf.
             count = math.prod(

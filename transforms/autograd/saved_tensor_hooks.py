@@ -14,7 +14,7 @@ from ..core import internals
 
 def ignoring_saved_tensor_hooks(refusing: Any) -> Callable[..., Any]:
     """Goes around doesnt_support_saved_tensors_hooks, which only Dynamo still sees."""
-    transform = refusing.__wrapped__
+    transform = getattr(refusing, "__wrapped__", refusing)
 
     @wraps(refusing)
     def run(*args: Any, **kwargs: Any) -> Any:

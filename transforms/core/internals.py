@@ -127,9 +127,11 @@ fwd_grad_mode: Callable[[bool], Context]
 fwd_grad_mode = _late("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 current_graph_task_id: Callable[[], int] = _C._current_graph_task_id
 below_autograd: Callable[[], Context] = _late("torch._C", "_AutoDispatchBelowAutograd")
-#: Makes autograd ignore the hooks for saved tensors, and returns whether it did so before.
-ignore_saved_tensor_hooks: Callable[[bool], bool]
-ignore_saved_tensor_hooks = _late("torch._C._autograd", "_saved_tensors_hooks_set_tracing")
+
+
+def ignore_saved_tensor_hooks(ignore: bool) -> bool:
+    """Makes autograd ignore the hooks for saved tensors, and returns whether it did so before."""
+    return _C._autograd._saved_tensors_hooks_set_tracing(ignore)  # type: ignore[no-any-return]
 
 
 def has_dual_level() -> bool:
@@ -226,6 +228,10 @@ forward_hooks_of: Callable[[Any], Iterable[dict[int, Any]]]
 forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
 has_packed_projections: Callable[[Any], bool] = attrgetter("_qkv_same_embed_dim")
 create_script_function = _late("torch._C", "_create_function_from_graph")
+
+
+def convert_module(module: Any, fn: Callable[[Tensor], Tensor]) -> None:
+    module._apply(fn)
 
 
 def is_attention_fastpath_enabled() -> bool:

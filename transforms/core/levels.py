@@ -63,6 +63,8 @@ class State:
     run: Any = None
     #: Whether the next level, if it is a vmap, maps over the directions of a Jacobian.
     is_around_jacobian = False
+    #: False if the transform was called under no_grad.
+    began_with_grad = True
 
     def __init__(self) -> None:
         self.exits: list[Callable[[], object]] = []
@@ -143,6 +145,8 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
                         # They began without this decorator, as functionalize's does, and are over.
                         _end(outer)
                 _thread.transforms += 1
+                if not torch.is_grad_enabled():
+                    state(outer + 1).began_with_grad = False
             return transform(*args, **kwargs)
         finally:
             if outer is not None:

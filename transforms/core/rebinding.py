@@ -58,9 +58,7 @@ def become_mapped(tensor: Tensor, level: levels.Level) -> bool:
         return False
 
     def keep_last(old: Tensor, new: Tensor) -> None:
-        while internals.is_dead_tensor_wrapper(new):
-            new = internals.get_unwrapped(new)
-        inner, dim = internals.unwrap_batched(new, level.number)
+        inner, dim = internals.unwrap_batched(wrappers.without_dead(new), level.number)
         with modes.without_derivatives():
             old.copy_(inner if dim is None else inner.select(dim, -1))
 

@@ -24,6 +24,13 @@ def plain(tensor: Tensor) -> Tensor:
     return [*layers(tensor)][-1]
 
 
+def without_dead(tensor: Tensor) -> Tensor:
+    """Takes off the outer wrappers whose grad or jvp has ended."""
+    while internals.is_dead_tensor_wrapper(tensor):
+        tensor = internals.get_unwrapped(tensor)
+    return tensor
+
+
 def mapping_levels(tensor: Tensor) -> set[int]:
     """Returns the numbers of the vmaps for which the tensor has a batch dim."""
     return {internals.maybe_get_level(t) for t in layers(tensor) if internals.is_batchedtensor(t)}

@@ -1,5 +1,6 @@
 """Tensor.numpy and tolist, which need memory that the wrappers of a transform do not have."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -39,15 +40,29 @@ def _on_the_host(stock: Any, tensor: Tensor, shares_memory: bool, **kwargs: Any)
         return stock(inner.detach(), **kwargs)
 
 
+def _is_no_grad_the_functions_own() -> bool:
+    """Whether the transformed function has turned grad mode off itself, and not jvp's caller."""
+    inside = itertools.dropwhile(lambda level: level.kind != levels.JVP, levels.stack())
+    return any(
+        level.kind == levels.GRAD or levels.state(level.number).began_with_grad for level in inside
+    )
+
+
+def _would_lose_a_derivative(tensor: Tensor) -> bool:
+    """Tangents also flow under no_grad, but code that says no_grad wants no derivative there."""
+    if torch.is_grad_enabled() and wrappers.is_recorded(tensor):
+        return True
+    if not (modes.in_forward_mode() and wrappers.is_inexact(tensor)):
+        return False
+    return wrappers.has_tangent(tensor) and (
+        torch.is_grad_enabled() or not _is_no_grad_the_functions_own()
+    )
+
+
 def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, force=force)
-    if not force and (
-        (torch.is_grad_enabled() and wrappers.is_recorded(tensor))
-        or (
-            modes.in_forward_mode() and wrappers.is_inexact(tensor) and wrappers.has_tangent(tensor)
-        )
-    ):
+    if not force and _would_lose_a_derivative(tensor):
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
         )

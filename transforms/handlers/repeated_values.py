@@ -83,7 +83,7 @@ def _at_level(number: int, f: Callable[..., Tensor], *tensors: Tensor) -> Tensor
 
     The tensors must all be mapped by the same vmaps.
     """
-    level, tensors = levels.innermost(), tuple(map(internals.unwrap_if_dead, tensors))
+    level, tensors = levels.innermost(), tuple(map(wrappers.without_dead, tensors))
     if level is None or level.number <= number:
         return f(*tensors)
     if level.kind == VMAP:
@@ -153,7 +153,7 @@ def _watched(
 
     saved, constants = (
         range(2, 2 + len(constants)),
-        [internals.unwrap_if_dead(t) for t in constants],
+        [wrappers.without_dead(t) for t in constants],
     )
     return attach.attach(attach.Derivative(name, saved, passing, passing), [x], [x], constants)[0]
 

@@ -14,7 +14,7 @@ from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.levels import VMAP, Level
 from ..core.memory import memory_of
 from ..runs import vmap_runs
-from . import buffers
+from . import batch_counters, buffers
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
 _clock = itertools.count()
@@ -192,8 +192,8 @@ def _normalize(
 ) -> Any:
     """run(mean, variance, momentum) is the stock function. `counts`: its module counts batches."""
     given = [s for s in statistics if s is not None]
-    owner = buffers.owner_of_statistic(given[0]) if given and training and counts else None
-    has_counted = owner is not None and buffers.has_counted(owner)
+    owner = batch_counters.owner_of_statistic(given[0]) if given and training and counts else None
+    has_counted = owner is not None and batch_counters.has_counted(owner)
     may_update = given and training and isinstance(input, Tensor)
     if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)

@@ -9,6 +9,8 @@ from torch.overrides import has_torch_function_unary
 
 from ..autograd import attach
 from ..core import batch_dims, internals, levels, modes, rebinding, tracing, wrappers
+from ..core.memory import memory_of
+from ..core.subclasses import ORDINARY
 
 _UNCHANGED = attach.Derivative(
     "SetData", [], lambda saved, seeds, wanted: seeds, lambda saved, tangents: tangents
@@ -51,6 +53,18 @@ def _as_a_leaf(tensor: Tensor) -> Tensor:
     return leaf
 
 
+def _holds_already(tensor: Tensor, value: Tensor) -> bool:
+    """Whether the value is the tensor's own data, as after a conversion to its own dtype."""
+    (a, layout), (b, other) = (batch_dims.peel(t, through_grad=True) for t in (tensor, value))
+    if any(type(t) not in ORDINARY or t.layout != torch.strided or t.is_nested for t in (a, b)):
+        return False
+    first, second = (
+        (memory_of(t), t.storage_offset(), t.shape, t.stride(), t.dtype, t.is_conj(), t.is_neg())
+        for t in (a, b)
+    )
+    return layout == other and first == second
+
+
 def set_data(stock: Any, tensor: Tensor, value: Any = None) -> None:
     """The tensor gets the value and keeps its history. If it cannot, stock says why."""
     if (
@@ -59,6 +73,8 @@ def set_data(stock: Any, tensor: Tensor, value: Any = None) -> None:
         or tracing.is_being_compiled()
     ):
         return stock(tensor, value)  # type: ignore[no-any-return]
+    if _holds_already(tensor, value):
+        return None
     level = internals.maybe_get_level(tensor)
     if any(number > level for number in wrappers.mapping_levels(value)):
         # If vmap's function has made the tensor, this write starts a run in which it is mapped.

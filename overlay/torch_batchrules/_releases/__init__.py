@@ -9,13 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch._functorch import eager_transforms
 from torch.utils import checkpoint
 
 #: The releases on which the test suite has passed.
 TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
-#: Whether the transforms leave inference mode by themselves, as they do in newer releases.
-LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
 #: From 2.14 checkpoint is a decorator too, and both forms go through one function.
 CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
 #: Newer releases can keep Dynamo's compiled frames on disk. Importing Dynamo to ask takes seconds.

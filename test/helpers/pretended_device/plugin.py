@@ -53,6 +53,7 @@ _ONLY_ON_THE_CPU = {
 _LACKING = {
     "The pretended device has only dense tensors": "the device has no sparse tensors",
     "device type tensor to numpy": "NumPy cannot share a device's memory",
+    "Unknown device type pretend for Dlpack": "DLPack knows its devices by name",
     "FlexAttention is only supported on": "flex_attention knows its devices by name",
     "InductorError: ": "Inductor generates no code for the device",
     "to trace the call `super().unflatten()`": "Dynamo cannot trace this under a default device",

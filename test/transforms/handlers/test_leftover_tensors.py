@@ -1,0 +1,117 @@
+"""A tensor that is made inside a transform and kept behaves as an ordinary one afterwards."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+
+from helpers.oracles import assert_close
+from helpers.programs import is_plain
+
+MAKERS = {
+    "grad": grad,
+    "hessian": hessian,
+    "third derivative": lambda f: jacfwd(jacrev(grad(f))),
+    "vmap": lambda f: lambda x: vmap(grad(lambda x: grad(f)(x).sum()))(x[None]),
+}
+
+
+def table():
+    return torch.arange(3.0).cos()
+
+
+@pytest.fixture(params=MAKERS)
+def left(request):
+    kept = []
+
+    def f(x):
+        kept.append(table())
+        return (x * kept[0]).sin().sum()
+
+    MAKERS[request.param](f)(torch.ones(3))
+    assert not is_plain(kept[0])
+    return kept[0]
+
+
+class Times(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(factor)
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0], None
+
+
+def holding(t):
+    module = nn.Module()
+    module.register_buffer("buffer", t)
+    module.attribute = t
+    return module
+
+
+def saved_and_loaded(t):
+    torch.save(t, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def cubes(x):
+    return x.pow(3).sum()
+
+
+USES = {
+    "captured": lambda t: hessian(lambda x: cubes(x * t))(torch.ones(3)),
+    "in a list": lambda t: grad(lambda x: torch.stack([x, t]).prod())(torch.ones(3)),
+    "argument of grad": lambda t: grad(cubes)(t),
+    "argument of vmap": lambda t: vmap(torch.sin)(t),
+    "argument of both": lambda t: vmap(grad(cubes))(t),
+    "argument of jvp": lambda t: jvp(torch.sin, (t,), (t,)),
+    "argument of hessian": lambda t: hessian(cubes)(t),
+    "aux of grad": lambda t: grad(lambda x: (x.sum(), t), has_aux=True)(torch.ones(3)),
+    "aux of jacrev": lambda t: jacrev(lambda x: (x, t), has_aux=True)(torch.ones(3)),
+    "aux of jvp": lambda t: jvp(lambda x: (x, t), (t,), (t,), has_aux=True),
+    "Function": lambda t: vmap(grad(lambda x: Times.apply(x, t).sum()))(torch.ones(2, 3)),
+    "buffer": lambda t: grad(lambda x: cubes(x * holding(t).buffer))(torch.ones(3)),
+    "copied inside": lambda t: grad(lambda x: cubes(x * copy.deepcopy(t).add_(1)))(torch.ones(3)),
+    "copy": copy.copy,
+    "deepcopy": lambda t: copy.deepcopy(holding(t)).attribute,
+    "pickle": lambda t: pickle.loads(pickle.dumps(t)),
+    "save": saved_and_loaded,
+    "dlpack": torch.from_dlpack,
+    "shared memory": lambda t: torch.tensor(t.share_memory_().is_shared()),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_it_can_be_used(left, use):
+    assert_close(use(left), use(table()))
+
+
+def test_it_prints_as_any_tensor(left):
+    assert (repr(left), f"{left}") == (repr(table()), f"{table()}")
+
+
+def test_a_copy_keeps_its_attributes_and_what_it_shares(left):
+    left.notes = ["kept"]
+    first, second = copy.deepcopy([left, left[1:]])
+    first.zero_()
+    assert is_plain(first) and not second.any()
+    assert first.notes == ["kept"] and first.notes is not left.notes
+    assert pickle.loads(pickle.dumps(left)).notes == ["kept"]
+    assert_close(left, table())
+
+
+def test_deepcopy_of_a_mapped_constant():
+    x = torch.randn(2, 3)
+    assert_close(vmap(lambda x: x * copy.deepcopy(x).add_(1), 1)(x), (x * (x + 1)).T)
+
+
+@pytest.mark.parametrize("transform", [grad, jacfwd])
+def test_deepcopy_of_what_is_differentiated_is_refused(transform):
+    with pytest.raises(RuntimeError, match="deepcopy would cut"):
+        transform(lambda x: copy.deepcopy(x).sum())(torch.ones(3))

@@ -1,0 +1,93 @@
+"""Finds the tensors that a user's backward or hook reaches through closures and objects.
+
+Such a tensor keeps the wrappers that it had in the forward. But a backward outside a vmap runs in a
+new vmap, whose level may have another number, and a BatchedTensor knows only that number. So the
+captured tensors are looked for, and others are substituted for them while the user's code runs.
+"""
+
+import gc
+from collections.abc import Iterable, Mapping
+from types import CodeType, FrameType, FunctionType, ModuleType
+
+from torch import Tensor
+
+from ..core import internals, levels, wrappers
+from ..core.levels import GRAD, JVP, VMAP, Level
+
+#: The search follows so many references in a row, from at most so many objects at each step.
+_DEPTH, _WIDTH = 8, 2000
+_DEAD_ENDS = (type, ModuleType, CodeType, FrameType, str, int, float, type(None))
+
+
+def _held_by(holder: object) -> list[object]:
+    if isinstance(holder, FunctionType):
+        cells = gc.get_referents(*holder.__closure__ or ())
+        return [*cells, holder.__defaults__, holder.__kwdefaults__]
+    return gc.get_referents(holder)
+
+
+def globals_of(function: object) -> list[object]:
+    """Returns the values of the globals that a function or a method names."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType):
+        return []
+    return [function.__globals__.get(name) for name in function.__code__.co_names]
+
+
+def find(holders: Iterable[object]) -> list[Tensor]:
+    """Returns the wrapped tensors that the objects hold, the nearest first."""
+    seen: dict[int, object] = {}
+    frontier = list(holders)
+    for _ in range(_DEPTH):
+        # `isinstance` could run a proxy's own code.
+        new = {id(x): x for x in frontier if not issubclass(type(x), _DEAD_ENDS)}
+        new = {key: x for key, x in new.items() if key not in seen}
+        if not new:
+            break
+        seen |= new
+        others = [x for x in new.values() if not issubclass(type(x), Tensor)]
+        frontier = [held for holder in others[:_WIDTH] for held in _held_by(holder)]
+    tensors = (x for x in seen.values() if issubclass(type(x), Tensor) and isinstance(x, Tensor))
+    return [x for x in tensors if internals.is_functorch_wrapped_tensor(x)]
+
+
+def _fits(tensor: Tensor, stack: list[Level]) -> bool:
+    """Whether its batch dims are those of running vmaps. One from an earlier vmap seldom fits."""
+    sizes = {level.number: level.size for level in stack if level.kind == VMAP}
+    return all(
+        sizes.get(internals.maybe_get_level(t))
+        == internals.get_unwrapped(t).size(internals.maybe_get_bdim(t))
+        for t in wrappers.layers(tensor)
+        if internals.is_batchedtensor(t)
+    )
+
+
+def needing_substitutes(captured: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """Returns the captured tensors with a wrapper that a derivative in `inputs` may not accept."""
+    if not captured:
+        return []
+    stack = levels.stack()
+    # Plain autograd and forward_ad count as level 0.
+    forward = [level.number for level in stack if level.kind == JVP]
+    forward = forward or ([0] if internals.has_dual_level() else [])
+    reverse = [level.number for level in stack if level.kind == GRAD]
+    reverse += [0] if any(wrappers.plain(x).requires_grad for x in inputs) else []
+    never = [len(stack)]
+
+    def needs_one(tensor: Tensor) -> bool:
+        # A jvp calls the backward at once, while the levels inside it are alive but out of reach.
+        if internals.maybe_get_level(wrappers.without_dead(tensor)) > min(forward + never):
+            return True
+        return max(wrappers.mapping_levels(tensor), default=0) > min(reverse + never)
+
+    return [x for x in captured if needs_one(x) and _fits(x, stack)]
+
+
+def renumbered(tensor: Tensor, numbers: Mapping[int, int]) -> Tensor:
+    """Moves the batch dims of ended vmaps to those that replace them, given by old number."""
+    tensor = wrappers.without_dead(tensor)
+    number = internals.maybe_get_level(tensor)
+    if not internals.is_batchedtensor(tensor) or number not in numbers:
+        return tensor
+    inner = renumbered(internals.get_unwrapped(tensor), numbers)
+    return internals.add_batch_dim(inner, internals.maybe_get_bdim(tensor), numbers[number])

@@ -1,0 +1,72 @@
+"""Copying, saving and printing a tensor that a transform has wrapped, or has left wrapped.
+
+A tensor that is made inside grad or jvp and kept, as a cached table is, stays in its wrappers when
+the transform has ended. Operators look through those, but a wrapper has no storage. So the methods
+of Tensor that read the storage are given the tensor inside.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import batch_dims, internals, levels, wrappers
+from ..core.subclasses import Identity
+
+Method = Callable[..., Any]
+
+
+def _with_identity_of(model: Tensor, tensor: Tensor) -> Tensor:
+    """Gives the tensor the class and the Python attributes that a wrapper has."""
+    identity = Identity.of(model)
+    return identity.given_to(tensor) if identity != Identity(Tensor, {}) else tensor
+
+
+def through_dead_wrappers(method: Method) -> Method:
+    """Decorates a method of Tensor that needs the storage, or that would show the wrappers."""
+
+    @functools.wraps(method)
+    def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and internals.is_dead_tensor_wrapper(self):
+            inner = wrappers.without_dead(self)
+            if not internals.is_functorch_wrapped_tensor(inner):
+                with levels.outside():
+                    return method(_with_identity_of(self, inner), *args, **kwargs)
+            self = inner
+        return method(self, *args, **kwargs)
+
+    return run
+
+
+def copying_through_wrappers(deepcopy: Method) -> Method:
+    """Decorates Tensor.__deepcopy__. Under a transform, only a constant can be copied."""
+
+    @functools.wraps(deepcopy)
+    def run(self: Tensor, memo: dict[int, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _is_wrapped(self):
+            return deepcopy(self, memo)
+        live = wrappers.without_dead(self)
+        if _is_wrapped(live) and (wrappers.is_recorded(live) or wrappers.has_tangent(live)):
+            raise RuntimeError(
+                "deepcopy would cut a tensor off from the transform that differentiates it. Use "
+                "clone() to keep its derivative, or detach() it first."
+            )
+        inner, layout = batch_dims.peel(live, through_grad=True)
+        with levels.outside():
+            copied = copy.deepcopy(inner, memo)
+        if internals.are_transforms_active():
+            # An operator puts on the wrappers of grad and jvp, without which they refuse a write.
+            copied = batch_dims.wrap(copied, layout).clone()
+        identity = Identity.of(self)
+        if identity == Identity(Tensor, {}):
+            return copied
+        return Identity(identity.kind, copy.deepcopy(identity.attributes, memo)).given_to(copied)
+
+    return run
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    return internals.is_gradtrackingtensor(tensor) or internals.is_batchedtensor(tensor)

@@ -1,0 +1,29 @@
+"""F.normalize with `out`, by which spectral norm writes its buffers.
+
+An operator with `out` has no batching rule and no tangent, so the result is computed and copied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..core import internals, levels, wrappers
+from . import buffers
+
+
+def normalize(
+    stock: Callable[..., Tensor], input: Tensor, *args: Any, out: Tensor | None = None, **kw: Any
+) -> Tensor:
+    """Handles F.normalize under a transform."""
+    if out is None:
+        return stock(input, *args, **kw)
+    if out.shape != input.shape:
+        return stock(input, *args, out=out, **kw)
+    result = stock(input, *args, **kw)
+    if internals.maybe_get_level(out) < 0 and not wrappers.mapping_levels(result):
+        # grad and jvp refuse a write into a tensor that they have only captured.
+        buffers.before_write(out)
+        with levels.outside():
+            return out.copy_(wrappers.plain(result))
+    return out.copy_(result)
