@@ -81,4 +81,3 @@ target_link_libraries(_C PRIVATE
   batchrules "${TORCH_ROOT}/lib/libtorch_python.so" "${TORCH_ROOT}/lib/libc10.so")
 
 install(TARGETS batchrules _C LIBRARY DESTINATION torch_batchrules)
-install(DIRECTORY transforms DESTINATION torch_batchrules FILES_MATCHING PATTERN "*.py")

@@ -37,12 +37,12 @@ def _handled(handler: Handler, stock: Function) -> Function:
 
 
 def _under_transforms(handler: Handler, stock: Function) -> Function:
-    handled = _handled(handler, stock)
+    """Returns a function that stands in for stock's at all times."""
 
     def run(*args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling() or not torch._C._are_functorch_transforms_active():
             return stock(*args, **kwargs)
-        return handled(*args, **kwargs)
+        return handler(stock, *args, **kwargs)
 
     return run
 
@@ -74,9 +74,10 @@ class _FunctionHook:
 
     def _around(self, stock: Function) -> tuple[Function, dict[str, object]]:
         """Returns the whole hook, and the keyword-only parameters that its decorators declare."""
-        innermost = [functools.partial(_under_transforms, self.handler)] if self.handler else []
         hook, options = stock, dict[str, object]()
-        for decorate in (*innermost, *self.decorators):
+        if self.handler:
+            hook = functools.update_wrapper(_under_transforms(self.handler, stock), stock)
+        for decorate in self.decorators:
             # A decorator may decline, and return the function that it was given.
             if (decorated := decorate(hook)) is not hook:
                 hook = functools.update_wrapper(decorated, hook)
@@ -175,7 +176,11 @@ def prepare() -> list[Step]:
     """Returns the steps that install every hook. Raises ImportError if one cannot be installed."""
     steps = _prepare(_rows())
     for module, callback in _hooks.AFTER_IMPORT:
-        steps.append(functools.partial(_imports.when_imported, module, callback))
+        if module in sys.modules:
+            # It may fail, so it cannot be one of the steps.
+            callback()
+        else:
+            steps.append(functools.partial(_imports.when_imported, module, callback))
     return steps
 
 

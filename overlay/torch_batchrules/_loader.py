@@ -15,7 +15,9 @@ from ._overrides import OVERRIDES
 from ._releases import MENDED, forget_compiled_code, untested_notice
 
 _HERE = Path(__file__).parent
-_REBUILD = "Build it again: pip install --no-build-isolation --no-cache-dir --force-reinstall ."
+_REBUILD = (
+    "Build it again: pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall ."
+)
 
 
 class Registration(NamedTuple):

@@ -225,7 +225,7 @@ def once_for_each_layer(swap: Function) -> Function:
     return run
 
 
-def read_attribute(get: Callable[[Module, str], object], module: Module, name: str) -> object:
+def read_attribute(get: Callable[[Module, str], Any], module: Module, name: str) -> object:
     """Handles Module.__getattr__: a buffer is handed out in the wrappers of the transforms."""
     value = get(module, name)
     return buffers.read_buffer(module, value) if name in module._buffers else value
@@ -297,7 +297,7 @@ def backward(
     create_graph: bool = False,
     grad_variables: Tensor | Sequence[Tensor] | None = None,
     inputs: object = None,
-    **kwargs: object,
+    **kwargs: Any,
 ) -> object:
     """Does the work of torch.autograd.backward, whose first line refuses to run in a transform."""
     autograd = torch.autograd
@@ -311,5 +311,6 @@ def backward(
     seeds = autograd._tensor_or_tensors_to_tuple(given, len(outputs))
     seeds = autograd._make_grads(outputs, seeds, is_grads_batched=False)
     keep = create_graph if retain_graph is None else retain_graph
-    autograd._engine_run_backward(outputs, seeds, keep, create_graph, inputs, True, True, **kwargs)
+    run_engine = autograd._engine_run_backward  # type: ignore[attr-defined]
+    run_engine(outputs, seeds, keep, create_graph, inputs, True, True, **kwargs)
     return None

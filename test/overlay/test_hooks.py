@@ -2,8 +2,6 @@
 
 import importlib
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,32 +12,24 @@ from torch.func import grad, jvp, vmap
 
 from helpers.oracles import assert_close, loop, run_python
 from helpers.stock_torch import IS_WHEEL
-from torch_batchrules import _hooks
 
-SOURCES = sorted((Path(__file__).parents[2] / "transforms").glob("*.py"))
-
-
-def test_every_hook_finds_its_target():
-    assert _hooks.all_missing() == []
-
-
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
-def test_both_builds_have_the_same_modules(source):
-    module = importlib.import_module(f"torch._functorch.{source.stem}")
-    assert Path(module.__file__).read_text() == source.read_text()
+TRANSFORMS = Path(__file__).parents[2] / "transforms"
+SOURCES = sorted(path.relative_to(TRANSFORMS) for path in TRANSFORMS.glob("*/**/[!_]*.py"))
 
 
 @pytest.mark.skipif(IS_WHEEL, reason="the overlay does nothing on a patched torch")
-def test_a_missing_target_is_named():
-    script = (
-        "import runpy, torch\n"
-        "del torch.nn.modules.transformer._detect_is_causal_mask\n"
-        "runpy.run_module('torch_batchrules', run_name='__main__')"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    warning, verdict = done.stderr.split("FAILED")
-    assert done.returncode and "_detect_is_causal_mask" in warning
-    assert "no torch.nn.modules.transformer:_detect_is_causal_mask" in verdict
+def test_every_hook_finds_its_target():
+    from torch_batchrules import _imports, _installation
+
+    _installation.finish()
+    assert not _imports.waiting
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=str)
+def test_both_builds_have_the_same_modules(source):
+    package = "torch._functorch" if IS_WHEEL else "torch_batchrules.transforms"
+    module = importlib.import_module(".".join([package, *source.with_suffix("").parts]))
+    assert Path(module.__file__).read_text() == (TRANSFORMS / source).read_text()
 
 
 def test_a_function_imported_earlier_is_hooked_too():

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 
 import torch_batchrules
 from helpers.oracles import run_python
-from torch_batchrules import _stand_ins
 from torch_batchrules._releases import untested_notice
 
 PATCHED = "batchrules" in torch.__version__
@@ -29,7 +29,7 @@ def test_importing_is_silent_and_can_be_repeated():
 def test_on_a_patched_torch_nothing_is_loaded():
     assert torch_batchrules.registrations == ()
     assert "libbatchrules" not in Path("/proc/self/maps").read_text()
-    assert not hasattr(torch.nn.RNNBase.flatten_parameters, "__wrapped__")
+    assert "torch_batchrules._installation" not in sys.modules
 
 
 @on_stock
@@ -103,12 +103,14 @@ thread.join()
 
 @on_stock
 def test_the_key_of_the_caches_follows_our_sources(tmp_path, monkeypatch):
+    from torch_batchrules import _stand_ins
+
     package = Path(torch_batchrules.__file__).parent
     shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
     digest = _stand_ins._digest_of_sources.__wrapped__
     before = digest()
     monkeypatch.setattr(_stand_ins, "__file__", str(tmp_path / "copy" / "_stand_ins.py"))
     assert digest() == before
-    with (tmp_path / "copy" / "transforms" / "factoring.py").open("a") as file:
+    with (tmp_path / "copy" / "transforms" / "core" / "levels.py").open("a") as file:
         file.write("\n")
     assert digest() != before
