@@ -22,14 +22,14 @@ from .transforms.autograd import (
     saved_tensor_hooks,
 )
 from .transforms.core import levels, quick_trees, subclasses
-from .transforms.graphs import (
-    compiled_functions,
-    compiled_layers,
+from .transforms.graphs.dynamo import (
+    autograd_functions,
     double_backward,
-    exporting,
-    stock_forms,
-    strict_export,
+    dual_inputs,
+    recurrent_layers,
 )
+from .transforms.graphs.export import non_strict, stock_forms, strict
+from .transforms.graphs.inductor import reinplacing
 from .transforms.handlers import (
     control_flow,
     conversions,
@@ -78,13 +78,13 @@ DECORATED: list[tuple[str, Decorator]] = [
     (f"{_TRANSFORMS}:lazy_dynamo_disallow", _stand_ins.folding_around_writes),
     (f"{_TRANSFORMS}:jacfwd", jacobians.with_chunks_and_any_aux),
     (f"{_TRANSFORMS}:jacfwd {_TRANSFORMS}:jacrev", jacobians.beside_complex_constants),
-    (_WITH_GRAD, exporting.in_reverse_mode),
+    (_WITH_GRAD, non_strict.in_reverse_mode),
     (
         f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums "
         "torch._functorch.vmap:vmap_impl",
-        exporting.exportable,
+        non_strict.exportable,
     ),
-    (f"{_TRANSFORMS}:jacrev", exporting.making_exportable),
+    (f"{_TRANSFORMS}:jacrev", non_strict.making_exportable),
     (f"{_TRANSFORMS}:grad_and_value_impl", subclasses.into_grad),
     (f"{_TRANSFORMS}:_jvp_with_argnums", subclasses.into_jvp),
     (f"{_TRANSFORMS}:_vjp_with_argnums", subclasses.into_vjp),
@@ -96,10 +96,11 @@ DECORATED: list[tuple[str, Decorator]] = [
     ("torch._functorch.vmap:vmap_impl", subclasses.into_vmap),
     (f"{_TRANSFORMS}:grad_and_value_impl", shortcuts.for_grad),
     ("torch._functorch.vmap:vmap_impl", shortcuts.for_vmap),
+    # No public extension point can do these jobs; see NOTE [ Why the compilers are hooked ].
     ("torch:_TorchCompileInductorWrapper.__call__", _stand_ins.compiling_below_transforms),
     (_CALL_BACKEND, double_backward.eager_for_double_backward),
-    (_CALL_BACKEND, compiled_functions.refusing_lost_derivatives),
-    (_CALL_BACKEND, _stand_ins.eager_for_duals),
+    (_CALL_BACKEND, autograd_functions.refusing_lost_derivatives),
+    (_CALL_BACKEND, dual_inputs.eager_for_duals),
     (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
         double_backward.noticing_create_graph,
@@ -119,17 +120,17 @@ DECORATED: list[tuple[str, Decorator]] = [
     ),
     (
         "torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops_core",
-        _stand_ins.writing_into_copies,
+        reinplacing.writing_into_copies,
     ),
-    ("torch._dynamo.utils:clone_input", strict_export.cloning_outside_transforms),
-    ("torch.export._trace:_export_to_torch_ir", strict_export.with_transforms_as_calls),
+    ("torch._dynamo.utils:clone_input", strict.cloning_outside_transforms),
+    ("torch.export._trace:_export_to_torch_ir", strict.with_transforms_as_calls),
     (
         "torch._dynamo.variables.builder:VariableBuilder.wrap_module",
-        compiled_layers.allowing_recurrent_layers,
+        recurrent_layers.allowing_recurrent_layers,
     ),
     (
         "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
-        compiled_functions.as_one_call,
+        autograd_functions.as_one_call,
     ),
     ("torch._functorch.functional_call:stack_module_state", _stand_ins.of_parametrized_modules),
     ("torch._functorch.vmap:_concat_chunked_outputs", _stand_ins.keeping_unmapped_outputs),

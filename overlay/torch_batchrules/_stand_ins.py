@@ -21,10 +21,11 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._pytree import PyTree, TreeSpec, _broadcast_to_and_flatten, tree_map_only
 
 from ._releases import never_compile_frames_of
-from .transforms.api import linearization
 from .transforms.autograd import batched_gradients, checkpointing, custom_functions, inner_autograd
 from .transforms.core import wrappers
-from .transforms.graphs import compiled_layers
+from .transforms.graphs.constant_folding import fold_constants
+from .transforms.graphs.dynamo import recurrent_layers
+from .transforms.graphs.inductor.backend import below_transforms
 from .transforms.handlers import buffers, wrapped_weights
 
 Function = Callable[..., Any]
@@ -101,30 +102,16 @@ def passing_other_leaves(unwrap: Function) -> Function:
 
 def folding_around_writes(disallow: Function) -> Function:
     """Swaps in our constant folding, as linearize passes stock's through lazy_dynamo_disallow."""
-    return lambda f: (
-        linearization.fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
-    )
+    return lambda f: fold_constants if f.__name__ == "split_const_subgraphs" else disallow(f)
 
 
-def compiling_below_transforms(compile_graph: Function) -> Function:
-    def run(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        from .transforms.graphs.compilation import below_transforms
+def compiling_below_transforms(call_inductor: Function) -> Function:
+    """Puts our back end in front of torch.compile's default one, with its mode and options."""
 
-        return below_transforms(module, lambda: compile_graph(backend, module, *args, **kwargs))
+    def run(inductor: object, *args: object, **kwargs: object) -> object:
+        return below_transforms(functools.partial(call_inductor, inductor))(*args, **kwargs)
 
     return run
-
-
-def eager_for_duals(call_backend: Function) -> Function:
-    from .transforms.graphs import compilation
-
-    return compilation.eager_for_duals(call_backend)
-
-
-def writing_into_copies(reinplace: Function) -> Function:
-    from .transforms.graphs import reinplacing
-
-    return reinplacing.writing_into_copies(reinplace)
 
 
 def register_symbolic_rules() -> None:
@@ -139,7 +126,7 @@ def restoring_flat_weights(call: Function) -> Function:
     would compile the module of a function that it has given up on, such as MAML's inner loop, whose
     gradients could then not be differentiated.
     """
-    return never_compile_frames_of(compiled_layers.restoring_flat_weights(call))
+    return never_compile_frames_of(recurrent_layers.restoring_flat_weights(call))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_batchrules.transforms.graphs.factoring import keep_factors
+from torch_batchrules.transforms.graphs.factored.rewrite import keep_factors
 
 from .stacks import pattern
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from helpers.linalg_cases import leibniz
 from helpers.oracles import Case, assert_close, loop, normal, plain_grad, plain_jacobian
 from helpers.stock_torch import stock_python
-from torch_batchrules.transforms.graphs import stock_forms
+from torch_batchrules.transforms.graphs.export import stock_forms
 
 aten = torch.ops.aten
 SCHEMAS = Path(__file__).parents[2] / "aten_native/native_functions.yaml"

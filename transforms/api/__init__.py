@@ -1,1 +1,1 @@
-"""Extends the functions of torch.func themselves."""
+"""Extends and speeds up the functions of torch.func themselves."""

@@ -1,4 +1,4 @@
-"""What jacrev and jacfwd take beyond real tensors: complex constants, any aux, and chunks."""
+"""Extends jacrev and jacfwd: complex constant arguments, and for jacfwd any aux and chunk_size."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,31 +11,38 @@ from ..core import generators, internals, levels
 from ..core.quick_trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Function = Callable[..., Any]
+Argnums = int | tuple[int, ...]
 
 
-def _chosen(argnums: Any, args: tuple[Any, ...]) -> list[int]:
+def _chosen(argnums: Argnums, args: tuple[object, ...]) -> list[int]:
+    """Returns the positions of the differentiated arguments, or raises torch's own error."""
     places = tuple(range(len(args)))
     return list(internals.slice_argnums(places, argnums))
 
 
-def beside_complex_constants(jacobian: Function) -> Function:
-    """Only the arguments that are differentiated need be real."""
+def beside_complex_constants(jacobian: Callable[..., Function]) -> Callable[..., Function]:
+    """Decorates jacrev and jacfwd, which refuse any complex argument, even a constant one.
+
+    The arguments that are not differentiated are hidden from them in a closure.
+    """
 
     @wraps(jacobian)
-    def make(func: Function, argnums: Any = 0, *options: Any, **keywords: Any) -> Function:
+    def make(
+        func: Function, argnums: Argnums = 0, *options: object, **keywords: object
+    ) -> Function:
         usual = jacobian(func, argnums, *options, **keywords)
         if torch.compiler.is_dynamo_compiling():
-            return usual  # type: ignore[no-any-return]
+            return usual
 
         @wraps(usual)
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> object:
             if torch.compiler.is_dynamo_compiling() or not any(
                 isinstance(x, Tensor) and x.is_complex() for x in tree_leaves(args)
             ):
                 return usual(*args)
             chosen = _chosen(argnums, args)
 
-            def of_chosen(*given: Any) -> Any:
+            def of_chosen(*given: object) -> object:
                 return func(*(given[i] if i in chosen else x for i, x in enumerate(args)))
 
             given = (x if i in chosen else None for i, x in enumerate(args))
@@ -47,9 +54,17 @@ def beside_complex_constants(jacobian: Function) -> Function:
 
 
 def _in_chunks(
-    jacfwd: Function, func: Function, argnums: Any, args: Any, size: int, same: bool
-) -> Any:
-    """`func` and jacfwd(func) both have an aux. Each chunk is a Jacobian in a step from `args`."""
+    jacfwd: Callable[[Function], Function],
+    func: Function,
+    argnums: Argnums,
+    args: tuple[object, ...],
+    size: int,
+    has_same_randomness: bool,
+) -> tuple[object, list[Tensor]]:
+    """Returns the Jacobian and the aux of `func`, computing `size` columns at a time.
+
+    Each chunk is the Jacobian in a short vector, which is added to a slice of the flat arguments.
+    """
     chosen = _chosen(argnums, args)
     primals, spec = tree_flatten(
         args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
@@ -60,7 +75,7 @@ def _in_chunks(
     for start in range(0, max(total, 1), size):
         width = max(min(size, total - start), 1)
 
-        def moved(step: Tensor, start: int = start, width: int = width) -> Any:
+        def moved(step: Tensor, start: int = start, width: int = width) -> object:
             parts = torch.nn.functional.pad(step, (start, total - start - width)).split(sizes)
             new = tree_unflatten(
                 [x + d.view_as(x).to(x) for x, d in zip(primals, parts, strict=True)], spec
@@ -68,14 +83,14 @@ def _in_chunks(
             given = dict(zip(chosen, [new] if isinstance(argnums, int) else new, strict=True))
             return func(*(given.get(i, x) for i, x in enumerate(args)))
 
-        if same:
+        if has_same_randomness:
             generators.set_states(states)
         chunk, aux = jacfwd(moved)(
             torch.zeros(width, dtype=primals[0].dtype, device=primals[0].device)
         )
         chunks.append(chunk)
 
-    def joined(*columns: Tensor) -> Any:
+    def joined(*columns: Tensor) -> object:
         blocks = torch.cat(columns, -1)[..., :total].split(sizes, -1)
         shaped = [b.reshape(b.shape[:-1] + x.shape) for b, x in zip(blocks, primals, strict=True)]
         return tree_unflatten(shaped, spec)
@@ -83,16 +98,18 @@ def _in_chunks(
     return tree_map(joined, *chunks), aux
 
 
-def with_chunks_and_any_aux(jacfwd: Function) -> Function:
+def with_chunks_and_any_aux(jacfwd: Callable[..., Function]) -> Callable[..., Function]:
+    """Decorates jacfwd, to add jacrev's `chunk_size`, and an aux that is not all tensors."""
+
     @wraps(jacfwd)
     def make(
         func: Function,
-        argnums: Any = 0,
+        argnums: Argnums = 0,
         has_aux: bool = False,
         *,
         randomness: str = "error",
         chunk_size: int | None = None,
-    ) -> Any:
+    ) -> Function:
         if chunk_size is not None and chunk_size < 1:
             raise ValueError("jacfwd: `chunk_size` should be greater than 0.")
         usual = jacfwd(func, argnums, has_aux, randomness=randomness)
@@ -100,19 +117,20 @@ def with_chunks_and_any_aux(jacfwd: Function) -> Function:
             return usual
 
         @wraps(usual)
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> object:
             if torch.compiler.is_dynamo_compiling() and chunk_size is None:
                 return usual(*args)
             primals = tree_leaves([args[i] for i in _chosen(argnums, args)])
             is_real = primals and all(
                 isinstance(x, Tensor) and x.is_floating_point() for x in primals
             )
+            # vmap cannot map over no directions at all, so an empty Jacobian is one dummy chunk.
             in_chunks = is_real and (chunk_size or not any(x.numel() for x in primals))
             if not has_aux and not in_chunks:
                 return levels.over_directions(usual, *args)
             auxes = []
 
-            def with_tensors_as_aux(*given: Any) -> Any:
+            def with_tensors_as_aux(*given: object) -> object:
                 result = func(*given)
                 if has_aux and not (isinstance(result, tuple) and len(result) == 2):
                     return result
@@ -120,15 +138,15 @@ def with_chunks_and_any_aux(jacfwd: Function) -> Function:
                 auxes.append(tree_flatten(aux))
                 return output, [x for x in auxes[-1][0] if isinstance(x, Tensor)]
 
-            def of(f: Function, argnums: Any = 0) -> Any:
+            def jacfwd_with_aux(f: Function, argnums: Argnums = 0) -> Function:
                 jacobian = jacfwd(f, argnums, True, randomness=randomness)
                 return lambda *given: levels.over_directions(jacobian, *given)
 
             if in_chunks:
                 options = argnums, args, chunk_size or 1, randomness == "same"
-                jacobian, tensors = _in_chunks(of, with_tensors_as_aux, *options)
+                jacobian, tensors = _in_chunks(jacfwd_with_aux, with_tensors_as_aux, *options)
             else:
-                jacobian, tensors = of(with_tensors_as_aux, argnums)(*args)
+                jacobian, tensors = jacfwd_with_aux(with_tensors_as_aux, argnums)(*args)
             leaves, spec = auxes[-1]
             leaves = [tensors.pop(0) if isinstance(x, Tensor) else x for x in leaves]
             return (jacobian, tree_unflatten(leaves, spec)) if has_aux else jacobian

@@ -1,11 +1,11 @@
-"""linearize inside a transform, where stock's traced graph would lose the outer levels.
+"""Runs torch.func.linearize inside a transform, where torch's traced graph would lose the levels.
 
 The function runs once, under a jvp whose tangents a vjp records. Transposing that record twice
 gives the linear map, which the outer levels can differentiate and map like any other code.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,26 +14,30 @@ from torch import Tensor
 from ..core import errors, internals, modes, subclasses, wrappers
 from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+Function = Callable[..., object]
+
 
 class _RefusingUnrecordedTangents(modes.Observer):
-    """Forward mode carries tangents through no_grad, but the vjp cannot record them there."""
+    """Raises where forward mode carries a tangent through no_grad, since the vjp would miss it."""
 
     def __init__(self) -> None:
         super().__init__()
-        #: That of the vjp, which is directly outside the jvp that is running.
-        self.level = internals.current_level() - 1
+        #: The vjp is directly outside the jvp that is running.
+        self.vjp_level = internals.current_level() - 1
 
     def follows_tangent(self, x: object) -> bool:
-        """Whether `x` has a tangent, or is one, as in a Function's jvp."""
+        """Returns whether `x` has a tangent, or is one, as in a Function's jvp."""
         if not isinstance(x, Tensor) or not wrappers.is_inexact(x):
             return False
-        is_one = any(
-            internals.maybe_get_level(t) == self.level and t.requires_grad
+        is_tangent = any(
+            internals.maybe_get_level(t) == self.vjp_level and t.requires_grad
             for t in wrappers.layers(x)
         )
-        return is_one or (modes.in_forward_mode() and wrappers.has_tangent(x))
+        return is_tangent or (modes.in_forward_mode() and wrappers.has_tangent(x))
 
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, f: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         result = f(*args, **kwargs)
         if f in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
@@ -49,7 +53,8 @@ class _RefusingUnrecordedTangents(modes.Observer):
         return result
 
 
-def _check_tangents(tangents: list[Tensor], likes: list[tuple[Any, ...]]) -> None:
+def _check_tangents(tangents: list[Tensor], likes: Sequence[tuple[object, ...]]) -> None:
+    """Raises linearize's own error if a tangent lacks the shape, device or dtype of its primal."""
     for i, (t, like) in enumerate(zip(tangents, likes, strict=True)):
         for name, wanted in zip(("shape", "device", "dtype"), like, strict=True):
             if getattr(t, name) != wanted:
@@ -59,12 +64,12 @@ def _check_tangents(tangents: list[Tensor], likes: list[tuple[Any, ...]]) -> Non
                 )
 
 
-def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, Any]:
-    def watched(*args: Any) -> Any:
+def _by_transposing(func: Function, primals: tuple[object, ...]) -> tuple[object, Function]:
+    def watched(*args: object) -> object:
         with _RefusingUnrecordedTangents():
             return func(*args)
 
-    def push(*tangents: Any) -> tuple[list[Tensor], Any]:
+    def push(*tangents: object) -> tuple[list[Tensor], object]:
         output, pushed = torch.func.jvp(watched, primals, tangents)[:2]
         return [t for t in tree_leaves(pushed) if wrappers.is_inexact(t)], output
 
@@ -73,7 +78,7 @@ def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple
     leaves, spec = tree_flatten(primals)
     likes = [(x.shape, x.device, x.dtype) for x in leaves]
 
-    def jvp_fn(*tangents: Any) -> Any:
+    def jvp_fn(*tangents: object) -> object:
         given, given_spec = tree_flatten(tangents)
         if given_spec != spec:
             raise RuntimeError(
@@ -88,11 +93,11 @@ def _by_transposing(func: Callable[..., Any], primals: tuple[Any, ...]) -> tuple
     return output, jvp_fn
 
 
-def without_tracing(linearize: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates torch.func.linearize. Its tracer cannot take a tensor subclass either."""
+def without_tracing(linearize: Function) -> Function:
+    """Decorates linearize, to avoid its tracer under a transform and on a tensor subclass."""
 
     @functools.wraps(linearize)
-    def run(func: Callable[..., Any], *primals: Any) -> Any:
+    def run(func: Function, *primals: object) -> object:
         if not torch.compiler.is_dynamo_compiling() and (
             internals.are_transforms_active() or subclasses.occur_in(primals)
         ):

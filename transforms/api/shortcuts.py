@@ -1,7 +1,7 @@
-"""vmap and grad with little fixed cost, for the calls on which that is known to change nothing.
+"""Fast paths of vmap and grad, which skip most of the fixed cost of torch's general Python code.
 
-Those are eager calls on ordinary tensors, while no library has replaced a function that the
-shortcut skips. torch's general code takes all others, and raises every error.
+They take only eager calls on ordinary tensors, and only while no library has monkeypatched a
+function that they skip. The general code takes all other calls, and raises every error.
 """
 
 import functools
@@ -50,26 +50,28 @@ def _watched(transform: str) -> list[Watched]:
 
 
 def _may_skip(transform: str) -> bool:
+    """Returns whether nothing traces the call, and all that the fast path skips is torch's own."""
     if torch.compiler.is_compiling() or not enabled:
         return False
-    if internals.function_mode_count() and internals.is_dispatch_key_included(
-        internals.DispatchKey.PreDispatch
-    ):
+    pre_dispatch = internals.DispatchKey.PreDispatch
+    if internals.function_mode_count() and internals.is_dispatch_key_included(pre_dispatch):
         return False
     return quick_trees.is_registry_stock() and all(map(Watched.are_stock, _watched(transform)))
 
 
-def _note_size(x: Any, dim: Any, sizes: list[Any]) -> None:
+def _note_size(x: Tensor, dim: object, sizes: list[int | None]) -> None:
     """Adds the size of the mapped dimension, or None for a leaf that the shortcut does not take."""
-    is_mapped = type(x) in subclasses.ORDINARY and type(dim) is int and 0 <= dim < x.dim()
-    sizes.append(x.size(dim) if is_mapped and not x.is_nested else None)
+    if type(x) in subclasses.ORDINARY and type(dim) is int and 0 <= dim < x.dim():
+        sizes.append(None if x.is_nested else x.size(dim))
+    else:
+        sizes.append(None)
 
 
-def _itself(x: Any) -> Any:
+def _itself(x: object) -> object:
     return x
 
 
-def _without_level(y: Any, func: Function, level: int, size: int) -> Any:
+def _without_level(y: object, func: Function, level: int, size: int) -> object:
     if type(y) is Tensor:
         return internals.remove_batch_dim(y, level, size, 0)
     return internals.maybe_remove_batch_dim(internals.function_name(func), y, level, size, 0)
@@ -135,26 +137,40 @@ def for_vmap(general: Function) -> Function:
     return run
 
 
-def _wrapped(x: Any, level: int) -> Any:
+def _wrapped(x: object, level: int) -> object:
     return internals.wrap_for_grad(x, level) if isinstance(x, Tensor) else x
 
 
-def _unwrapped(x: Any, level: int) -> Any:
+def _unwrapped(x: object, level: int) -> object:
     if type(x) is Tensor:
         return internals.unwrap_for_grad(wrappers.without_dead(x), level)
     return internals.undo_create_differentiable(x, level)
 
 
 def _compiles_autograd() -> bool:
-    """Asks without importing the compiler, which takes seconds."""
+    """Returns whether compiled autograd is on, without importing Dynamo, which takes seconds."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(module and module.compiled_autograd_enabled)
 
 
-def _gradients(output: Tensor, inputs: list[Tensor], grad_mode: bool) -> Any:
-    """Runs the backward pass. It records a graph unless it knows that nothing will use one.
+def _require_grad(inputs: list[object]) -> None:
+    """Makes grad's new wrappers require gradients, or raises torch's error for a non-tensor."""
+    was_allowed = internals.get_inplace_requires_grad_allowed()
+    internals.set_inplace_requires_grad_allowed(True)
+    try:
+        for x in inputs:
+            if isinstance(x, Tensor):
+                x.requires_grad_()
+            else:
+                internals.create_differentiable(x)
+    finally:
+        internals.set_inplace_requires_grad_allowed(was_allowed)
 
-    `grad_mode` is that of grad's caller.
+
+def _gradients(output: Tensor, inputs: list[Tensor], grad_mode: bool) -> Any:
+    """Runs the backward pass, with create_graph=True unless nothing can differentiate its result.
+
+    torch always passes create_graph=True. `grad_mode` is that of grad's caller.
     """
     has_outer_derivative = internals.has_dual_level() or any(
         layer.key() != levels.VMAP for layer in internals.get_interpreter_stack()[:-1]
@@ -175,13 +191,15 @@ def _gradients(output: Tensor, inputs: list[Tensor], grad_mode: bool) -> Any:
 
 
 def for_grad(general: Function) -> Function:
-    """Decorates grad_and_value_impl."""
+    """Decorates grad_and_value_impl. It does the same steps with fewer calls and pytree walks."""
     if not is_stock(general):
         return general
 
     @functools.wraps(general)
     @levels.with_exits
-    def run(func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+    def run(
+        func: Function, argnums: object, has_aux: bool, args: object, kwargs: dict[str, object]
+    ) -> object:
         if (
             not _may_skip("grad")
             or torch.is_inference_mode_enabled()
@@ -193,28 +211,22 @@ def for_grad(general: Function) -> Function:
         had_hooks_off = internals.ignore_saved_tensor_hooks(True)
         internals.set_grad_enabled(True)
         try:
-            given, inputs = map_leaves(_wrapped, args, level), []  # type: ignore[var-annotated]
-            is_first = type(argnums) is int and argnums == 0 and given
-            chosen = (
-                given[0] if is_first else internals.slice_argnums(given, argnums, as_tuple=False)
-            )
+            given = map_leaves(_wrapped, args, level)
+            if type(argnums) is int and argnums == 0 and given:
+                chosen = given[0]
+            else:
+                chosen = internals.slice_argnums(given, argnums, as_tuple=False)
+            inputs: list[Any] = []
             map_leaves(inputs.append, chosen)
-            was_allowed = internals.get_inplace_requires_grad_allowed()
-            internals.set_inplace_requires_grad_allowed(True)
-            try:
-                for x in inputs:
-                    x.requires_grad_() if isinstance(
-                        x, Tensor
-                    ) else internals.create_differentiable(x)
-            finally:
-                internals.set_inplace_requires_grad_allowed(was_allowed)
+            _require_grad(inputs)
             output = result = func(*given, **(kwargs and map_leaves(_wrapped, kwargs, level)))
             if has_aux:
-                output, aux = (
-                    result if isinstance(result, tuple) and len(result) == 2 else (None, None)
-                )
+                is_pair = isinstance(result, tuple) and len(result) == 2
+                output, aux = result if is_pair else (None, None)
             if not isinstance(output, Tensor) or output.dim():
+                # The general code raises its error for this result, without a second call of func.
                 return general(lambda *_, **__: result, argnums, has_aux, args, kwargs)
+            # func may have changed its argument's container, and torch looks at it only now.
             inputs.clear()
             map_leaves(inputs.append, chosen)
             found = iter(_gradients(output, inputs, grad_mode))

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from helpers.oracles import assert_close
-from torch_batchrules.transforms.graphs.factoring import keep_factors
+from torch_batchrules.transforms.graphs.factored.rewrite import keep_factors
 
 SAMPLES, WIDTH = 5, 48
 

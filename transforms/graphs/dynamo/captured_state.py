@@ -18,7 +18,7 @@ import inspect
 import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -31,9 +31,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 
-from ..core import internals
+from ...core import internals
+from .. import compiler_internals
 
 _LITERALS = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), range, torch.Size),
@@ -61,17 +61,21 @@ _WRITING_FUNCTIONS = (
 #: Instructions that leave the stack alone, as far as the value that is being followed goes.
 _PADDING = "EXTENDED_ARG", "NOP", "PUSH_NULL"
 
+#: Each step is an attribute's name, or a subscript's key in a tuple of its own.
+_Path = tuple[str | tuple[Hashable], ...]
+
 
 class Unknown(Exception):
     """The code uses something whose changes a guard could miss. The message names it."""
 
 
 class _Read(NamedTuple):
+    """A load of a variable in bytecode, with the lookups after it, as in `config.rates[0]`."""
+
     #: "global", "cell" or "local"
     scope: str
     name: str
-    #: Each step is an attribute's name, or a key in a tuple of its own.
-    path: tuple[Any, ...]
+    path: _Path
     #: Whether the next instructions only look into the value, by `in`, iteration or a subscript.
     only_looks: bool
 
@@ -81,7 +85,7 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     return is_binary or instruction.opname == "BINARY_SUBSCR"
 
 
-def _follow(rest: list[dis.Instruction]) -> tuple[tuple[Any, ...], bool]:
+def _follow(rest: list[dis.Instruction]) -> tuple[_Path, bool]:
     """Returns the path and `only_looks` of a value, given the instructions after its load."""
     first, second = rest[0], rest[:2][-1]
     if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -92,6 +96,7 @@ def _follow(rest: list[dis.Instruction]) -> tuple[tuple[Any, ...], bool]:
         return ((first.argval,), *path), only_looks
     if first.opname in ("CONTAINS_OP", "GET_ITER", "UNPACK_SEQUENCE"):
         return (), True
+    # What is left is a subscript by a variable, as in `table[key]` or `table[self.key]`.
     key = first.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
     after = next(x for x in [*rest[1:], first] if x.opname != "LOAD_ATTR")
     return (), key and isinstance(first.argval, str) and _is_subscript(after)
@@ -123,7 +128,7 @@ def _reads(code: CodeType, outer_cells: frozenset[str]) -> tuple[_Read, ...]:
 
 @functools.lru_cache(1024)
 def _may_write_into_containers(code: CodeType) -> bool:
-    """Whether the code, or a function that it defines, could change a list that it is given."""
+    """Returns whether the code, or a function that it defines, could change a list."""
     return (
         not _WRITING_METHODS.isdisjoint(code.co_names)
         or any(
@@ -136,40 +141,36 @@ def _may_write_into_containers(code: CodeType) -> bool:
     )
 
 
-def _is_in_trusted_package(module: Any) -> bool:
+def _is_in_trusted_package(module: object) -> bool:
     return str(module).partition(".")[0] in _TRUSTED_PACKAGES
 
 
-def _is_pure(value: Any) -> bool:
-    """Whether it is a library's own function or class, whose effects the trace records."""
-    if isinstance(value, torch._ops.OperatorBase | internals.OpOverloadPacket):
+def _is_pure(value: object) -> bool:
+    """Returns whether it is a library's own function or class, whose effects the trace records."""
+    if compiler_internals.is_operator(value) or value is torch or value is math:
         return True
     # TorchScript has copied into a function all that it reads.
-    if isinstance(value, CustomOpDef | torch.jit.ScriptFunction) or value is torch or value is math:
+    if isinstance(value, torch.jit.ScriptFunction):
         return True
     if isinstance(value, getattr(sys.modules.get("numpy"), "ufunc", ())):
         return True
     if isinstance(value, type) and issubclass(value, Exception):
         return True
     if not isinstance(value, type | BuiltinFunctionType):
-        return getattr(value, "__objclass__", None) is torch._C.TensorBase
+        return False
     return value in _PURE_BUILTINS or _is_in_trusted_package(value.__module__)
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> object:
     """Reads an attribute without running any code of the user's."""
     if isinstance(owner, ModuleType | internals.OpOverloadPacket | enum.Enum | enum.EnumType):
         return getattr(owner, name)
     if isinstance(type(owner).__getattribute__, FunctionType):
         raise AttributeError(name)
     if isinstance(owner, torch.nn.Module):
-        for table in (
-            internals.parameters_of(owner),
-            internals.buffers_of(owner),
-            internals.children_of(owner),
-        ):
-            if name in table:
-                return table[name]
+        for table_of in internals.parameters_of, internals.buffers_of, internals.children_of:
+            if name in table_of(owner):
+                return table_of(owner)[name]
     found = inspect.getattr_static(owner, name)
     binds = FunctionType, staticmethod, classmethod, MemberDescriptorType
     # A type that is written in C, as threading.local is, may keep the real value elsewhere.
@@ -180,19 +181,20 @@ def _attribute(owner: Any, name: str) -> Any:
     return getattr(owner, name) if isinstance(found, binds) else found
 
 
-def _function_class(value: Any) -> Any:
+def _function_class(value: object) -> type | None:
     """Returns the autograd.Function whose `apply` the value is, or None."""
-    owner = value.__self__ if isinstance(value, MethodType | BuiltinFunctionType) else None
-    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-    return owner if is_function and value.__name__ == "apply" else None
+    if not isinstance(value, MethodType | BuiltinFunctionType) or value.__name__ != "apply":
+        return None
+    owner = value.__self__
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
 class Description:
-    """What a Function reads at this moment. Making one raises Unknown if that cannot be told."""
+    """Holds in `text` what a Function would read at this moment, or raises Unknown."""
 
     def __init__(self, function: type) -> None:
         #: The objects that are described by their id, which must therefore stay alive.
-        self.objects: dict[int, Any] = {}
+        self.objects: dict[int, object] = {}
         #: The lists, sets and dicts that the code passes on, each as an error would name it.
         self._passed_on: dict[int, str] = {}
         self._may_write = False
@@ -204,7 +206,7 @@ class Description:
     def has_tensors(self) -> bool:
         return any(isinstance(x, Tensor) for x in self.objects.values())
 
-    def _identity(self, value: Any) -> str:
+    def _identity(self, value: object) -> str:
         self.objects[id(value)] = value
         return f"@{id(value)}"
 
@@ -247,7 +249,8 @@ class Description:
         else:
             raise Unknown(f"uses `{label}`, of type {type(value).__name__}")
 
-    def _of_function(self, function: FunctionType, instance: Any) -> Iterator[str]:
+    def _of_function(self, function: FunctionType, instance: object) -> Iterator[str]:
+        """Describes a Python function by its code and all that it reads. `instance` is its self."""
         code, key = function.__code__, hash((id(function), id(instance)))
         yield self._identity(code)
         if key in self.objects:
@@ -286,6 +289,7 @@ class Description:
                 raise Unknown(f"uses `{read.name}` in a way that cannot be followed") from None
 
     def _of_read(self, value: Any, read: _Read) -> Iterator[str]:
+        """Follows the path of a read from the variable's value, and describes where it ends."""
         label, only_looks = read.name, read.only_looks
         for step in read.path:
             if type(value) in _LITERALS or isinstance(value, Tensor):

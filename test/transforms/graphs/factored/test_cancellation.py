@@ -10,8 +10,8 @@ from torch.func import functional_call, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers.oracles import assert_close, loop, operators_of, plain_grad
-from torch_batchrules.transforms.graphs import recomputation
-from torch_batchrules.transforms.graphs.factoring import keep_factors
+from torch_batchrules.transforms.graphs.factored import recomputation
+from torch_batchrules.transforms.graphs.factored.rewrite import keep_factors
 
 SAMPLES, WIDTH = 4, 48
 

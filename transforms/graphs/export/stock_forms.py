@@ -6,13 +6,15 @@ part that needs Python: the table for export, and the list of classes that can r
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import Library
 
-from ..core import internals
+from ...core import internals
+from .. import compiler_internals
+
+Table = dict[internals.OpOverload, Callable[..., object]]
 
 _PRIVATE_OPERATORS = (
     "_block_diag_batched",
@@ -30,11 +32,8 @@ _PRIVATE_OPERATORS = (
 
 
 def _runs_every_operator(tensors: list[Tensor]) -> bool:
-    """Whether the tensors are those of torch's own tracers, which keep the fast operators."""
-    from torch._subclasses.fake_tensor import FakeTensor
-    from torch._subclasses.functional_tensor import FunctionalTensor
-
-    return all(type(t) in (FakeTensor, FunctionalTensor) for t in tensors)
+    """Tells C++ whether these subclasses are those of torch's tracers, which take any operator."""
+    return all(map(compiler_internals.is_tracers_tensor, tensors))
 
 
 _library = Library("_vmap", "FRAGMENT")
@@ -42,13 +41,14 @@ _library.define("runs_every_operator(Any[] tensors) -> bool")
 _library.impl("runs_every_operator", _runs_every_operator, "CPU")
 
 
-def _decompositions() -> dict[internals.OpOverload, Callable[..., Any]]:
+def _decompositions() -> Table:
+    """Returns each private operator's stock form, which is its BackendSelect kernel."""
     operators = (getattr(torch.ops.aten, name).default for name in _PRIVATE_OPERATORS)
     key = internals.DispatchKey.BackendSelect
     return {op: functools.partial(internals.call_at_key(op), key) for op in operators}
 
 
-def without_private_operators(run_decompositions: Callable[..., Any]) -> Callable[..., Any]:
+def without_private_operators(run_decompositions: Callable[..., object]) -> Callable[..., object]:
     """Decorates ExportedProgram.run_decompositions, so that stock torch can load its result.
 
     The stock forms are not in torch's default table, because Inductor shares that table and should
@@ -56,7 +56,9 @@ def without_private_operators(run_decompositions: Callable[..., Any]) -> Callabl
     """
 
     @functools.wraps(run_decompositions)
-    def run(self: Any, decomp_table: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def run(
+        self: object, decomp_table: Table | None = None, *args: object, **kwargs: object
+    ) -> object:
         given = torch.export.default_decompositions() if decomp_table is None else decomp_table
         return run_decompositions(self, _decompositions() | dict(given), *args, **kwargs)
 

@@ -12,8 +12,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
-from torch.func import grad, vmap
+from torch.func import grad, jacfwd, jacrev, jvp, vmap
 
+from helpers import compiling
 from helpers.oracles import assert_close
 
 
@@ -181,3 +182,41 @@ def test_the_gradient_through_a_captured_tensor_is_differentiated_or_refused():
     assert_close(found, slope(x))
     with pytest.raises(RuntimeError, match="Step cannot be differentiated again"):
         found.sum().backward()
+
+
+SLOPE = [3.0]
+
+
+class Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return SLOPE[0] * g
+
+    @staticmethod
+    def jvp(ctx, t):
+        return SLOPE[0] * t
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: vmap(grad(f)),
+        lambda f: lambda x: jvp(f, (x,), (torch.ones_like(x),))[1],
+        lambda f: lambda x: jacfwd(f)(x).sum(0),
+        lambda f: lambda x: jacrev(f)(x).sum(0),
+    ],
+)
+def test_a_function_keeps_its_own_derivatives(transform):
+    f, x = compiling.compiled(transform(lambda x: Rounded.apply(x))), torch.randn(3)
+    for SLOPE[0] in 2.0, 3.0:
+        assert_close(f(x), torch.full((3,), SLOPE[0]))

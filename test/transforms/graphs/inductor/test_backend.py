@@ -1,6 +1,4 @@
-"""torch.compile and torch.export of the transforms."""
-
-import itertools
+"""torch.compile of the transforms, through our back end."""
 
 import pytest
 import torch
@@ -10,27 +8,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.compilers import nop
 from torch._inductor.decomposition import select_decomp_table
-from torch.autograd import forward_ad
-from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.func import functional_call, grad, hessian, vmap
 from torch.utils.checkpoint import checkpoint
 
+from helpers.compiling import compiled, without_inductor
 from helpers.oracles import assert_close, loop, plain_grad
 from helpers.programs import fallback_on, mlp
-from torch_batchrules.transforms.graphs.compilation import below_transforms
-from torch_batchrules.transforms.graphs.reinplacing import _has_distinct_elements
-
-
-def without_inductor(module, inputs):
-    """The default backend up to the generation of code, which takes most of its time."""
-    return below_transforms(
-        module, lambda: torch._dynamo.lookup_backend("aot_eager")(module, inputs)
-    )
-
-
-def compiled(f, backend=without_inductor, fullgraph=True, **options):
-    torch._dynamo.reset()
-    return torch.compile(f, backend=backend, fullgraph=fullgraph, **options)
+from torch_batchrules.transforms.graphs.inductor.backend import below_transforms
 
 
 def energy(w, x):
@@ -59,7 +43,7 @@ def clipped_in_a_loop(net, x):
 
 def with_inductors_decompositions(module, inputs):
     backend = aot_autograd(fw_compiler=nop, decompositions=select_decomp_table())
-    return below_transforms(module, lambda: backend(module, inputs))
+    return below_transforms(backend)(module, inputs)
 
 
 def test_a_reshape_of_what_a_decomposition_lays_out_otherwise():
@@ -164,110 +148,6 @@ def test_a_function_that_splits_its_batch_runs_without_fullgraph():
         assert_close(compiled(vmap(grad(f)), fullgraph=False)(x), loop(plain_grad(f))(x))
 
 
-def test_a_dual_input_keeps_its_tangent():
-    f, (x, t) = compiled(lambda x: x.sin(), fullgraph=False), torch.randn(2, 3)
-    f(x)
-    with forward_ad.dual_level():
-        assert_close(forward_ad.unpack_dual(f(forward_ad.make_dual(x, t))).tangent, t * x.cos())
-
-
-SLOPE = [3.0]
-
-
-class Rounded(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return x.round()
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        pass
-
-    @staticmethod
-    def backward(ctx, g):
-        return SLOPE[0] * g
-
-    @staticmethod
-    def jvp(ctx, t):
-        return SLOPE[0] * t
-
-
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: vmap(grad(f)),
-        lambda f: lambda x: jvp(f, (x,), (torch.ones_like(x),))[1],
-        lambda f: lambda x: jacfwd(f)(x).sum(0),
-        lambda f: lambda x: jacrev(f)(x).sum(0),
-    ],
-)
-def test_a_function_keeps_its_own_derivatives(transform):
-    f, x = compiled(transform(lambda x: Rounded.apply(x))), torch.randn(3)
-    for SLOPE[0] in 2.0, 3.0:
-        assert_close(f(x), torch.full((3,), SLOPE[0]))
-
-
-def by_vjp(f):
-    return lambda x: vjp(f, x)[1](torch.ones(()))[0]
-
-
-@pytest.mark.parametrize(
-    ("transform", "strict"),
-    [*itertools.product([grad, jacrev, hessian], [False, True]), (jacfwd, True), (by_vjp, True)],
-)
-def test_export(transform, strict):
-    class Slopes(nn.Linear):
-        def forward(self, x):
-            slope = transform(lambda x: F.linear(x, self.weight).sin().sum())
-            with torch.no_grad():
-                shift = self.bias.sum()
-            return vmap(slope)(x.cos()) + shift, slope(x[0]) * self.bias[0]
-
-    net, (x, y) = Slopes(3, 2), torch.randn(2, 4, 3)
-    program = torch.export.export(net, (x,), strict=strict)
-    for module in program.module(), program.run_decompositions().module():
-        assert {type(result) for result in module(y)} == {torch.Tensor}
-        assert_close(module(y), net(y))
-
-
-def test_strict_export_of_per_sample_gradients_with_any_batch_size():
-    class PerSample(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.net = mlp()
-
-        def forward(self, x):
-            weights = {name: p.detach() for name, p in self.net.named_parameters()}
-            loss = lambda p, x: functional_call(self.net, p, x).sin().sum()  # noqa: E731
-            return vmap(grad(loss), (None, 0))(weights, x)
-
-    net, x, sizes = PerSample(), torch.randn(7, 3), [{0: torch.export.Dim.AUTO}]
-    if torch.__version__ < "2.7":
-        with pytest.raises(RuntimeError, match="ignores the weights"):
-            torch.export.export(net, (x[:4],), dynamic_shapes=sizes, strict=True)
-        return
-    program = torch.export.export(net, (x[:4],), dynamic_shapes=sizes, strict=True)
-    assert_close(program.module()(x), net(x))
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_gradient_trains_as_the_module_does(strict):
-    class Force(nn.Linear):
-        def forward(self, x):
-            def potential(x):
-                with torch.no_grad():
-                    scale = F.linear(x, self.weight).mul_(self.bias)
-                return (scale * F.linear(x, self.weight, self.bias).sin()).sum()
-
-            return grad(potential)(x)
-
-    net, x = Force(3, 2), torch.randn(4, 3)
-    modules = torch.export.export(net, (x,), strict=strict).module(), net
-    assert_close(*(torch.autograd.grad(m(x).square().sum(), (m.weight, m.bias)) for m in modules))
-
-
 @pytest.mark.parametrize(
     ("layer", "x"),
     [
@@ -322,52 +202,3 @@ def test_clipping_under_autocast_is_not_cast_twice():
 
     with torch.autocast("cpu"):
         assert_close(compiled(norms)(w, x), norms(w.double(), x.double()), 1e-5)
-
-
-def test_inductor_does_not_scatter_into_shared_elements():
-    """One graph holds all the cases, since each compilation takes seconds."""
-    index, order = torch.tensor([0, 1, 1, 3]), torch.tensor([2, 0, 3, 1])
-
-    def gathering(x):
-        return x.view(4, 3)[index].sin().sum()
-
-    def shifted(grid):
-        # Stock 2.6 gets this wrong with no transform, and outside the pass that we mend.
-        if torch.__version__ >= "2.7":
-            grid[1:] = grid[:-1].clone()
-        return grid * 2
-
-    def everything(x, rows, grid):
-        spread = rows[0].cos().expand(4, 3)
-        waves = rows.sin()
-        return (
-            hessian(gathering)(x).diagonal().sum(),
-            jacrev(jacrev(gathering))(x).diagonal().sum(),
-            vmap(lambda row: (x[:4] * 2).index_put((index[1:],), row, True))(rows).sum(1),
-            torch.diagonal_scatter(spread, x[:3]) * 2,
-            waves.index_put((order,), waves, accumulate=True) * 2,
-            shifted(grid),
-        )
-
-    x, rows = torch.randn(12), torch.randn(4, 3)
-    grid = torch.randn(9, 40)
-    found = compiled(everything, "inductor")(x, rows, grid.clone())
-    assert_close(found, everything(x, rows, grid))
-    assert_close(found[0], (-x.view(4, 3).sin() * torch.tensor([[1], [2], [0], [1]])).sum())
-
-
-@pytest.mark.parametrize(
-    ("view", "is_distinct"),
-    [
-        (lambda x: x[..., ::2], True),
-        (lambda x: x[:, 1:] + 1, True),
-        (lambda x: x.transpose(0, 2)[1:], True),
-        (lambda x: x[:1].expand_as(x), False),
-        (lambda x: x.unfold(2, 3, 1), False),
-    ],
-)
-def test_only_a_tensor_that_overlaps_itself_is_copied_for_a_scatter(view, is_distinct):
-    found = []
-    trace = make_fx(lambda x: found.append(_has_distinct_elements(view(x))), None, "symbolic")
-    trace(torch.randn(3, 4, 5))
-    assert found == [is_distinct]

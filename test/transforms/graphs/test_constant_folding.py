@@ -1,0 +1,60 @@
+"""linearize, whose graph is folded to the nodes that depend on the tangents."""
+
+import pytest
+import torch
+from torch import nn
+from torch.func import linearize
+
+from helpers.oracles import OperatorLog, assert_close, operators_of
+from helpers.programs import mlp
+
+
+def residual(x):
+    h = x.sin()
+    h += x
+    return h * h
+
+
+def assigning(x):
+    y, scale = torch.zeros(2, 3), torch.ones(3)
+    before = x * scale
+    scale.mul_(3)
+    y[0] = x[0] * x[1]
+    y[1, 1:] += before[0, :2]
+    return y.sin() * scale
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: residual,
+        lambda: assigning,
+        lambda: lambda x, c=torch.randn(3): torch.add(x, c, alpha=2).sin(),  # noqa: B008
+        lambda: mlp(nn.ReLU(inplace=True), nn.BatchNorm1d(4)),
+        lambda: lambda x, gru=nn.GRU(3, 4): gru(x)[0],  # noqa: B008
+        lambda: lambda x, lstm=nn.LSTM(3, 4): lstm(x)[1][1],  # noqa: B008
+    ],
+)
+def test_linearize_is_right_in_every_call(make):
+    f, x = make(), torch.randn(2, 3)
+    linear = linearize(f, x)[1]
+    for v in torch.randn(3, 2, 3):
+        assert_close(linear(v), (f(x + 1e-6 * v) - f(x - 1e-6 * v)) / 2e-6, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_linearize_computes_values_once():
+    linear = linearize(lambda x: residual(x).exp().relu_().tanh(), torch.randn(3))[1]
+    assert not {"sin", "cos", "exp", "relu_", "tanh"} & set(operators_of(linear, torch.randn(3)))
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.add.Scalar, torch.ops.aten.mul.Scalar])
+@pytest.mark.parametrize("number", [True, 2, 0.5, 1j])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.half, torch.double, torch.cfloat])
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_absent_tangents_beside_numbers_under_a_dispatch_mode(op, number, dtype, shape):
+    absent = torch._efficientzerotensor(shape, dtype=dtype, device=torch.get_default_device())
+    with OperatorLog():
+        got = op(absent, number)
+    torch.testing.assert_close(got.clone(), op(torch.zeros(shape, dtype=dtype), number))

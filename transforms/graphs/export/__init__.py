@@ -1,0 +1,1 @@
+"""Lets torch.export take a module that calls the transforms."""
