@@ -27,6 +27,7 @@ from .transforms.graphs.dynamo import (
     double_backward,
     dual_inputs,
     recurrent_layers,
+    uncompiled_calls,
 )
 from .transforms.graphs.export import non_strict, stock_forms, strict
 from .transforms.graphs.inductor import reinplacing
@@ -111,7 +112,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     ),
     (
         _each("torch.autograd.functional:", "hessian hvp jacobian jvp vhp vjp"),
-        double_backward.with_uncompiled_function,
+        uncompiled_calls.with_uncompiled_function,
     ),
     ("torch._inductor.codecache:torch_key", _stand_ins.with_our_sources),
     (

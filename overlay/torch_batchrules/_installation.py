@@ -19,6 +19,7 @@ import torch
 
 from . import _C, _earlier_operators, _hooks, _imports, _in_place
 from ._hooks import Decorator, Function, Handler
+from ._releases import never_compile_frames_of
 from ._targets import Target
 from .transforms.core.stock_functions import is_stock
 
@@ -44,7 +45,8 @@ def _under_transforms(handler: Handler, stock: Function) -> Function:
             return stock(*args, **kwargs)
         return handler(stock, *args, **kwargs)
 
-    return run
+    # Dynamo never starts at torch's own frames, and must not start at this one in their place.
+    return never_compile_frames_of(run)
 
 
 @dataclass
