@@ -16,9 +16,10 @@ from typing import Any
 import torchgen
 import yaml
 from torchgen import gen
-from torchgen.api.autograd import match_differentiability_info
+from torchgen.api.autograd import DifferentiabilityInfo, match_differentiability_info
 from torchgen.dest import compute_native_function_declaration
 from torchgen.gen_vmap_plumbing import gen_all_vmap_plumbing
+from torchgen.model import BackendIndex, DispatchKey, FunctionSchema, NativeFunction
 from torchgen.packaged.autograd import gen_variable_type
 from torchgen.packaged.autograd.load_derivatives import load_derivatives
 from torchgen.utils import Target
@@ -34,11 +35,14 @@ TAGS = str(PACKAGED / "ATen/native/tags.yaml")
 PACKAGE = ROOT / "overlay/torch_batchrules"
 identity = SimpleNamespace(**runpy.run_path(str(PACKAGE / "_identity.py")))
 releases = SimpleNamespace(**runpy.run_path(str(PACKAGE / "_releases/__init__.py")))
+#: An entry of native_functions.yaml or of derivatives.yaml.
 Entry = dict[str, Any]
+#: The parsed formulas, by operator and then by dispatch key.
+Formulas = dict[FunctionSchema, dict[str, DifferentiabilityInfo]]
 
 
 def write(path: Path, text: str) -> None:
-    """Leaves an unchanged file alone, so that nothing is recompiled."""
+    """Writes the file only if it differs, so that nothing is recompiled needlessly."""
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -49,10 +53,12 @@ def lines(items: Iterable[str | None]) -> str:
 
 
 def entries(path: Path, key: str) -> dict[str, Entry]:
+    """Reads a YAML file, and returns its entries by the operator whose schema is under `key`."""
     return {entry[key].split("(")[0]: entry for entry in yaml.load(path.read_text(), YamlLoader)}
 
 
 def describe_torch(out: Path) -> None:
+    """Records the installed torch, for CMake and for the check at import."""
     if notice := releases.untested_notice():
         print(notice, file=sys.stderr)
     write(out / "built_for.json", json.dumps(identity.running_torch()))
@@ -69,7 +75,10 @@ def stage_headers(out: Path) -> None:
             write(out / "include" / staged, f'#include "{header}"\n')
 
 
-def generate_operators(out: Path, new: list[Any], backends: dict[Any, Any]) -> None:
+def generate_operators(
+    out: Path, new: list[NativeFunction], backends: dict[DispatchKey, BackendIndex]
+) -> None:
+    """Writes the C++ functions, the vmap plumbing and the registrations of our new operators."""
     kernels = [
         (str(key), f, index) for key, index in backends.items() for f in new if index.has_kernel(f)
     ]
@@ -104,13 +113,15 @@ void torch_batchrules::define_operators(torch::Library& m) {{
 
 
 def unconditional(entry: Entry) -> Entry:
+    """Keeps only our branch of each conditional formula. The node itself tests the condition."""
     return {
         key: match[2] if (match := nodes.CONDITIONAL.fullmatch(str(value))) else value
         for key, value in entry.items()
     }
 
 
-def load(path: Path, definitions: Iterable[Entry], native: Path) -> dict[Any, Any]:
+def load(path: Path, definitions: Iterable[Entry], native: Path) -> Formulas:
+    """Parses formulas with torchgen, which reads them only from a file."""
     write(path, yaml.safe_dump(list(definitions), sort_keys=False))
     infos, _ = load_derivatives(str(path), str(native), TAGS)
     return dict(infos)
@@ -118,10 +129,10 @@ def load(path: Path, definitions: Iterable[Entry], native: Path) -> dict[Any, An
 
 def load_formulas(
     out: Path, ours: dict[str, Entry], stock: dict[str, Entry], native: Path
-) -> tuple[dict[Any, Any], list[nodes.Node]]:
-    """Every operator's formulas with our keys in place, and the nodes of those that we change."""
+) -> tuple[Formulas, list[nodes.Node]]:
+    """Returns stock's formulas with ours merged in, and the nodes whose backward we change."""
 
-    # Nodes are numbered within such a family, so all of it is loaded, in stock's order.
+    # Nodes are numbered among an operator's overloads, so all are loaded, in stock's order.
     def family(name: str) -> str:
         return name.split(".")[0].replace("_", "")
 
@@ -148,7 +159,10 @@ def load_formulas(
     return infos, changed
 
 
-def generate_autograd(out: Path, functions: list[Any], new_names: set[str], native: Path) -> None:
+def generate_autograd(
+    out: Path, functions: list[NativeFunction], new_names: set[str], native: Path
+) -> None:
+    """Writes the autograd nodes and kernels of each operator for which we have a formula."""
     stock = entries(PACKAGED / "autograd/derivatives.yaml", "name")
     ours = entries(ROOT / "derivatives/derivatives.yaml", "name")
     for name, entry in entries(ROOT / "overlay/csrc/derivatives.yaml", "name").items():

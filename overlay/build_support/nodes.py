@@ -1,32 +1,38 @@
-"""The autograd nodes of the overlay.
+"""Generates the C++ of the overlay's autograd nodes.
 
 A node for a stock operator derives from stock's, and saves at least what that does. So stock's
 Python type fits it, with its name and its `_saved_*` attributes.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from torchgen.api.autograd import DifferentiabilityInfo, SavedAttribute
 from torchgen.packaged.autograd import gen_autograd_functions as templates
 
-#: `condition ? our formula : stock's`, where the overlay's own entries write just `stock` for the
-#: last. libtorch does not export its formulas, so that case goes to stock's node. The condition
-#: reads no tensor.
+#: Matches a formula of the form `condition ? ours : stock's`. The overlay's own entries write just
+#: `stock` for the last part. libtorch does not export its formulas, so that case is handed to
+#: stock's node. The condition must read no tensor.
 CONDITIONAL = re.compile(r"(may_be_differentiated\(\)|.*(?= \? .* : stock$)) \? (.*) : .*")
 
 
-def _declaration(info: Any) -> str:
+def _declaration(info: DifferentiabilityInfo) -> str:
     return str(templates.process_function(info, templates.FUNCTION_DECLARATION))
 
 
-def _joined(ours: Any, stock: Any) -> tuple[Any, ...]:
-    """Sizes that we save as symbolic ones have no attribute, and must not be made concrete."""
+def _joined(
+    ours: Sequence[SavedAttribute], stock: Sequence[SavedAttribute]
+) -> tuple[SavedAttribute, ...]:
+    """Returns what either saves, but not concrete sizes where we save symbolic ones."""
     names = {str(saved.nctype.name).removesuffix("_symint") for saved in ours}
     return (*ours, *(saved for saved in stock if str(saved.nctype.name) not in names))
 
 
-def saving_what_stock_does(info: Any, stock: Any) -> Any:
+def saving_what_stock_does(
+    info: DifferentiabilityInfo, stock: DifferentiabilityInfo
+) -> DifferentiabilityInfo:
+    """Returns our entry, changed to save all that stock's does, so that `_saved_*` still works."""
     by_inputs = {d.var_names: d for d in stock.derivatives}
     derivatives = [
         replace(d, saved_inputs=_joined(d.saved_inputs, by_inputs[d.var_names].saved_inputs))
@@ -44,13 +50,16 @@ def saving_what_stock_does(info: Any, stock: Any) -> Any:
 
 @dataclass(frozen=True)
 class Node:
-    info: Any
+    """An autograd node whose backward formulas are ours."""
+
+    info: DifferentiabilityInfo
     #: The entry of stock's node, if it has one.
-    stock: Any | None
+    stock: DifferentiabilityInfo | None
     #: The condition of its formulas, if they were CONDITIONAL.
     condition: str | None
 
     def declaration(self) -> str:
+        """Returns the struct, which derives from stock's and leaves out the inherited members."""
         text = _declaration(self.info)
         if not self.stock:
             return text
@@ -73,7 +82,7 @@ class Node:
 
 
 def source(nodes: list[Node]) -> str:
-    """Our nodes get a namespace of their own, since they keep stock's names."""
+    """Returns the nodes' C++, in a namespace of its own, since they keep stock's names."""
     text = "\n".join([*map(Node.declaration, nodes), *map(Node.definition, nodes)])
     rows = "".join(f'{{"{n.info.op}", &typeid({n.info.op})}},\n' for n in nodes if n.stock)
     return f"""namespace overlay {{

@@ -1,10 +1,13 @@
-"""Which torch is running. The build uses this too, so it imports nothing of the package."""
+"""Tells which torch is running.
+
+The build uses this module too, so it imports nothing of the package.
+"""
 
 import torch
 
 
 def running_torch() -> dict[str, str | bool]:
-    """Everything that a compiled overlay must have in common with the torch that loads it."""
+    """Returns all that a compiled overlay must have in common with the torch that loads it."""
     return {
         "version": str(torch.__version__),
         "git_version": torch.version.git_version,

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 
 class Replacement(NamedTuple):
-    #: With spaces between them.
+    """Kernels of stock that share a fault. The reason speaks of stock's kernel as "it"."""
+
+    #: Their names, with spaces between them.
     operators: str
     reason: str
     reproducer: str
@@ -407,7 +409,7 @@ REPLACEMENTS = {
     "ZeroTensor": _ZERO_TENSORS,
 }
 
-#: By dispatch key and operator.
+#: The replacements, by dispatch key and operator.
 OVERRIDES = {
     (key, operator): replacement
     for key, replacements in REPLACEMENTS.items()

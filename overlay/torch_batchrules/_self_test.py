@@ -1,4 +1,4 @@
-"""A few transforms that stock torch gets wrong or refuses, against loops of plain autograd.
+"""Compares a few transforms that stock torch gets wrong or refuses with loops of plain autograd.
 
 The wheel's build runs this file on its own, so it imports nothing of the package.
 """
@@ -6,7 +6,6 @@ The wheel's build runs this file on its own, so it imports nothing of the packag
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +26,14 @@ def _per_sample_gradients(layer: nn.Module) -> None:
         torch.testing.assert_close([g[i] for g in got.values()], list(want))
 
 
-def _hessians(f: Callable[[Tensor], Any]) -> None:
+def _hessians(f: Callable[[Tensor], Tensor]) -> None:
     samples = torch.randn(20, 3, 3).double() + 4 * torch.eye(3)
     want = [torch.autograd.functional.hessian(f, x) for x in samples]
     torch.testing.assert_close(vmap(hessian(f))(samples), torch.stack(want))
 
 
 def run() -> list[str]:
-    """Returns what failed."""
+    """Runs the checks, and returns a message for each that fails."""
     torch.manual_seed(0)
     torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
     checks = {

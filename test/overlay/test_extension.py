@@ -19,7 +19,7 @@ from torch_batchrules import _C
 WRONG = [None, 3, print.__call__, property(print), lambda: 0, Tensor, Tensor.__len__, Tensor.shape]
 
 
-@pytest.mark.parametrize("target", [*WRONG, list.append, functools.partial(print)], ids=type)
+@pytest.mark.parametrize("target", [*WRONG, len, list.append, functools.partial(print)], ids=type)
 def test_a_target_of_another_kind_is_refused(target):
     for call in (
         lambda: _C.undiverted_copy(target),

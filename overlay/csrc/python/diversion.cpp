@@ -52,8 +52,9 @@ struct Function {
 
 std::vector<Function>& functions = *new std::vector<Function>();
 
+// The interpreter calls the pointer directly if a function has any other calling convention.
 bool is_function(PyObject* target) {
-  return PyCFunction_CheckExact(target);
+  return PyCFunction_CheckExact(target) && (PyCFunction_GET_FLAGS(target) & METH_VARARGS);
 }
 
 PyObject* copy_function(PyObject* target) {
