@@ -4,7 +4,7 @@
 #include <ATen/native/Differentiation.h>
 #include <c10/util/ScopeExit.h>
 
-// Hands a singular value or eigenvalue decomposition to torch/_functorch/repeated_values.py if a
+// Hands a singular value or eigenvalue decomposition to the Python package repeated_values if a
 // transform differentiates it and a second derivative may follow. See NOTE [ Repeated values ]
 // there. Every other call stays in C++.
 

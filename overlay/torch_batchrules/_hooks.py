@@ -14,10 +14,11 @@ from .transforms.autograd import (
     batched_gradients,
     checkpointing,
     custom_operators,
-    given_weights,
+    functional_calls,
     gradient_hooks,
     inference_mode,
     inner_autograd,
+    mapped_leaves,
     nested_tangents,
     saved_tensor_hooks,
 )
@@ -34,19 +35,21 @@ from .transforms.graphs.inductor import reinplacing
 from .transforms.handlers import (
     control_flow,
     conversions,
-    flexible_attention,
+    flex_attention,
     foreach_rules,
     host_values,
     leftover_tensors,
     mapped_indices,
-    repeated_values,  # noqa: F401 (It defines the operator that the kernels of eigh and svd call.)
     running_statistics,
     sampling,
-    scripted,
     spectral_norm,
     tensor_data,
+    torchscript,
     transformer_layers,
 )
+
+# This module defines the operator that the kernels of eigh and svd call.
+from .transforms.handlers.repeated_values import decompositions  # noqa: F401
 from .transforms.runs import splitting
 
 Function = Callable[..., Any]
@@ -149,7 +152,7 @@ DECORATED: list[tuple[str, Decorator]] = [
         inference_mode.on_ordinary_tensors,
     ),
     (
-        _each("torch:Tensor.", "__dlpack__ __reduce_ex__ __repr__ _typed_storage"),
+        _each("torch:Tensor.", f"__dlpack__ __reduce_ex__ __repr__ {_releases.STORAGE_METHOD}"),
         leftover_tensors.through_dead_wrappers,
     ),
     ("torch:Tensor.__deepcopy__", leftover_tensors.copying_through_wrappers),
@@ -175,13 +178,13 @@ _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
 #: only an index that holds a tensor, and return NotImplemented to leave a call to stock.
 DIVERTED: list[tuple[str, Handler]] = [
     (_each("torch:Tensor.", _DRAWS), sampling.draw_in_place),
-    ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", scripted.call),
+    ("torch:ScriptFunction.__call__ torch:ScriptMethod.__call__", torchscript.call),
     ("torch:Tensor.__getitem__", mapped_indices.get_item),
     ("torch:Tensor.__setitem__", mapped_indices.set_item),
     ("torch:Tensor.numpy", host_values.numpy),
     ("torch:Tensor.register_hook", gradient_hooks.register_hook),
-    ("torch:Tensor.requires_grad_", inner_autograd.requires_grad_),
-    ("torch:Tensor.retain_grad", inner_autograd.retain_grad),
+    ("torch:Tensor.requires_grad_", mapped_leaves.requires_grad_),
+    ("torch:Tensor.retain_grad", mapped_leaves.retain_grad),
     ("torch:Tensor.tolist", host_values.tolist),
     (
         "torch._functorch.autograd_function:generate_single_level_function",
@@ -201,12 +204,12 @@ DIVERTED: list[tuple[str, Handler]] = [
     ("torch.nn:TransformerEncoderLayer.forward", transformer_layers.encoder_layer),
     (
         "torch.nn.attention.flex_attention:flex_attention",
-        flexible_attention.flex_attention,
+        flex_attention.flex_attention,
     ),
     ("torch.nn.functional:batch_norm", running_statistics.batch_norm),
     ("torch.nn.functional:instance_norm", running_statistics.instance_norm),
     ("torch.nn.functional:normalize", spectral_norm.normalize),
-    ("torch.nn.utils.stateless:_functional_call", given_weights.functional_call),
+    ("torch.nn.utils.stateless:_functional_call", functional_calls.functional_call),
     ("torch.utils.checkpoint:_checkpoint_impl", _stand_ins.checkpoint)
     if _releases.CHECKPOINT_DECORATES
     else ("torch.utils.checkpoint:checkpoint", checkpointing.checkpoint),

@@ -21,7 +21,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._pytree import PyTree, TreeSpec, _broadcast_to_and_flatten, tree_map_only
 
 from ._releases import never_compile_frames_of
-from .transforms.autograd import batched_gradients, checkpointing, custom_functions, inner_autograd
+from .transforms.autograd import batched_gradients, checkpointing, custom_functions, mapped_leaves
 from .transforms.core import wrappers
 from .transforms.graphs.constant_folding import fold_constants
 from .transforms.graphs.dynamo import recurrent_layers
@@ -260,7 +260,7 @@ def checkpoint(
 
 def get_requires_grad(get: Callable[[Tensor], bool], tensor: Tensor) -> bool:
     """Lets a BatchedTensor answer for the tensor that it wraps."""
-    return inner_autograd.get_requires_grad(tensor) if is_batchedtensor(tensor) else get(tensor)
+    return mapped_leaves.get_requires_grad(tensor) if is_batchedtensor(tensor) else get(tensor)
 
 
 def set_requires_grad(set: Callable[[Tensor, object], None], tensor: Tensor, value: object) -> None:

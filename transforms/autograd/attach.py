@@ -1,10 +1,14 @@
-"""Gives results that are already computed a derivative written in Python, at every level."""
+"""Gives tensors that are already computed a derivative that is written in Python.
+
+This is what autograd.Function does, but at every level of the running transforms: each grad records
+a node, each jvp computes a tangent, and each vmap maps the derivative for the levels outside it.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,30 +17,31 @@ from torch.autograd import forward_ad
 from ..core import batch_dims, errors, internals, levels, modes, subclasses, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.levels import GRAD, JVP, VMAP, Level
-from . import nested_passes, summed_gradients
-
-#: From what is saved, the outputs' gradients, and which inputs want one, to theirs. None is zero.
-Backward = Callable[[Sequence[Tensor], Tensors, Sequence[bool]], Tensors]
-#: From what is saved and the inputs' tangents, to the outputs'.
-Forward = Callable[[Sequence[Tensor], Tensors], Tensors]
+from ..core.type_names import Args
+from . import nested_passes, summed_gradients, transposition
+from .transposition import Backward, Forward
 
 
 @dataclass(frozen=True)
 class Derivative:
+    """The derivative of some outputs in some inputs. It may also read constants."""
+
     name: str
-    #: Positions among the inputs, the outputs and the constants, counted in that order.
+    #: The tensors that the functions below get, by their positions among the inputs, the outputs
+    #: and the constants, counted in that order.
     saved: Sequence[int]
     backward: Backward
-    #: Without it, forward mode is the transpose of `linear`, or else of `backward`.
+    #: If None, forward mode is the transpose of `linear`, or else of `backward`.
     forward: Forward | None = None
+    #: The backward without any check or refusal that would keep autograd from transposing it.
     linear: Backward | None = None
-    #: For when that transpose fails.
+    #: Forward mode for a backward whose transposition fails.
     slow_forward: Forward | None = None
-    #: Unless empty, the error for a derivative of forward mode's result.
+    #: If not empty, differentiating a tangent again raises this message.
     only_once: str = ""
     #: Whether `backward` runs a user's code, which need not be linear and may use autograd itself.
     is_users: bool = False
-    #: Those of `saved` that may change in place before the backward, as a module's buffers do.
+    #: The positions in `saved` that be written to before the backward, as buffers are.
     may_change: Collection[int] = ()
 
 
@@ -75,7 +80,7 @@ class _Node(internals.single_level_function()):  # type: ignore[misc]
     """Records a Derivative's backward at one level. Its inputs have no tangents at that level."""
 
     @staticmethod
-    def forward(ctx: Any, call: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Args, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.derivative, outputs, constants, ctx.duals = call
         everything, d = [*inputs, *outputs, *constants], ctx.derivative
         ctx.set_materialize_grads(False)
@@ -105,65 +110,6 @@ def _leaf(tensor: Tensor) -> Tensor:
     return leaf
 
 
-def _transposed(
-    backward: Backward,
-    saved: Sequence[Tensor],
-    tangents: Tensors,
-    outputs: Sequence[Tensor],
-    keep_graph: bool,
-) -> Tensors:
-    """Returns the outputs' tangents: the backward's derivative in its incoming gradients."""
-    wanted = [t is not None for t in tangents]
-    with torch.enable_grad():
-        seeds = [torch.zeros_like(y) for y in outputs]
-        for seed in seeds:
-            seed.requires_grad = True
-        pairs = zip(backward(saved, seeds, wanted), tangents, strict=True)
-    linear, cut_off, of_seeds = [], [], set(map(id, seeds))
-    for i, (gradient, tangent) in enumerate(pairs):
-        if gradient is None or tangent is None:
-            continue
-        if of_seeds.isdisjoint(map(id, nested_passes.leaves_of([gradient]))):
-            cut_off.append(i)
-        else:
-            linear.append((gradient, tangent))
-    if cut_off:
-        probe: Any = backward(saved, [torch.ones_like(y) for y in outputs], wanted)
-        if any(internals.is_any_true(probe[i].ne(0)) for i in cut_off):
-            raise RuntimeError("its backward hides the incoming gradient from autograd")
-    if not linear:
-        return [None] * len(outputs)
-    gradients, weights = zip(*linear, strict=True)
-    return torch.autograd.grad(
-        gradients, seeds, weights, retain_graph=True, create_graph=keep_graph, allow_unused=True
-    )
-
-
-def by_rows(backward: Backward, outputs: Sequence[Tensor]) -> Forward:
-    """Forward mode from the Jacobian's rows, with a backward pass for each."""
-    shapes = [(y.shape, y.dtype, y.device) for y in outputs]
-
-    def forward(saved: Sequence[Tensor], tangents: Tensors) -> Tensors:
-        def slope(output: int, element: int, unit: complex) -> Tensor:
-            shape, dtype, device = shapes[output]
-            seed = torch.zeros(shape.numel(), dtype=dtype, device=device)
-            seed[element].fill_(unit)
-            seeds = [seed.view(shape) if i == output else None for i in range(len(shapes))]
-            row = backward(saved, seeds, [t is not None for t in tangents])
-            pairs = zip(row, tangents, strict=True)
-            terms = [(g.conj() * t).sum().real for g, t in pairs if g is not None and t is not None]
-            return unit * sum(terms, seed.new_zeros(()))
-
-        results = []
-        for i, (shape, dtype, _) in enumerate(shapes):
-            units = (1, 1j) if dtype.is_complex else (1,)
-            slopes: Any = [sum(slope(i, k, u) for u in units) for k in range(shape.numel())]
-            results.append(torch.stack(slopes).view(shape).to(dtype) if slopes else None)
-        return results
-
-    return forward
-
-
 def _tangents(
     d: Derivative,
     saved: Sequence[Tensor],
@@ -185,7 +131,9 @@ def _tangents(
     saved = [leaves.get(i, t) for i, t in enumerate(saved)]
     with nested_passes.awaiting(leaves.values()):
         try:
-            return _transposed(d.linear or d.backward, saved, tangents, outputs, keep_graph)
+            return transposition.transposed(
+                d.linear or d.backward, saved, tangents, outputs, keep_graph
+            )
         except RuntimeError as error:
             if not d.slow_forward or isinstance(error, errors.RefusalError):
                 raise
@@ -195,6 +143,7 @@ def _tangents(
 
 
 def _split(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns the primal and the tangent. A tensor without a tangent is its own primal."""
     primal, tangent = forward_ad.unpack_dual(tensor)
     return (tensor, None) if tangent is None else (primal, tangent)
 
@@ -202,11 +151,14 @@ def _split(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 def attach_here(
     d: Derivative, inputs: Sequence[Tensor], outputs: Sequence[Tensor], constants: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """At the innermost level alone, which is no vmap. The outputs have no history there."""
+    """Attaches the derivative at the innermost level alone, which must not be a vmap.
+
+    The outputs must have no history at that level.
+    """
     pairs = [_split(x) if modes.in_forward_mode() else (x, None) for x in inputs]
     primals, tangents = [x for x, _ in pairs], [t for _, t in pairs]
-    #: By position, tensors with the tangents of what is saved. autograd.grad inside a jvp runs the
-    #: backward while those still matter. It is filled in below, once the outputs have theirs.
+    # autograd.grad inside a jvp runs the backward while tangents still matter. So the node gets the
+    # saved tensors' tangents too, by position. They are filled in below, once the outputs have any.
     duals: dict[int, Tensor] = {}
     if is_recorded := torch.is_grad_enabled() and any(x.requires_grad for x in primals):
         with internals.single_level_functions():
@@ -251,7 +203,11 @@ def _for_summed_gradients(d: Derivative, count: int) -> Derivative:
 
 
 def _over_samples(d: Derivative, level: Level, mapped: list[bool], inputs: int) -> Derivative:
-    """The same on whole batches. `mapped` is for the inputs, the outputs and the constants."""
+    """Returns the derivative for whole batches, as the levels outside a vmap need it.
+
+    `mapped` tells which of the inputs, the outputs and the constants have a batch dim, and `inputs`
+    is the number of inputs.
+    """
     count, of_saved = len(d.saved), [mapped[i] for i in d.saved]
 
     def backward_of(inner: Backward) -> Backward:
@@ -285,7 +241,11 @@ def _over_samples(d: Derivative, level: Level, mapped: list[bool], inputs: int) 
 
 
 def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Outside the vmaps in `summing`, a backward may get the sum of the samples' gradients."""
+    """Attaches the derivative at the innermost level, and recursively at those outside it.
+
+    `groups` are the inputs, the outputs and the constants. Outside the vmaps in `summing`, the
+    backward gets the sum of the samples' cotangents.
+    """
     if (level := levels.innermost()) is None:
         return attach_here(d, *groups)
     if level.kind == VMAP:
@@ -326,6 +286,7 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
 
 
 def is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    """Whether some level may take a derivative of what is computed from the tensors now."""
     return modes.in_forward_mode() or (
         torch.is_grad_enabled() and any(map(wrappers.is_recorded, tensors))
     )
@@ -348,7 +309,7 @@ def attach(
     outputs: Sequence[Tensor],
     constants: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
-    """The outputs' values, with that derivative in the inputs and no other."""
+    """Returns the outputs' values, with that derivative in the inputs and no other."""
     with modes.without_function_modes():
         values = [y.detach() for y in outputs]
         if outputs and is_differentiated(inputs):
@@ -359,9 +320,9 @@ def attach(
 
 
 def refusing_derivatives(results: Tensors, sources: Tensors, message: str) -> Tensors:
-    """The results, which raise if they are differentiated in any of their sources."""
+    """Returns the results, which raise `message` if they are differentiated in a source."""
 
-    def refuse(*_: object) -> Any:
+    def refuse(*_: object) -> NoReturn:
         raise RuntimeError(message)
 
     inputs = [x for x in sources if x is not None and wrappers.is_inexact(x)]

@@ -1,4 +1,4 @@
-"""torch.utils.checkpoint under transforms.
+"""Handles torch.utils.checkpoint under transforms.
 
 By the time of the backward pass the levels have changed, and functional_call has given the module
 its own weights back, so the function cannot simply be called again. Instead its calls of torch are
@@ -15,8 +15,9 @@ from torch import Tensor
 from ..core import modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import tree_flatten, tree_unflatten
+from ..core.type_names import Function, PyTree
 from ..runs import vmap_runs
-from . import attach, nested_passes, tapes
+from . import attach, checkpoint_tape, nested_passes
 from .function_context import Like, materialized, spread
 
 #: Tests turn the tape off, to compare it with a plain call.
@@ -24,7 +25,7 @@ enabled = True
 
 
 def _recomputed(
-    f: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor], is_users: bool
+    f: Function, tensors: Sequence[Tensor], outputs: Sequence[Tensor], is_users: bool
 ) -> Sequence[Tensor]:
     """Returns `outputs`, which are f(*tensors), with derivatives that save only those tensors.
 
@@ -34,8 +35,8 @@ def _recomputed(
     others = [i for i in range(len(tensors)) if i not in inputs]
     count, likes = len(tensors), [Like.of(y) for y in outputs]
 
-    def of_some(values: Sequence[Tensor], chosen: list[int]) -> Callable[..., Any]:
-        def partial(*given: Tensor) -> Any:
+    def of_some(values: Sequence[Tensor], chosen: list[int]) -> Function:
+        def partial(*given: Tensor) -> list[Tensor]:
             changed = dict(zip(chosen, given, strict=True))
             return list(f(*(changed.get(i, x) for i, x in enumerate(values))))
 
@@ -59,6 +60,7 @@ def _recomputed(
         primals = tuple(saved[i] for i in given)
         return torch.func.jvp(of_some(saved, list(given)), primals, tuple(given.values()))[1]
 
+    # A Derivative counts the inputs, then the outputs, then the constants.
     order = {i: k + (k >= len(inputs)) * len(outputs) for k, i in enumerate(inputs + others)}
     derivative = attach.Derivative(
         "checkpoint", [order[i] for i in range(count)], backward, forward, is_users=is_users
@@ -70,7 +72,7 @@ def _recomputed(
 def _may_tape() -> bool:
     if (
         not enabled
-        or tapes.recording()
+        or checkpoint_tape.recording()
         or not torch.is_grad_enabled()
         or tracing.is_being_compiled()
     ):
@@ -80,23 +82,23 @@ def _may_tape() -> bool:
 
 
 def checkpoint(
-    stock: Any,
-    function: Callable[..., Any],
-    *args: Any,
+    stock: Function,
+    function: Function,
+    *args: object,
     use_reentrant: bool | None = None,
     context_fn: Callable[[], Any] | None = None,
     determinism_check: str = "",
     debug: bool = False,
     early_stop: bool = True,
     preserve_rng_state: bool = True,
-    **kwargs: Any,
-) -> Any:
+    **kwargs: object,
+) -> PyTree:
     """Handles both of checkpoint's modes alike. A replay always draws the same random numbers."""
     context = context_fn()[0] if context_fn else contextlib.nullcontext()
     if not _may_tape():
         with context:
             return function(*args, **kwargs)
-    with tapes.Tape() as tape, context:
+    with checkpoint_tape.Tape() as tape, context:
         result = function(*args, **kwargs)
     leaves, spec = tree_flatten(result)
     taped = {

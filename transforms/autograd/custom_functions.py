@@ -1,7 +1,8 @@
-"""An autograd.Function that lacks something which a transform needs.
+"""Runs an autograd.Function that lacks what a transform needs: setup_context, vmap or jvp.
 
 Its forward runs as any other code does under the transforms, with derivatives off. Then the results
-get its backward as their derivative. A body that needs plain tensors runs on those, one by one.
+get its backward as their derivative. A body that needs plain tensors, as one with NumPy does, is
+run on those for one sample at a time.
 """
 
 import contextlib
@@ -14,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from ..core import batch_dims, errors, internals, levels, modes, subclasses, tracing, wrappers
@@ -23,56 +23,63 @@ from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
 from ..core.levels import GRAD, VMAP
 from ..core.memory import version_of
 from ..core.quick_trees import map_leaves
+from ..core.stock_functions import with_wrapped
+from ..core.type_names import Args, Function, Kwargs, PyTree
 from ..runs import vmap_runs
-from . import attach, captured_tensors, given_weights, nested_passes, probing, tapes
+from . import (
+    attach,
+    captured_tensors,
+    checkpoint_tape,
+    given_weights,
+    linearity_probes,
+    nested_passes,
+    transposition,
+)
 from .function_context import Context, Like, Place, Places, Record, materialized, spread
 
 _ONCE = once_differentiable(print).__code__
+UsersFunction = type[torch.autograd.Function]
+
+#: Values that hold no tensor and no code.
 _SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 
 
-def _overrides(function: Any, name: str) -> bool:
-    return getattr(function, name) is not getattr(Function, name)
+def _overrides(function: UsersFunction, name: str) -> bool:
+    return getattr(function, name) is not getattr(torch.autograd.Function, name)
 
 
 def _needs_plain_tensors(error: Exception) -> bool:
-    """Whether a loop over plain tensors may cure the error. It must not hide a refusal."""
+    """Whether a loop over plain tensors may cure the error, without hiding a refusal."""
     is_refusal = isinstance(error, errors.RefusalError) or "randomness error" in str(error)
     return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
 
 
-def _decorated(f: Any) -> Iterator[Any]:
-    while f is not None:
-        yield f
-        f = getattr(f, "__wrapped__", None)
-
-
-def _without_once(backward: Any) -> Any:
+def _without_once(backward: Function) -> Function | None:
     """Returns the backward without its once_differentiable, or None if it has none.
 
     Unwrapping also drops the decorators above that one. So unless those are autocast's, the
     backward is returned as it is.
     """
     droppable = True
-    for f in _decorated(backward):
+    for f in with_wrapped(backward):
         code = getattr(f, "__code__", None)
         if code is _ONCE:
-            return f.__wrapped__ if droppable else backward
+            return vars(f)["__wrapped__"] if droppable else backward
         droppable &= code is not None and code.co_filename == torch.amp.autocast_mode.__file__
     return None
 
 
-def _is_simple(value: Any) -> bool:
+def _is_simple(value: PyTree) -> bool:
     return all(isinstance(leaf, _SIMPLE) for leaf in tree_leaves(value))
 
 
-def _are_only_data(args: Any) -> bool:
+def _are_only_data(args: PyTree) -> bool:
     """Whether the arguments are tensors and literals, and so hold no module and no closure."""
     return all(isinstance(x, (Tensor, *_SIMPLE)) for x in tree_leaves(args))
 
 
 class _RefusingTangents(modes.Observer):
-    """Raises if a Function's forward computes with one of those tensors.
+    """Raises if a Function's forward computes with a weight that has a tangent but is no input.
 
     Libraries such as torchdiffeq pass on only the weights that require a gradient, and in forward
     mode none does.
@@ -82,7 +89,9 @@ class _RefusingTangents(modes.Observer):
         super().__init__()
         self.name, self.ids = name, set(map(id, tensors))
 
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, f: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         result = f(*args, **kwargs or {})
         is_used = not self.ids.isdisjoint(map(id, tree_leaves((args, kwargs))))
         if is_used and f != Tensor.detach and any(map(wrappers.is_inexact, tree_leaves(result))):
@@ -93,7 +102,7 @@ class _RefusingTangents(modes.Observer):
         return result
 
 
-def _watching_tangents(name: str, args: Any, weights: given_weights.Weights) -> Any:
+def _watching_tangents(name: str, args: Args, weights: given_weights.Weights) -> internals.Context:
     if not modes.in_forward_mode() or _are_only_data(args):
         return contextlib.nullcontext()
     inputs = set(map(id, args))
@@ -127,9 +136,9 @@ def _requiring_grad(inputs: Sequence[Tensor]) -> Iterator[None]:
 
 
 class _Call:
-    """One call of `apply`. It outlives the forward, so it keeps no tensor that has a history."""
+    """One call of Function.apply. The node keeps it, so it holds no tensor that has a history."""
 
-    def __init__(self, function: Any, args: Sequence[Any]) -> None:
+    def __init__(self, function: UsersFunction, args: Args) -> None:
         self.function, self.name = function, function.__name__
         self.backward = function.vjp if _overrides(function, "vjp") else function.backward
         self.args = [Like.of(arg) for arg in args]
@@ -147,15 +156,19 @@ class _Call:
         self.unchecked: set[int] = set()
         #: The positions of the outputs that a closure or an object holds.
         self.held_outputs: set[int] = set()
-        #: By position, the saved tensors as the forward saw them, which a closure may still hold.
+        #: By position, the objects that the forward saw, which a closure may still hold.
         self.originals: dict[int, weakref.ref[Tensor]] = {}
-        #: The number of the innermost level, if that is a grad, and for as long as it runs.
-        self.home: set[int] = set()
+        #: Holds the number of the innermost level while that runs, if it is a grad. A backward
+        #: at that level finds the forward's tensors as they were.
+        self.own_level: set[int] = set()
         if (level := levels.innermost()) and level.kind == GRAD and not tracing.is_being_compiled():
-            self.home.add(level.number)
-            levels.at_exit(level.number, self.home.clear)
+            self.own_level.add(level.number)
+            levels.at_exit(level.number, self.own_level.clear)
 
-    def run(self, args: Sequence[Any], kwargs: Any, stock: Any = None) -> tuple[Context, list[Any]]:
+    def run_forward(
+        self, args: Args, kwargs: Kwargs, stock: Function | None = None
+    ) -> tuple[Context, list[Any]]:
+        """Runs the user's forward and setup_context, and notes what the results are like."""
         ctx = Context(self.needs)
         ctx.belongs_to(self.function)
         if not _overrides(self.function, "setup_context"):
@@ -163,7 +176,7 @@ class _Call:
         else:
             if stock and _overrides(self.function, "vmap"):
                 detached = [x.detach() if isinstance(x, Tensor) else x for x in args]
-                with tapes.paused():
+                with checkpoint_tape.paused():
                     result = stock(self.function, *detached)
                 # A Function that works in place returns the argument itself.
                 given = {id(a): x for a, x in zip(detached, args, strict=True)}
@@ -179,7 +192,7 @@ class _Call:
             for i, y in enumerate(results)
             if wrappers.is_inexact(y) and not any(y is t for t in ctx.non_differentiable)
         ]
-        #: By a result's position, that of the argument which it is.
+        #: For each result that mark_dirty has named, the position of the argument that it is.
         self.dirty = {
             i: next(k for k, x in enumerate(args) if x is y)
             for i, y in enumerate(results)
@@ -187,14 +200,16 @@ class _Call:
         }
         return ctx, results
 
-    def places(self, args: Sequence[Any], results: Sequence[Any], ctx: Context) -> Places:
+    def places(self, args: Args, results: Sequence[Any], ctx: Context) -> Places:
         inputs, outputs = [args[i] for i in self.inputs], [results[i] for i in self.outputs]
         return Places(inputs, outputs, ctx.dirty_tensors)
 
-    def in_batches(self, args: Sequence[Any], kwargs: Any, stock: Any) -> tuple[Any, list[Tensor]]:
-        """Returns the results and the constants."""
+    def in_batches(
+        self, args: Args, kwargs: Kwargs, stock: Function
+    ) -> tuple[list[Any], list[Tensor]]:
+        """Runs the forward under the transforms. Returns its results, and the constants to save."""
         with _requiring_grad([args[i] for i in self.inputs]):
-            ctx, results = self.run(args, kwargs, stock)
+            ctx, results = self.run_forward(args, kwargs, stock)
         places = self.places(args, results, ctx)
         self.records, by_user = [Record.of(ctx, places)], set(places.used)
         if any(self.needs):
@@ -215,7 +230,8 @@ class _Call:
             if not (internals.is_dead_tensor_wrapper(tensor) and tensor.requires_grad):
                 places(tensor)
 
-    def one_by_one(self, args: Sequence[Any], kwargs: Any) -> tuple[Any, list[Tensor]]:
+    def one_by_one(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], list[Tensor]]:
+        """Does what `in_batches` does, by a loop over the samples' plain tensors."""
         leaves, spec = tree_flatten((tuple(args), kwargs))
         where = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         used: set[int] = set()
@@ -224,7 +240,7 @@ class _Call:
         def on_sample(*tensors: Tensor) -> Tensors:
             given = dict(zip(where, tensors, strict=True))
             args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], spec)
-            ctx, results = self.run(args, kwargs)
+            ctx, results = self.run_forward(args, kwargs)
             places = self.places(args, results, ctx)
             self.records.append(Record.of(ctx, places.if_known))
             used.update(places.used)
@@ -277,33 +293,37 @@ class _Call:
             weights = [
                 (t, n, x.filled(tensors) if isinstance(x, Place) else x) for t, n, x in weights
             ]
-        is_at_home = levels.depth() in self.home
-        stale = self.held_outputs if is_at_home else self.originals
+        is_in_own_level = levels.depth() in self.own_level
+        stale = self.held_outputs if is_in_own_level else self.originals
         alive = {i: x for i in stale if (x := self.originals[i]()) is not None}
         pairs = ((x, Place.of(i, x).filled(tensors)) for i, x in alive.items())
         changed = [(old, new) for old, new in pairs if old is not new]
         with contextlib.ExitStack() as stack:
             if weights:
                 stack.enter_context(given_weights.reinstated(weights))
-            if changed or not is_at_home:
+            if changed or not is_in_own_level:
                 stack.enter_context(nested_passes.Substitution(changed))
             yield
 
     def record(self, saved: Sequence[Tensor]) -> tuple[Record, dict[int, Tensor]]:
+        """Returns what the forward left on its ctx, and the saved tensors by their positions."""
         tensors = dict(zip(self.saved, saved, strict=False))
         return self.records[0 if self.choice is None else int(tensors[self.choice])], tensors
 
-    def call(self, method: Any, context: Any, given: Sequence[Any]) -> Any:
+    def call(self, method: Function, context: internals.Context, given: Sequence[object]) -> Any:
         with context as ctx:
             ctx.belongs_to(self.function)
             return method(ctx, *given)
 
-    def pull(self, backward: Any, saved: Any, seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
+    def run_backward(
+        self, backward: Function, saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]
+    ) -> Tensors:
+        """Calls the user's backward, and returns a gradient for each differentiable input."""
         record, tensors = self.record(saved)
         needs = tuple(map(bool, spread(wanted[: len(self.inputs)], self.inputs, len(self.args))))
         given = spread(seeds, self.outputs, len(self.results))
         given = materialized(given, self.results) if record.materialize_grads else given
-        with self.as_in_the_forward(tensors), probing.noticing_reads():
+        with self.as_in_the_forward(tensors), linearity_probes.noticing_reads():
             found = self.call(backward, record.context(tensors, needs), given)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(self.args) or any(g is not None for g in found[len(self.args) :]):
@@ -318,7 +338,8 @@ class _Call:
         ]
         return gradients + [None] * (len(wanted) - len(gradients))
 
-    def push(self, saved: Any, tangents: Tensors) -> Tensors:
+    def run_jvp(self, saved: Sequence[Tensor], tangents: Tensors) -> Tensors:
+        """Calls the user's jvp, and returns a tangent for each differentiable output."""
         record, tensors = self.record(saved)
         given = spread(tangents[: len(self.inputs)], self.inputs, len(self.args))
         given = materialized(given, self.args) if record.materialize_grads else given
@@ -328,7 +349,9 @@ class _Call:
             found = self.call(self.function.jvp, record.context(tensors, self.needs, True), given)
         return [(found if isinstance(found, tuple) else (found,))[i] for i in self.outputs]
 
-    def anyhow(self, f: Callable[..., Tensors], saved: Any, given: Tensors, *rest: Any) -> Tensors:
+    def mapped_or_looped(
+        self, f: Callable[..., Tensors], saved: Sequence[Tensor], given: Tensors, *rest: object
+    ) -> Tensors:
         """Runs a backward or a jvp under the transforms, or else on plain tensors."""
         if self.choice is None:
             try:
@@ -352,10 +375,11 @@ class _Call:
         message = f"{what} needs plain tensors, so it has no derivative. Write it in torch."
         return attach.refusing_derivatives(results, [*saved, *given], message)
 
-    def derivative(self, outputs: Sequence[Tensor], once: Any) -> attach.Derivative:
-        """`once` is a once_differentiable backward without that decorator, or None.
+    def derivative(self, outputs: Sequence[Tensor], once: Function | None) -> attach.Derivative:
+        """Returns the derivative to attach to the outputs.
 
-        Then there is one more input, a scalar that depends on all others and is saved last. The
+        If the backward is once_differentiable, `once` is the function without that decorator. Then
+        there is one more input, a scalar that depends on all others and is saved last. The
         gradients are tied to it, so that a second derivative in any input reaches the error.
         """
         twice = (
@@ -363,10 +387,19 @@ class _Call:
             + self.name
         )
 
-        def backward(saved: Any, seeds: Tensors, wanted: Any, f: Any = self.backward) -> Tensors:
-            return self.anyhow(lambda *args: self.pull(f, *args), saved, seeds, wanted)
+        def backward(
+            saved: Sequence[Tensor],
+            seeds: Tensors,
+            wanted: Sequence[bool],
+            f: Function = self.backward,
+        ) -> Tensors:
+            return self.mapped_or_looped(
+                lambda *args: self.run_backward(f, *args), saved, seeds, wanted
+            )
 
-        def backward_once(saved: Any, seeds: Tensors, wanted: Any) -> Tensors:
+        def backward_once(
+            saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]
+        ) -> Tensors:
             with modes.without_derivatives():
                 gradients = backward(saved, seeds, wanted)
             return attach.refusing_derivatives(gradients, [saved[-1], *seeds], twice)
@@ -379,16 +412,17 @@ class _Call:
             self.name,
             saved,
             backward_once if once else backward,
-            forward=(lambda *args: self.anyhow(self.push, *args)) if has_jvp else None,
+            forward=(lambda *args: self.mapped_or_looped(self.run_jvp, *args)) if has_jvp else None,
             linear=(lambda *args: backward(*args, once)) if once else None,  # type: ignore[call-arg]
-            slow_forward=attach.by_rows(backward_once if once else backward, outputs),
+            slow_forward=transposition.by_rows(backward_once if once else backward, outputs),
             only_once=twice if once and not has_jvp else "",
             is_users=True,
             may_change={shifted[i] for i in self.unchecked},
         )
 
 
-def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+def _apply(stock: Function, function: UsersFunction, args: Args, kwargs: Kwargs) -> Any:
+    """Runs the forward, and attaches the user's derivative to its results."""
     if _overrides(function, "setup_context"):
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -408,7 +442,7 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
                 raise
             results, constants = call.one_by_one(args, kwargs)
     if call.outputs and attach.is_differentiated(inputs):
-        tape = tapes.recording()
+        tape = checkpoint_tape.recording()
         if _are_only_data(args):
             # Such a Function seldom reaches a module, and saving all weights in each is quadratic.
             call.weights = weights
@@ -417,7 +451,7 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         everything = [*inputs, *(results[i] for i in call.outputs), *constants]
         call.originals = {i: weakref.ref(everything[i]) for i in call.saved}
         outputs = [results[i].clone() if i in call.dirty else results[i] for i in call.outputs]
-        # Their tangents may be saved, and are about to be overwritten.
+        # The tangents of dirty inputs may be saved, and are about to be overwritten.
         inputs = [args[k].clone() if k in call.dirty.values() else args[k] for k in call.inputs]
         if once := _without_once(call.backward):
             inputs.append(sum(x.flatten()[:1].real.sum().float() for x in inputs))
@@ -433,7 +467,7 @@ def _apply(stock: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
     return tuple(results) if call.is_tuple else results[0]
 
 
-def _suits_stock(function: Any, args: Sequence[Any]) -> bool:
+def _suits_stock(function: UsersFunction, args: Args) -> bool:
     """Whether torch's own support for Functions is known to get this call right."""
     if not _overrides(function, "setup_context") or _without_once(function.backward):
         return False
@@ -449,21 +483,22 @@ def _suits_stock(function: Any, args: Sequence[Any]) -> bool:
     # A generated rule leaves a result that only shared inputs lead to shared by the samples too.
     groups = [[x] for x in inputs] if function.generate_vmap_rule else [inputs]
     is_summed = any(map(attach.summing_levels, groups))
-    # Stock's runs the Function's methods where no tape or Observer sees their calls.
+    # Stock runs the Function's methods where no tape or Observer sees their calls.
     is_watched = any(
-        isinstance(mode, tapes.Tape | modes.Observer) for mode in internals.function_modes()
+        isinstance(mode, checkpoint_tape.Tape | modes.Observer)
+        for mode in internals.function_modes()
     )
     return not (is_summed or is_watched or subclasses.occur_in(args))
 
 
-def apply(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+def apply(stock: Function, function: UsersFunction, *args: object, **kwargs: object) -> Any:
     """Handles Function.apply under a transform."""
     for mode in reversed(internals.function_modes()):
         if isinstance(mode, modes.Substituting):
             with modes.without_function_modes():
                 args = tuple(map(mode.substitute, args))
     # A backward that can reach a module or a closure may need tensors that a replay does not have.
-    with contextlib.nullcontext() if _are_only_data((args, kwargs)) else tapes.paused():
+    with contextlib.nullcontext() if _are_only_data((args, kwargs)) else checkpoint_tape.paused():
         if _suits_stock(function, args):
             return stock(function, *args, **kwargs)
         return _apply(stock, function, args, kwargs)

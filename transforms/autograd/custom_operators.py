@@ -1,6 +1,7 @@
-"""The autograd kernel of a custom operator, under transforms and in forward mode.
+"""Makes the autograd kernel of a torch.library custom operator work under transforms.
 
-Like that of a built-in operator, it runs once for each level, and handles that level alone.
+It also gains forward mode. Like the kernel of a built-in operator, it runs once for each level, and
+handles that level alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,30 +14,33 @@ from torch.autograd import forward_ad
 
 from ..core import internals, modes, wrappers
 from ..core.batch_dims import Tensors
-from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
-from . import attach
+from ..core.internals import OpOverload, tree_flatten, tree_leaves, tree_unflatten
+from ..core.type_names import Args, Function, Kwargs, PyTree
+from . import attach, transposition
 from .function_context import Context, Like, Places, Record, materialized, spread
-
-Kernel = Callable[..., Any]
 
 
 def _is_leaf(value: object) -> bool:
+    """A list without tensors, such as a list of sizes, is one argument."""
     return not isinstance(value, list | tuple) or not any(
         isinstance(leaf, Tensor) for leaf in tree_leaves(value)
     )
 
 
-def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any, Any]:
-    """Also returns the positions of the differentiable results, and the constants."""
+def _derivative(
+    op: OpOverload, info: object, args: Args, kwargs: Kwargs, result: PyTree
+) -> tuple[attach.Derivative, list[int], list[Tensor]]:
+    """Returns the call's derivative, the positions of its differentiable results, and constants."""
     leaves, spec = tree_flatten(args, _is_leaf)
     results, result_spec = tree_flatten(result, _is_leaf)
     inputs = [i for i, x in enumerate(leaves) if wrappers.is_inexact(x)]
     ctx = Context(tree_unflatten([wrappers.is_inexact(x) for x in leaves], spec))
-    if internals.setup_context_of(info):
+    setup_context, users_backward = internals.setup_context_of(info), internals.backward_of(info)
+    if setup_context:
         full, keywords = internals.fill_defaults(internals.schema(op), args, kwargs)
         named = {"keyword_only_inputs": keywords} if keywords else {}
         with modes.without_derivatives():
-            internals.setup_context_of(info)(ctx=ctx, inputs=full, output=result, **named)
+            setup_context(ctx=ctx, inputs=full, output=result, **named)
     outputs = [
         i
         for i, y in enumerate(results)
@@ -49,7 +53,7 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
     widths = [len(tree_leaves(arg, _is_leaf)) for arg in args]
 
     def backward(saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
-        if not internals.backward_of(info):
+        if not users_backward:
             raise RuntimeError(
                 f"Trying to differentiate {op} but no autograd formula was registered. "
                 "Please use register_autograd to add one."
@@ -59,7 +63,7 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
         given = materialized(given, result_likes) if record.materialize_grads else given
         nested = tree_unflatten(given, result_spec)
         with record.context(dict(zip(positions, saved, strict=True)), needs) as ctx:
-            found = internals.backward_of(info)(ctx, *(nested if several else (nested,)))
+            found = users_backward(ctx, *(nested if several else (nested,)))
         flat: list[Any] = []
         for gradient, width in zip(found if isinstance(found, tuple) else (found,), widths):  # noqa: B905
             flat += gradient if isinstance(gradient, list) else [gradient] * width
@@ -69,17 +73,17 @@ def _derivative(op: Any, info: Any, args: Any, kwargs: Any, result: Any) -> tupl
         ]
 
     rows = (
-        attach.by_rows(backward, [results[i] for i in outputs])
-        if internals.backward_of(info)
-        else None
+        transposition.by_rows(backward, [results[i] for i in outputs]) if users_backward else None
     )
     derivative = attach.Derivative(str(op), positions, backward, slow_forward=rows, is_users=True)
     return derivative, outputs, places.constants
 
 
-def for_every_mode(op: Any, info: Any, kernel: Kernel) -> Kernel:
+def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
+    """Wraps the autograd kernel. `info` holds what was passed to register_autograd."""
+
     @wraps(kernel)
-    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         if not internals.has_dual_level() and not internals.are_transforms_active():
             return kernel(keys, *args, **kwargs)
         inputs = [x for x in tree_leaves(args) if wrappers.is_inexact(x)]
@@ -99,5 +103,6 @@ def for_every_mode(op: Any, info: Any, kernel: Kernel) -> Kernel:
     return run
 
 
-def making_it_for_every_mode(make: Callable[..., Kernel]) -> Callable[..., Kernel]:
+def making_it_for_every_mode(make: Callable[..., Function]) -> Callable[..., Function]:
+    """Decorates make_autograd_impl, which makes that kernel for each custom operator."""
     return wraps(make)(lambda op, info: for_every_mode(op, info, make(op, info)))

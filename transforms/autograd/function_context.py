@@ -1,6 +1,7 @@
-"""The `ctx` of a user's forward and backward, with the tensors on it found and taken out.
+"""Stands in for the `ctx` of an autograd.Function, and finds the tensors that are stored on it.
 
-Each level has its own wrappers around them, so a backward gets a ctx that is put together anew.
+Each level has its own wrappers around those tensors. So what the forward leaves on its ctx is
+recorded with a Place for each tensor, and each backward gets a new ctx with its level's tensors.
 """
 
 import contextlib
@@ -14,20 +15,21 @@ from torch import Tensor
 from ..core.batch_dims import Tensors
 from ..core.internals import tree_any, tree_leaves, tree_map_only
 from ..core.subclasses import Identity, is_subclass
+from ..core.type_names import Function, PyTree
 
 
 class Context:
-    """As much of torch.autograd.function.FunctionCtx as a Function may use."""
+    """Implements the part of torch.autograd.function.FunctionCtx that a Function may use."""
 
-    # What the user sets lies apart from these, in __dict__.
+    # These are slots, so that __dict__ holds only the attributes that the user sets.
     __slots__ = (
         *("__dict__", "dirty_tensors", "materialize_grads", "needs_input_grad"),
         *("_forward_cls", "non_differentiable", "saved_for_forward", "saved_tensors"),
     )
 
-    def __init__(self, needs_input_grad: Any) -> None:
+    def __init__(self, needs_input_grad: PyTree) -> None:
         self.needs_input_grad = needs_input_grad
-        self._forward_cls: Any = None
+        self._forward_cls: type | None = None
         self.materialize_grads = True
         self.saved_tensors: Tensors = ()
         self.saved_for_forward: Tensors = ()
@@ -78,19 +80,22 @@ class Place:
         return Place(position, Identity.of(tensor) if is_subclass(tensor) else None)
 
     def filled(self, tensors: dict[int, Tensor]) -> Tensor:
-        """Returns its tensor. One that gets an identity is put back, so that all places agree."""
+        """Returns the tensor at this place, as the subclass that it was.
+
+        The view with that class is put back into `tensors`, so that all uses get one object.
+        """
         if self.identity and not self.identity.is_that_of(tensors[self.position]):
             tensors[self.position] = self.identity.given_to(tensors[self.position])
         return tensors[self.position]
 
 
-def _replaced(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
-    """A container with nothing to replace stays the user's own, and may be written to."""
+def _replaced(value: PyTree, kind: type, by: Function) -> PyTree:
+    """Maps the leaves of that kind. A container without any stays the user's own object."""
     found = tree_any(lambda leaf: isinstance(leaf, kind), value)
     return tree_map_only(kind, by, value) if found else value
 
 
-def _exchange(value: Any, by_id: dict[int, Any]) -> Any:
+def _exchange(value: PyTree, by_id: dict[int, Tensor]) -> PyTree:
     """Replaces the tensors with those ids, in place wherever a container allows that."""
     if isinstance(value, list | dict):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
@@ -101,16 +106,16 @@ def _exchange(value: Any, by_id: dict[int, Any]) -> Any:
 
 @dataclass(frozen=True)
 class Record:
-    """What a forward has left on its ctx."""
+    """What a forward has left on its ctx, with a Place for each tensor."""
 
-    attributes: dict[str, Any]
-    for_backward: Any
-    for_forward: Any
+    attributes: dict[str, PyTree]
+    for_backward: tuple[Place | Tensor | None, ...]
+    for_forward: tuple[Place | Tensor | None, ...]
     materialize_grads: bool
     #: The attributes that are lists or dicts with tensors, which other code may hold and change.
-    containers: dict[str, Any] = field(compare=False)
-    #: The tensors in those, each with its place.
-    contents: list[tuple[Tensor, Any]] = field(compare=False)
+    containers: dict[str, PyTree] = field(compare=False)
+    #: The tensors in those containers, each with its place.
+    contents: list[tuple[Tensor, Place | Tensor]] = field(compare=False)
 
     @staticmethod
     def of(ctx: Context, place: Callable[[Tensor], Place | Tensor]) -> "Record":
@@ -125,17 +130,17 @@ class Record:
         return Record(attributes, backward, forward, ctx.materialize_grads, containers, contents)
 
     def is_simple(self, kinds: tuple[type, ...]) -> bool:
-        """Whether it holds only places and values of those kinds, and so can be compared."""
+        """Whether the record holds only places and values of those kinds, which compare."""
         leaves = tree_leaves((self.attributes, self.for_backward, self.for_forward))
         return all(isinstance(leaf, (*kinds, Place)) for leaf in leaves)
 
     @contextlib.contextmanager
     def context(
-        self, tensors: dict[int, Tensor], needs: Any, for_forward: bool = False
+        self, tensors: dict[int, Tensor], needs: PyTree, for_forward: bool = False
     ) -> Iterator[Context]:
         """Yields a ctx with the given tensors. The user's own containers hold them meanwhile."""
 
-        def filled(value: Any) -> Any:
+        def filled(value: PyTree) -> PyTree:
             return _replaced(value, Place, lambda place: place.filled(tensors))
 
         ctx = Context(needs)
@@ -154,7 +159,7 @@ class Places:
     """Gives each tensor on a ctx its place. One that is no input or output becomes a constant."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], dirty: Any = ()
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], dirty: Sequence[Tensor] = ()
     ) -> None:
         self._count = len(inputs) + len(outputs)
         self._known = {id(y): len(inputs) + i for i, y in enumerate(outputs)}
@@ -163,6 +168,7 @@ class Places:
         self.used: set[int] = set()
 
     def if_known(self, tensor: Tensor) -> Place | Tensor:
+        """Returns the place of an input or an output, and any other tensor as it is."""
         return self(tensor) if id(tensor) in self._known else tensor
 
     def __call__(self, tensor: Tensor) -> Place:
@@ -175,7 +181,7 @@ class Places:
 
 @dataclass(frozen=True)
 class Like:
-    """A tensor's shape and type."""
+    """The shape, dtype and device of a tensor, without its memory."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -189,18 +195,19 @@ class Like:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
     def as_gradient(self, gradient: Tensor) -> Tensor:
-        """Autograd sums a broadcast gradient and converts it, but only after all levels."""
+        """Fits a gradient to the tensor. Autograd would do so too, but only after all levels."""
         if gradient.shape != self.shape:
             gradient = gradient.sum_to_size(self.shape)
         return gradient if gradient.dtype == self.dtype else gradient.to(self.dtype)
 
 
 def spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list[Any]:
-    """The values at those positions, with None between them."""
+    """Returns a list of `count` items, with the values at those positions and None elsewhere."""
     given = dict(zip(positions, values, strict=True))
     return [given.get(i) for i in range(count)]
 
 
 def materialized(values: Sequence[Any], likes: Sequence[Like | None]) -> list[Any]:
+    """Replaces each None that stands for a tensor by zeros."""
     pairs = zip(values, likes, strict=True)
     return [like.zeros() if value is None and like else value for value, like in pairs]

@@ -1,4 +1,7 @@
-"""Hooks on tensors and on modules. Each sees one sample's gradient, at every level."""
+"""Tensor.register_hook and the backward hooks of modules, under transforms.
+
+A hook sees one sample's gradient, as in a loop, and runs at every level that records its tensor.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,15 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..core import batch_dims, internals, levels, rebinding, wrappers
+from ..core.type_names import Args, Function
 from . import captured_tensors, given_weights, nested_passes, summed_gradients
 
 Hook = Callable[[Tensor], Tensor | None]
 
 
 class _Handles:
-    def __init__(self, handles: list[Any]) -> None:
+    """Acts as one RemovableHandle for a hook that is registered at several levels."""
+
+    def __init__(self, handles: list[RemovableHandle]) -> None:
         self.handles, self.id = handles, handles[0].id
 
     def remove(self, *_: object) -> None:
@@ -31,7 +38,7 @@ class _WithCaptured:
     """Calls a hook, with substitutes for the mapped tensors that it has captured."""
 
     def __init__(self, hook: Hook, tensor: Tensor) -> None:
-        self.hook = given_weights.with_those_in_force(hook)
+        self.hook: Hook = given_weights.with_those_in_force(hook)
         self.captured: list[Tensor] = []
         if wrappers.mapping_levels(tensor):
             found = captured_tensors.find([hook, *captured_tensors.globals_of(hook)])
@@ -63,6 +70,8 @@ def _for_each_sample(hook: Hook, level: levels.Level, dim: int, numbers: dict[in
 
 
 def _for_summed_gradient(hook: Hook, count: int) -> Hook:
+    """Returns the hook for the sum of `count` samples' gradients. It raises if not linear."""
+
     def changed(gradients: batch_dims.Tensors) -> batch_dims.Tensors:
         found = hook(gradients[0])  # type: ignore[arg-type]
         return gradients if found is None else [found]
@@ -70,8 +79,8 @@ def _for_summed_gradient(hook: Hook, count: int) -> Hook:
     return lambda g: summed_gradients.if_linear(changed, [g], count, "a hook")[0]
 
 
-def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
-    """Tensor.register_hook."""
+def register_hook(stock: Function, tensor: Tensor, hook: Hook) -> object:
+    """Handles Tensor.register_hook."""
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, hook)
     nested_passes.refuse_recomputed([tensor])
@@ -82,7 +91,7 @@ def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
         and owner.is_leaf
         and rebinding.can_rebind(tensor)
     ):
-        # It may be vmap's argument, which must not keep the hook.
+        # The batch may be the caller's argument to vmap, which must not keep the hook.
         rebinding.rebind(tensor, tensor.view_as(tensor))
         owner = batch_dims.peel(tensor)[0]
     hook = users = _WithCaptured(hook, tensor)
@@ -108,11 +117,13 @@ def register_hook(stock: Any, tensor: Tensor, hook: Hook) -> Any:
 class _Junction:
     """Stands for the node on which a module's backward hooks are registered."""
 
-    def register_hook(self, hook: Callable[..., Any]) -> None:
+    def register_hook(self, hook: Function) -> None:
         self.hook = hook
 
 
 class _Through(torch.autograd.Function):
+    """Passes tensors on unchanged, and calls a module's backward hook on their gradients."""
+
     @staticmethod
     def forward(ctx: Any, junction: _Junction, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.junction, ctx.live = junction, ctx.needs_input_grad[1:]
@@ -120,7 +131,7 @@ class _Through(torch.autograd.Function):
         return tensors
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         given = tuple(g if m else None for g, m in zip(gradients, ctx.live, strict=True))
         return None, *(ctx.junction.hook(given, given) or given)
 
@@ -129,8 +140,10 @@ class _Through(torch.autograd.Function):
         return tangents
 
 
-def pass_through_hook(stock: Any, owner: Any, register: Any, args: Any) -> tuple[Any, Any]:
-    """BackwardHook._apply_on_tensors, which looks for a node that a mapped tensor does not have."""
+def pass_through_hook(
+    stock: Function, owner: object, register: Function, args: Args
+) -> tuple[Args, list[int] | None]:
+    """Handles BackwardHook._apply_on_tensors, which needs a grad_fn that a BatchedTensor lacks."""
     where = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
     if not torch.is_grad_enabled() or not any(wrappers.is_recorded(args[i]) for i in where):
         return args, None

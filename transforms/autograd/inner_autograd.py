@@ -1,4 +1,4 @@
-"""requires_grad_, autograd.grad and backward inside a transform.
+"""torch.autograd.grad and backward inside a transform.
 
 They act at the innermost level that is no vmap, or on plain tensors if there is none. The graph of
 a mapped tensor is that of the whole batch, in which each sample has a part of its own.
@@ -7,26 +7,35 @@ a mapped tensor is that of the whole batch, in which each sample has a part of i
 import functools
 import itertools
 import math
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from ..core import batch_dims, errors, internals, levels, rebinding, tracing, wrappers
-from ..core.batch_dims import Layout
-from ..core.levels import VMAP, Level
+from ..core import batch_dims, errors, internals, levels
+from ..core.batch_dims import Layout, Tensors
+from ..core.levels import Level
+from ..core.type_names import Function
 from ..runs import vmap_runs
-from . import nested_passes, summed_gradients
+from . import mapped_leaves, nested_passes, summed_gradients
+
+#: An output or an input of a backward pass.
+Target = Tensor | GradientEdge
 
 
-class _MappedLeaves(dict[int, tuple[Tensor, Layout, weakref.ref[Tensor]]]):
-    """The mapped tensors of one vmap that get a `.grad`.
+class _Options(NamedTuple):
+    """The arguments of the autograd engine that follow the outputs and their cotangents."""
 
-    Autograd fills that of the batch inside. So each entry has, by that batch's id: the batch, its
-    layout, and the mapped tensor to which the gradient is moved.
-    """
+    keep_graph: bool
+    create_graph: bool
+    inputs: tuple[Target, ...]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+
+Engine = Callable[[Sequence[Target], Tensors, _Options], Tensors]
 
 
 class NextPass:
@@ -38,114 +47,48 @@ def next_pass() -> NextPass:
     return levels.state(0).part(NextPass)
 
 
-def _note_leaf(batch: Tensor, layout: Layout, mapped: Tensor) -> None:
-    outermost = -max(name for name in layout if name < 0)
-    leaves = levels.state(outermost).part(_MappedLeaves)
-    leaves.setdefault(id(batch), (batch, layout, weakref.ref(mapped)))
-
-
 class _SumOverSamples(Tensor):
     """The `.grad` of a tensor that the samples share, until their vmap ends."""
 
     total: Tensor
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(
             "vmap: backward() has added up all samples' gradients in the .grad of a tensor that "
             "they share, so it can be read only after vmap. Use torch.func.grad for each sample's."
         )
 
 
-def _acting_level() -> tuple[int, list[Level]]:
-    """The level at which autograd acts, and the vmaps inside it."""
-    stack = levels.stack()
-    inside = list(itertools.takewhile(lambda level: level.kind == VMAP, reversed(stack)))
-    return len(stack) - len(inside), inside[::-1]
-
-
-def get_requires_grad(mapped: Tensor) -> bool:
-    """Tensor.requires_grad, of a mapped tensor."""
-    return not tracing.is_being_compiled() and bool(internals.get_unwrapped(mapped).requires_grad)
-
-
-def _set(stock: Any, tensor: Tensor, value: bool) -> Tensor:
-    internals.set_inplace_requires_grad_allowed(True)
-    try:
-        stock(tensor, value)
-    finally:
-        internals.set_inplace_requires_grad_allowed(False)
-    return tensor
-
-
-def requires_grad_(stock: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
-    """Tensor.requires_grad_."""
-    if internals.get_inplace_requires_grad_allowed() or tracing.is_being_compiled():
-        return stock(tensor, requires_grad)
-    if torch.overrides.has_torch_function_unary(tensor):
-        return stock(tensor, requires_grad)
-    acting, vmaps = _acting_level()
-    if (
-        requires_grad
-        and wrappers.is_inexact(tensor)
-        and not (tensor.requires_grad and tensor.is_leaf)
-    ):
-        for level in vmaps:
-            if level.number not in wrappers.mapping_levels(tensor):
-                rebinding.become_mapped(tensor, level)
-    inner, layout = batch_dims.peel(tensor, acting)
-    is_captured = acting > 0 and internals.maybe_get_level(inner) != acting
-    if not requires_grad or (inner.requires_grad and not is_captured):
-        _set(stock, inner, requires_grad)
-    elif (inner is tensor and not is_captured) or not rebinding.can_rebind(tensor):
-        _set(stock, inner, True)
-    else:
-        # A view, since the tensor itself may be the caller's, or belong to no level.
-        with torch.enable_grad():
-            leaf = _set(stock, inner.view_as(inner), True)
-        if inner is tensor:
-            rebinding.rebind_until_exit(tensor, leaf, acting, lambda old, new: None)
-        else:
-            rebinding.rebind(tensor, batch_dims.wrap(leaf, layout))
-            _note_leaf(leaf, layout, tensor)
-    return tensor
-
-
-def retain_grad(stock: Any, tensor: Tensor) -> None:
-    """Tensor.retain_grad."""
-    nested_passes.refuse_recomputed([tensor])
-    inner, layout = batch_dims.peel(tensor, _acting_level()[0])
-    with levels.outside():
-        stock(inner)
-    if inner is not tensor:
-        _note_leaf(inner, layout, tensor)
-
-
 def _reveal(leaf: Tensor) -> None:
+    """Makes the summed `.grad` readable again."""
     if type(hidden := leaf.grad) is _SumOverSamples:
         leaf.grad = hidden.total
 
 
 class _Pass:
-    """A backward pass from results that the innermost vmaps map."""
+    """A backward pass under the innermost vmaps. It runs on the batches in their wrappers."""
 
-    def __init__(self, engine: Any, outputs: Sequence[Tensor], mapped: Sequence[Tensor]) -> None:
-        self.engine, (self.acting, vmaps) = engine, _acting_level()
+    def __init__(self, engine: Engine, outputs: Sequence[Target], mapped: Sequence[Tensor]) -> None:
+        self.engine, (self.acting, vmaps) = engine, mapped_leaves.acting_level()
         self.outputs, self.layouts = zip(*map(self.peel, outputs), strict=True)
         names = {name for t in mapped for name in self.peel(t)[1]}
-        #: Other vmaps map only the incoming gradients, and run the pass as they do any code.
+        #: The vmaps whose batch dims the pass takes off. Any other maps only the cotangents, and
+        #: runs the pass as it does all code.
         self.vmaps = [level for level in vmaps if -level.number in names]
         self.sizes = {level.number: level.size for level in self.vmaps}
+        #: How many of the innermost levels are among those, and can be left for the pass.
         self.idle = len(list(itertools.takewhile(self.vmaps.__contains__, reversed(vmaps))))
 
     def peel(self, tensor: Any) -> tuple[Any, Layout]:
         return batch_dims.peel(tensor, self.acting) if isinstance(tensor, Tensor) else (tensor, [])
 
     def lacking(self, layout: Layout) -> tuple[Level, ...]:
+        """Returns the vmaps whose samples share a tensor of that layout."""
         return tuple(level for level in self.vmaps if -level.number not in layout)
 
     def seed(self, gradient: Tensor, layout: Layout) -> Tensor:
-        """In the layout of its output, and summed over the samples that share that."""
+        """Returns a cotangent in its output's layout, summed over the samples that share that."""
         inner, own = self.peel(gradient)
         summed = [-level.number for level in self.lacking(layout)]
         others = [name for name in own if name < 0 and -name not in self.sizes]
@@ -153,37 +96,41 @@ class _Pass:
         inner = inner.sum(list(range(len(summed)))) if summed else inner
         return batch_dims.wrap(inner, others + layout, others)
 
-    def run(self, gradients: Sequence[Any], *options: Any) -> Any:
+    def run(self, gradients: Tensors, options: _Options) -> Tensors:
         pairs = zip(gradients, self.layouts, strict=True)
         seeds = tuple(g if g is None else self.seed(g, layout) for g, layout in pairs)
         with levels.outside(self.idle):
-            return self.engine(self.outputs, seeds, *options)
+            return self.engine(self.outputs, seeds, options)
 
     def result(self, gradient: Tensor | None, layout: Layout) -> Tensor | None:
+        """Wraps the gradient of a batch as its input, which has that layout, is wrapped."""
         if gradient is None:
             return None
         inner, own = self.peel(gradient)
         return batch_dims.wrap(inner, [name if name < 0 else layout[name] for name in own])
 
-    def gradients(self, seeds: Any, keep: bool, create: bool, inputs: Any, unused: bool) -> Any:
-        pairs = [self.peel(x) for x in inputs]
+    def gradients(self, seeds: Tensors, options: _Options) -> Tensors:
+        """Does what autograd.grad does. Inputs that the same vmaps share are taken together."""
+        pairs = [self.peel(x) for x in options.inputs]
         found: dict[int, Tensor | None] = {}
         groups = sorted({self.lacking(layout) for _, layout in pairs}, key=len, reverse=True)
         for shared in groups:
             group = [i for i, (_, layout) in enumerate(pairs) if self.lacking(layout) == shared]
-            options = keep or bool(shared) or shared != groups[-1], create
+            keeps = options.keep_graph or bool(shared) or shared != groups[-1]
+            own = options._replace(keep_graph=keeps, inputs=tuple(pairs[i][0] for i in group))
 
-            def once(given: Any, group: Any = group, options: Any = options) -> list[Any]:
-                batches = self.run(
-                    given, *options, tuple(pairs[i][0] for i in group), unused, False
-                )
+            def once(given: Tensors, group: list[int] = group, own: _Options = own) -> Tensors:
+                batches = self.run(given, own)
                 return [self.result(g, pairs[i][1]) for g, i in zip(batches, group, strict=True)]
 
             results = self.for_each_sample(once, seeds, shared) if shared else once(seeds)
             found.update(zip(group, results, strict=True))
         return tuple(found[i] for i in range(len(pairs)))
 
-    def for_each_sample(self, once: Any, seeds: Any, shared: Sequence[Level]) -> list[Any]:
+    def for_each_sample(
+        self, once: Callable[[Tensors], Tensors], seeds: Tensors, shared: Sequence[Level]
+    ) -> Tensors:
+        """Runs a pass for each sample of those vmaps, with zeros for the others' cotangents."""
         errors.report_loop(
             "autograd.grad in a tensor that the samples share must run once for each sample, "
             "which torch.func.grad need not"
@@ -201,7 +148,8 @@ class _Pass:
             for gs in zip(*rows, strict=True)
         ]
 
-    def accumulate(self, seeds: Any, keep: bool, create: bool, inputs: Any) -> None:
+    def accumulate(self, seeds: Tensors, options: _Options) -> None:
+        """Does what backward() does. A shared leaf gets the sum, hidden until its vmap ends."""
         leaves = list(nested_passes.leaves_of(self.outputs))
         for leaf in leaves:
             _reveal(leaf)
@@ -209,10 +157,9 @@ class _Pass:
                 with levels.outside(self.idle):
                     before = None if leaf.grad is None else leaf.grad.clone()
                 run.undos.append(functools.partial(setattr, leaf, "grad", before))
-        self.run(seeds, keep, create, tuple(self.peel(x)[0] for x in inputs), True, True)
-        noted = (state.part(_MappedLeaves).values() for state in levels.states())
-        for batch, layout, alive in itertools.chain.from_iterable(noted):
-            if batch.grad is not None and not self.lacking(layout) and (t := alive()) is not None:
+        self.run(seeds, options._replace(inputs=tuple(self.peel(x)[0] for x in options.inputs)))
+        for batch, layout, t in mapped_leaves.noted():
+            if batch.grad is not None and not self.lacking(layout):
                 gradient, batch.grad = batch_dims.wrap(batch.grad, layout), None
                 t.grad = gradient if t.grad is None else t.grad + gradient
         for leaf in leaves:
@@ -222,11 +169,14 @@ class _Pass:
                 hidden.total = total
                 with internals.DisableTorchFunctionSubclass():
                     leaf.grad = hidden
-                levels.at_exit(self.vmaps[0].number, lambda leaf=leaf: _reveal(leaf))  # type: ignore[misc]
+                levels.at_exit(self.vmaps[0].number, functools.partial(_reveal, leaf))
 
 
-def _as_edge(target: Any) -> Any:
-    """For a tensor among backward's `inputs` the engine calls retain_grad, which refuses."""
+def _as_edge(target: Target) -> Target:
+    """Replaces a tensor among backward's `inputs`, on which the engine would call retain_grad.
+
+    The engine's own call raises under a transform.
+    """
     if not isinstance(target, Tensor):
         return target
     target.retain_grad()
@@ -234,79 +184,79 @@ def _as_edge(target: Any) -> Any:
         return torch.autograd.graph.get_gradient_edge(target)
 
 
-def _is_inside(tensor: object, level: int) -> bool:
-    """Whether it is the wrapper of a grad or a jvp that began inside that level."""
-    return (
-        isinstance(tensor, Tensor)
-        and internals.is_gradtrackingtensor(tensor)
-        and not 0 < internals.maybe_get_level(tensor) <= level
+def _is_mapped(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and internals.is_batchedtensor(x)
+
+
+def _is_only_captured(output: Target, inputs: Sequence[Target]) -> bool:
+    """Whether the output's vmap is outside the grad or jvp of each input, and so is a constant."""
+    return _is_mapped(output) and all(
+        isinstance(x, Tensor)
+        and internals.is_gradtrackingtensor(x)
+        and not 0 < internals.maybe_get_level(x) <= internals.maybe_get_level(output)
+        for x in inputs
     )
 
 
-def run_backward(
-    stock: Any,
-    outputs: Any,
-    seeds: Any,
-    keep_graph: bool,
-    create_graph: bool,
-    inputs: Any,
-    allow_unreachable: bool = False,
-    accumulate_grad: bool = False,
-    **kwargs: Any,
-) -> Any:
-    """_engine_run_backward, through which autograd.grad and backward both go."""
-    keep_graph, next_pass().keeps_graph = keep_graph or next_pass().keeps_graph, False
-    nested_passes.refuse_recomputed(inputs)
-
-    def engine(*args: Any) -> Any:
-        targets = tuple(map(_as_edge, args[4])) if args[6] else args[4]
-        if args[6]:
-            nested_passes.refuse_lost_gradients(args[0], args[4])
-        awaited = () if args[6] else targets
-        with levels.backward_on_this_thread(), nested_passes.awaiting(awaited):
-            return stock(
-                *args[:4], targets, allow_unreachable=args[5], accumulate_grad=args[6], **kwargs
+def _refuse_outer_inputs(output: Target, inputs: Sequence[Target]) -> None:
+    """Raises for an input from outside the output's level, to which autograd would find no path."""
+    first = batch_dims.peel(output)[0] if isinstance(output, Tensor) else None
+    if first is None or not internals.is_gradtrackingtensor(first):
+        return
+    own = internals.maybe_get_level(first)
+    for x in inputs:
+        if isinstance(x, Tensor) and -1 <= internals.maybe_get_level(batch_dims.peel(x)[0]) < own:
+            raise RuntimeError(
+                "autograd cannot differentiate in a tensor from outside the grad or jvp in "
+                "which it runs. Use x = x.clone().requires_grad_() inside the function."
             )
 
-    def is_mapped(t: object) -> bool:
-        return isinstance(t, Tensor) and internals.is_batchedtensor(t)
 
-    for seed in filter(is_mapped, seeds):
+def run_backward(
+    stock: Function,
+    outputs: Sequence[Target],
+    seeds: Tensors,
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: tuple[Target, ...],
+    allow_unreachable: bool = False,
+    accumulate_grad: bool = False,
+    **kwargs: object,
+) -> Tensors | None:
+    """Handles _engine_run_backward, through which autograd.grad and backward both go."""
+    keep_graph, next_pass().keeps_graph = keep_graph or next_pass().keeps_graph, False
+    options = _Options(keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
+    nested_passes.refuse_recomputed(inputs)
+
+    def engine(outputs: Sequence[Target], seeds: Tensors, options: _Options) -> Tensors:
+        targets = awaited = options.inputs
+        if accumulate_grad:
+            targets, awaited = tuple(map(_as_edge, options.inputs)), ()
+            nested_passes.refuse_lost_gradients(outputs, options.inputs)
+        flags = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+        with levels.backward_on_this_thread(), nested_passes.awaiting(awaited):
+            found: Tensors = stock(outputs, seeds, *options[:2], targets, **flags, **kwargs)
+        return found
+
+    for seed in filter(_is_mapped, seeds):
         # zeros_like(y, requires_grad=True) marks only the wrapper, which autograd never sees.
         with levels.outside():
             is_marked = seed.requires_grad
         if is_marked:
             seed.requires_grad_()
-    if any(map(is_mapped, outputs)) and allow_unreachable and not accumulate_grad:
-        # A transform's function may return a mapped tensor that it has only captured.
-        pairs = [
-            (y, seed)
-            for y, seed in zip(outputs, seeds, strict=True)
-            if not (
-                is_mapped(y) and all(_is_inside(x, internals.maybe_get_level(y)) for x in inputs)
-            )
-        ]
+    if any(map(_is_mapped, outputs)) and allow_unreachable and not accumulate_grad:
+        # The engine would refuse such an output, since it does not require a gradient.
+        pairs = [p for p in zip(outputs, seeds, strict=True) if not _is_only_captured(p[0], inputs)]
         if not pairs:
             return (None,) * len(inputs)
         outputs, seeds = zip(*pairs, strict=True)
-    mapped = [t for t in (*outputs, *(seeds if accumulate_grad else inputs)) if is_mapped(t)]
-    first = batch_dims.peel(outputs[0])[0] if outputs and isinstance(outputs[0], Tensor) else None
-    if (
-        first is not None
-        and internals.is_gradtrackingtensor(first)
-        and internals.maybe_get_level(first) > 0
-    ):
-        for x in inputs:
-            inner = batch_dims.peel(x)[0] if isinstance(x, Tensor) else first
-            if -1 <= internals.maybe_get_level(inner) < internals.maybe_get_level(first):
-                raise RuntimeError(
-                    "autograd cannot differentiate in a tensor from outside the grad or jvp in "
-                    "which it runs. Use x = x.clone().requires_grad_() inside the function."
-                )
+    if outputs:
+        _refuse_outer_inputs(outputs[0], inputs)
+    mapped = [t for t in (*outputs, *(seeds if accumulate_grad else inputs)) if _is_mapped(t)]
     if not mapped:
-        options = keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
-        return engine(outputs, seeds, *options)
+        return engine(outputs, seeds, options)
     backward = _Pass(engine, outputs, mapped)
     if accumulate_grad:
-        return backward.accumulate(seeds, keep_graph, create_graph, inputs)
-    return backward.gradients(seeds, keep_graph, create_graph, inputs, allow_unreachable)
+        backward.accumulate(seeds, options)
+        return None
+    return backward.gradients(seeds, options)

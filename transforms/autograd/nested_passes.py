@@ -1,4 +1,4 @@
-"""A Function's backward that runs autograd itself, as reversible layers and adjoint solvers do.
+"""Supports a backward that runs autograd itself, as those of reversible layers and ODE solvers do.
 
 Such code assumes that a tensor which it has captured is the very one that it has saved, and that a
 gradient which it leaves in `.grad` will be found. Under a transform the first is made to hold, and
@@ -16,6 +16,7 @@ from torch import Tensor
 from ..core import batch_dims, errors, internals, levels, modes
 from ..core.internals import tree_leaves
 from ..core.quick_trees import map_leaves
+from ..core.type_names import Args, Function, Kwargs
 
 _LOST_GRADIENT = (
     "The backward of a custom Function runs autograd in a tensor that a transform differentiates, "
@@ -52,7 +53,7 @@ def leaves_of(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def refuse_lost_gradients(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+def refuse_lost_gradients(outputs: Sequence[object], inputs: Sequence[object]) -> None:
     """Raises if backward() from those outputs would write the `.grad` of an awaited tensor."""
     roots = [batch_dims.peel(y)[0] for y in outputs if isinstance(y, Tensor)]
     awaited = levels.state(0).part(_Awaited)
@@ -67,7 +68,7 @@ def mark_recomputed(tensors: Iterable[Tensor]) -> None:
 
 
 def refuse_recomputed(tensors: Iterable[object]) -> None:
-    """Raises for such a tensor, whose gradient is asked for."""
+    """Raises if the gradient of one of checkpoint's intermediates is asked for."""
     if any(getattr(x, "_is_recomputed", False) for x in tensors):
         raise errors.RefusalError(
             "Under a transform, the backward pass uses a new copy of a tensor that checkpoint's "
@@ -85,7 +86,7 @@ class Substitution(modes.Substituting):
     def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         super().__init__()
         self.by_id = {id(original): (original, current) for original, current in pairs}
-        #: Counts the uses of tensors that were differentiated, and are constants now.
+        #: Counts the uses of tensors whose level has ended, and which have no substitute.
         self.cut_off = 0
 
     def substitute(self, x: Any) -> Any:
@@ -95,7 +96,9 @@ class Substitution(modes.Substituting):
             self.cut_off += 1
         return x
 
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, f: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         before = self.cut_off
         args, kwargs = map_leaves(self.substitute, (args, kwargs or {}))
         if f is torch.autograd.grad and self.cut_off > before:

@@ -1,4 +1,4 @@
-"""Forward mode over forward mode, through the jvp of an autograd.Function."""
+"""Lets an outer jvp differentiate the `jvp` method of an autograd.Function."""
 
 from typing import Any
 
@@ -7,10 +7,15 @@ from torch.autograd import forward_ad
 
 from ..core import internals, levels, wrappers
 from ..core.levels import JVP
+from ..core.type_names import Function
 
 
-def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
-    """Autograd runs a Function's jvp with forward mode off, which outer jvps need on."""
+def with_outer_tangents(generate: Function, interpreter: Any, function: type) -> Any:
+    """Handles generate_single_level_function.
+
+    Autograd runs a Function's jvp with forward mode off. This turns it on for the outer jvps, and
+    hides this level's own tangents from the method.
+    """
     generated = generate(interpreter, function)
     if interpreter.key() != JVP or sum(level.kind == JVP for level in levels.stack()) < 2:
         return generated
@@ -19,7 +24,7 @@ def with_outer_tangents(generate: Any, interpreter: Any, function: Any) -> Any:
     def primal(t: Any) -> Any:
         return forward_ad.unpack_dual(t).primal if wrappers.is_inexact(t) else t
 
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> object:
         def result(t: Any) -> Any:
             # A Function that works in place must return the very tangent that it was given.
             return t if any(t is given for given in tangents) else primal(t)

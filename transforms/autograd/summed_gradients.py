@@ -1,10 +1,11 @@
-"""A hook or a custom backward on a tensor that the samples share, differentiated outside vmap.
+"""Checks that a hook or a custom backward is linear, where it gets the sum of samples' gradients.
 
-In a loop it would get each sample's gradient. Here it gets their sum, which gives the same result
-only if it is linear. So it is also given a few probes, whose results must add up.
+That happens if it acts on a tensor that the samples share, and the derivative is taken outside
+vmap. In a loop it would get each sample's gradient, which gives the same result only if it is
+linear. So it is also given a few other gradients, the probes, whose results must add up.
 
-`probing` does that within its one real call, so that its side effects happen once. Only if it reads
-a value of the gradient, which may steer it, is the user's code itself called on the probes.
+`linearity_probes` does that within the one real call, so that side effects happen once. The user's
+code itself is called on the probes only if it reads a value of the gradient, which may steer it.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..core import batch_dims, errors, generators, internals, levels, modes, wrappers
 from ..core.batch_dims import Tensors
-from .probing import PROBES, Probing, noticing_reads
+from .linearity_probes import PROBES, Probing, noticing_reads
 
 #: So many random numbers are drawn for a probe, and then repeated.
 _DRAWS = 4099
@@ -65,7 +66,10 @@ class _Probes:
         return [torch.empty_like(g).copy_(probe) for probe in probes]
 
     def add_up(self, result: Tensor, found: Sequence[Tensor | None], tolerance: float) -> bool:
-        """`found` has the results for the probes, with None for one that the code has refused."""
+        """Whether the results for the probes are those of a linear map.
+
+        `found` holds them, with None for a probe that the code has refused.
+        """
         if not result.numel():
             return True
         wide = torch.promote_types(result.dtype, torch.float32)
@@ -84,14 +88,14 @@ class _Probes:
 
 
 def _in_wrappers_of(model: Tensor, plain: Tensor) -> Tensor:
-    """Returns a plain tensor of the model's layout, mapped as that is."""
+    """Gives a plain tensor, of the same layout as the model's, the model's batch dims."""
     return batch_dims.wrap(plain, batch_dims.peel(model, through_grad=True)[1])
 
 
 def _by_calling_again(
     backward: Callable[[Tensors], Tensors], gradients: Tensors, results: Tensors, probes: _Probes
 ) -> list[list[Tensor | None]]:
-    """Returns, for each result that is a tensor, its plain values for the probes."""
+    """Calls the backward on each probe. Returns the plain values of each tensor result."""
     sizes = {level.number: level.size for level in levels.stack()}
     found: list[list[Tensor | None]] = [[] for _ in results]
     for which in PROBES:
@@ -163,14 +167,14 @@ def _probed(
         return results, False
     if probing.proves_linear(found):
         return results, True
-    if probing.has_parted and probing.has_effects:
+    if probing.has_lost_track and probing.has_effects:
         return results, False
-    if probing.has_parted:
+    if probing.has_lost_track:
         with _on_plain_tensors():
             make_probes()
         probed = _by_calling_again(backward, gradients, results, made[-1])
     with _on_plain_tensors():
-        if not probing.has_parted:
+        if not probing.has_lost_track:
             probing.start()
             probed = [[probing.probe(y, which) for which in PROBES] for y in found]
         pairs = zip(found, probed, strict=True)

@@ -69,6 +69,7 @@ def _accessors() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
 
 
 def current() -> Settings:
+    """Returns the values that the settings have now."""
     return tuple([get() for get, _ in _accessors()])
 
 

@@ -1,7 +1,8 @@
-"""Turns vmap's levels into dimensions and back, and runs what cannot be mapped sample by sample.
+"""Turns the batch dims of BatchedTensors into ordinary dimensions and back, and loops over samples.
 
-A layout names each dimension of an unwrapped tensor: one of a sample by its position, and that of
-a level by minus the level's number.
+A Layout names each dimension of an unwrapped tensor. A sample's own dimension is named by its
+position in the sample, and a batch dim by minus the number of its vmap. So [-2, 0, -1] describes
+vectors that are mapped by level 2 along the first dimension, and by level 1 along the last.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,10 @@ Tensors = Sequence[Tensor | None]
 
 
 def peel(tensor: Tensor, above: int = 0, through_grad: bool = False) -> tuple[Tensor, Layout]:
-    """Takes off the wrappers of the vmaps above a level. It runs no operator."""
+    """Unwraps the BatchedTensors of the vmaps above a level, and returns the layout too.
+
+    It stops at a wrapper of grad or jvp, unless `through_grad`. It runs no operator.
+    """
     layout = list(range(tensor.dim()))
     for tensor in wrappers.layers(tensor):  # noqa: B020
         if internals.is_batchedtensor(tensor) and internals.maybe_get_level(tensor) > above:
@@ -30,14 +34,14 @@ def peel(tensor: Tensor, above: int = 0, through_grad: bool = False) -> tuple[Te
 
 
 def arrange(tensor: Tensor, layout: Layout, wanted: Layout, sizes: dict[int, int]) -> Tensor:
-    """A view in another layout. A level that it lacks is expanded to its size in `sizes`."""
+    """Returns a view in another layout. A missing batch dim is expanded to its size in `sizes`."""
     for name in set(wanted) - set(layout):
         tensor, layout = tensor.expand(sizes[-name], *tensor.shape), [name, *layout]
     return tensor if layout == wanted else tensor.permute([layout.index(n) for n in wanted])
 
 
 def wrap(tensor: Tensor, layout: Layout, names: Sequence[int] | None = None) -> Tensor:
-    """Undoes `peel`, for all levels or for those named. It runs no operator."""
+    """Undoes `peel`, for all batch dims or for those in `names`. It runs no operator."""
     layout = list(layout)
     for name in sorted((n for n in layout if n < 0) if names is None else names, reverse=True):
         tensor = internals.add_batch_dim(tensor, layout.index(name), -name)
@@ -46,13 +50,16 @@ def wrap(tensor: Tensor, layout: Layout, names: Sequence[int] | None = None) -> 
 
 
 def numbers(level: Level) -> Tensor:
-    """Each sample's own."""
+    """Returns a mapped scalar on the CPU that holds each sample's index."""
     with levels.outside():
         return wrap(torch.arange(level.size, device="cpu"), [-level.number])
 
 
 def take_apart(tensors: Tensors, level: Level) -> tuple[list[Any], list[bool]]:
-    """For use outside that level: the tensors with their samples first, and which are mapped."""
+    """Unwraps the tensors for one vmap, with their batch dims first, and tells which had one.
+
+    The caller must have left that level, by `levels.outside`.
+    """
     pairs: Any = [
         (t, None) if t is None else internals.unwrap_batched(t, level.number) for t in tensors
     ]
@@ -62,7 +69,10 @@ def take_apart(tensors: Tensors, level: Level) -> tuple[list[Any], list[bool]]:
 def map_again(
     f: Callable[..., Tensors], tensors: Tensors, mapped: Sequence[bool], level: Level
 ) -> list[Tensor | None]:
-    """A new vmap like that level's. Arguments and results may be None, and none need be mapped."""
+    """Runs `f` in a new vmap with the size and the randomness of `level`.
+
+    Unlike torch.vmap, it allows None among the arguments and results, and needs no mapped argument.
+    """
     count = 0
 
     def without_nones(*args: Tensor | None) -> dict[int, Tensor]:
@@ -77,6 +87,7 @@ def map_again(
 
 
 def _stack(results: Sequence[Tensors], what: str) -> list[Tensor | None]:
+    """Stacks the samples' results. A None among tensors counts as zeros."""
     stacked = []
     for ys in zip(*results, strict=True):
         given = [y for y in ys if y is not None]
@@ -88,7 +99,10 @@ def _stack(results: Sequence[Tensors], what: str) -> list[Tensor | None]:
 
 
 def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[Tensor | None]:
-    """Calls `f` outside all transforms, on plain tensors. The results have no derivatives."""
+    """Calls `f` outside all transforms, on the plain tensors of each sample in turn.
+
+    The results have no derivatives. `what` names the cause in warnings and errors.
+    """
     if (level := levels.innermost()) is None:
         return list(f(*tensors))
     if level.kind != VMAP:
@@ -107,7 +121,7 @@ def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[T
         for i in range(level.size):
             if level.randomness == "same":
                 generators.set_states(start)
-            sample = [t[i] if m else t for t, m in zip(inner, mapped, strict=True)]
+            sample = [t if t is None or not m else t[i] for t, m in zip(inner, mapped, strict=True)]
             rows.append(one_by_one(f, sample, what))
         if level.randomness == "error" and generators.has_drawn(start):
             raise RuntimeError(f"vmap: {what} draws random numbers, so pass vmap a `randomness`")

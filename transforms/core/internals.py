@@ -207,9 +207,9 @@ direct_call: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
 #: Calls an operator's kernel for the dispatch key that is given first.
 call_at_key: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op_dk")
 fill_defaults = _late("torch._library.utils", "fill_defaults")
-#: The functions that register_autograd has given a custom operator, or None.
-backward_of: Callable[[Any], Callable[..., Any]] = attrgetter("_backward_fn")
-setup_context_of: Callable[[Any], Callable[..., Any] | None] = attrgetter("_setup_context_fn")
+#: The functions that register_autograd has given a custom operator.
+backward_of: Callable[[object], Callable[..., Any] | None] = attrgetter("_backward_fn")
+setup_context_of: Callable[[object], Callable[..., Any] | None] = attrgetter("_setup_context_fn")
 
 
 def keys_after_autograd() -> torch.DispatchKeySet:
@@ -227,6 +227,7 @@ children_of: Callable[[Any], dict[str, Any]] = attrgetter("_modules")
 forward_hooks_of: Callable[[Any], Iterable[dict[int, Any]]]
 forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
 has_packed_projections: Callable[[Any], bool] = attrgetter("_qkv_same_embed_dim")
+optimized_execution: Callable[[bool], Context] = _late("torch.jit._fuser", "optimized_execution")
 create_script_function = _late("torch._C", "_create_function_from_graph")
 
 

@@ -1,9 +1,9 @@
-"""The pytree functions, quicker on tuples, lists and dicts of tensors.
+"""Versions of the pytree functions that are quicker on tuples, lists and dicts of tensors.
 
-On a small problem they are a third of the time of jacrev, jacfwd and jvp.
+On a small problem, torch's own take a third of the time of jacrev, jacfwd and jvp.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +11,20 @@ from torch import Tensor
 from torch.nn.parameter import Parameter
 
 from . import internals
+from .internals import TreeSpec
 from .stock_functions import is_stock
+from .type_names import Function, PyTree
 
 _LEAVES = {Tensor, Parameter, bool, int, float, str, type(None)}
 _MOST_SPECS = 1024
 
-#: By outline, its TreeSpec, and by the id of that, the two.
-_specs: dict[Any, Any] = {}
-_outlines: dict[int, tuple[Any, Any]] = {}
+#: A tree's structure as nested tuples, which are cheap to build and to hash. A leaf's is None.
+Outline = tuple[type, tuple[str, ...] | None, tuple[Any, ...]] | None
+
+#: The TreeSpec of each outline that has been seen.
+_specs: dict[Outline, TreeSpec] = {}
+#: By a TreeSpec's id, its outline. `_specs` keeps that id taken.
+_outlines: dict[int, Outline] = {}
 
 #: What pytree's registry must say of the containers and the leaves that this module knows.
 _KINDS = dict, list, tuple, *_LEAVES
@@ -29,7 +35,7 @@ _stock_entries = [
 
 
 def is_registry_stock() -> bool:
-    """False once somebody has registered another way to flatten one of those classes."""
+    """Returns False once a library has registered its own way to flatten one of those classes."""
     return [*map(internals.pytree.SUPPORTED_NODES.get, _KINDS)] == _stock_entries
 
 
@@ -37,7 +43,7 @@ def _is_general() -> bool:
     return torch.compiler.is_dynamo_compiling() or not is_registry_stock()
 
 
-def map_leaves(f: Callable[..., Any], tree: Any, *more: Any) -> Any:
+def map_leaves(f: Function, tree: PyTree, *more: object) -> PyTree:
     """Returns the tree with f(leaf, *more) in place of each leaf."""
     kind = type(tree)
     if kind in _LEAVES:
@@ -49,11 +55,12 @@ def map_leaves(f: Callable[..., Any], tree: Any, *more: Any) -> Any:
     return internals.pytree.tree_map(lambda leaf: f(leaf, *more), tree)
 
 
-def _outline(tree: Any, leaves: list[Any]) -> Any:
-    """Raises TypeError for any other kind of tree."""
+def _outline(tree: PyTree, leaves: list[Any]) -> Outline:
+    """Returns the tree's outline, and appends its leaves. Raises TypeError for other containers."""
     kind = type(tree)
     if kind in _LEAVES:
-        return leaves.append(tree)
+        leaves.append(tree)
+        return None
     if kind is tuple or kind is list:
         return kind, None, tuple([_outline(x, leaves) for x in tree])
     if kind is dict and all(type(key) is str for key in tree):
@@ -61,7 +68,7 @@ def _outline(tree: Any, leaves: list[Any]) -> Any:
     raise TypeError
 
 
-def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
+def _filled(outline: Outline, leaves: Iterator[object]) -> PyTree:
     if outline is None:
         return next(leaves)
     kind, keys, parts = outline
@@ -69,13 +76,13 @@ def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
     return kind(values if keys is None else zip(keys, values, strict=True))
 
 
-def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def tree_map(f: Function, tree: PyTree, *others: PyTree) -> PyTree:
     if others or _is_general():
         return internals.pytree.tree_map(f, tree, *others)
     return map_leaves(f, tree)
 
 
-def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+def tree_flatten(tree: PyTree) -> tuple[list[Any], TreeSpec]:
     if _is_general():
         return internals.pytree.tree_flatten(tree)
     leaves: list[Any] = []
@@ -85,18 +92,18 @@ def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
         return internals.pytree.tree_flatten(tree)
     if (spec := _specs.get(outline)) is None:
         spec = internals.pytree.tree_flatten(tree)[1]
-        if len(_specs) < _MOST_SPECS:
-            _specs[outline], _outlines[id(spec)] = spec, (outline, spec)
+        if len(_specs) < _MOST_SPECS and _specs.setdefault(outline, spec) is spec:
+            _outlines[id(spec)] = outline
     return leaves, spec
 
 
-def tree_unflatten(leaves: Any, spec: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and (known := _outlines.get(id(spec))):
+def tree_unflatten(leaves: Iterable[object], spec: TreeSpec) -> PyTree:
+    if not torch.compiler.is_dynamo_compiling() and id(spec) in _outlines:
         leaves = list(leaves)
         if len(leaves) == spec.num_leaves:
-            return _filled(known[0], iter(leaves))
+            return _filled(_outlines[id(spec)], iter(leaves))
     return internals.pytree.tree_unflatten(leaves, spec)
 
 
-def tree_leaves(tree: Any) -> list[Any]:
+def tree_leaves(tree: PyTree) -> list[Any]:
     return tree_flatten(tree)[0]

@@ -18,14 +18,15 @@ _PACKAGES = "torch", "torch_batchrules", "contextlib"
 _WRITTEN_IN_C = BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 
 
-def _with_wrapped(function: object) -> Iterator[object]:
+def with_wrapped(function: object) -> Iterator[object]:
+    """Yields the function, and then each one that it wraps by functools.wraps."""
     while function is not None:
         yield function
         function = getattr(function, "__wrapped__", None)
 
 
 def _module_of(function: object) -> str:
-    """Where the code is. functools.wraps copies `__module__`, but leaves the globals alone."""
+    """Names the function's real module. functools.wraps copies `__module__`, but not globals."""
     if isinstance(function, FunctionType):
         return str(function.__globals__.get("__name__"))
     if isinstance(function, _WRITTEN_IN_C):
@@ -35,11 +36,11 @@ def _module_of(function: object) -> str:
 
 def is_stock(function: object) -> bool:
     """Whether the function, and each one that it wraps, is part of torch or of the overlay."""
-    return all(_module_of(f).partition(".")[0] in _PACKAGES for f in _with_wrapped(function))
+    return all(_module_of(f).partition(".")[0] in _PACKAGES for f in with_wrapped(function))
 
 
 class Watched:
-    """Some functions of a module, which a shortcut skips. Names that this torch lacks are fine."""
+    """Tells whether some functions of a module are still torch's own. Missing names are ignored."""
 
     def __init__(self, module: ModuleType, names: str) -> None:
         self._namespace = vars(module)

@@ -16,8 +16,7 @@ from torch.nn.parameter import Parameter
 
 from . import internals, levels, wrappers
 from .quick_trees import map_leaves
-
-Function = Callable[..., Any]
+from .type_names import Args, Function, Kwargs, PyTree
 
 #: The classes of tensor that behave as a wrapper does.
 ORDINARY = Tensor, Parameter
@@ -31,8 +30,8 @@ def is_subclass(x: object) -> bool:
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def occur_in(tree: Any) -> bool:
-    """Whether a leaf of the tree is such a tensor."""
+def occur_in(tree: PyTree) -> bool:
+    """Whether any leaf of the tree is a tensor for which `is_subclass` holds."""
     if torch.compiler.is_dynamo_compiling():
         return any(is_subclass(x) for x in internals.pytree.tree_leaves(tree))
     if type(tree) is Tensor:
@@ -43,7 +42,7 @@ def occur_in(tree: Any) -> bool:
 
 
 class Identity(NamedTuple):
-    """What a tensor subclass has beyond its values."""
+    """The class and the Python attributes of a tensor, which a wrapper lacks."""
 
     kind: type
     attributes: dict[str, Any]
@@ -55,6 +54,7 @@ class Identity(NamedTuple):
         return Identity(type(x), (in_dict or {}) | in_slots)
 
     def is_that_of(self, x: Tensor) -> bool:
+        """Whether `x` has this class and these very attributes."""
         own = Identity.of(x).attributes
         return type(x) is self.kind and all(
             own.get(k, own) is v for k, v in self.attributes.items()
@@ -78,19 +78,19 @@ class Identity(NamedTuple):
         return view
 
 
-def like(model: Any, tensor: Any) -> Any:
+def like(model: Tensor, tensor: Tensor) -> Tensor:
     """Returns the tensor with the class and the attributes of `model`, if that is a subclass."""
     return Identity.of(model).given_to(tensor) if is_subclass(model) else tensor
 
 
-def _uncompiled(handler: Function, stock: Function, args: Any, kwargs: Any) -> Any:
+def _uncompiled(handler: Function, stock: Function, args: Args, kwargs: Kwargs) -> object:
     # Dynamo takes seconds to import, and cannot be running before that.
     if "torch._dynamo" in sys.modules:
         handler = torch.compiler.disable(handler)
     return handler(stock, *args, **kwargs)
 
 
-def _if_any(where: Callable[..., Any], handler: Function) -> Callable[[Function], Function]:
+def _if_any(where: Function, handler: Function) -> Callable[[Function], Function]:
     """Makes a decorator. Calls with a subclass in where(*args, **kwargs) go to the handler.
 
     The handler gets the undecorated function first. It always runs eagerly, since the wrappers
@@ -99,7 +99,7 @@ def _if_any(where: Callable[..., Any], handler: Function) -> Callable[[Function]
 
     def decorate(stock: Function) -> Function:
         @functools.wraps(stock)
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             if not occur_in(where(*args, **kwargs)):
                 return stock(*args, **kwargs)
             return _uncompiled(handler, stock, args, kwargs)
@@ -113,7 +113,7 @@ def _restoring(func: Function, identities: Sequence[Identity | None]) -> Functio
     """Returns `func`, but the leaves of its arguments first get those identities."""
 
     @functools.wraps(func)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         leaves, spec = internals.pytree.tree_flatten((args, kwargs))
         for i, identity in enumerate(identities):
             if identity:
@@ -124,20 +124,25 @@ def _restoring(func: Function, identities: Sequence[Identity | None]) -> Functio
     return run
 
 
-def _seeing_subclasses(func: Function, args: Any, kwargs: Any = None) -> Function:
+def _seeing_subclasses(func: Function, args: PyTree, kwargs: Kwargs | None = None) -> Function:
+    """Returns `func`, whose wrapped arguments get the identities that `args` and `kwargs` have."""
     leaves = internals.pytree.tree_leaves((args, kwargs or {}))
     return _restoring(func, [Identity.of(x) if is_subclass(x) else None for x in leaves])
 
 
-def _grad(stock: Function, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+def _grad(
+    stock: Function, func: Function, argnums: object, has_aux: bool, args: Args, kwargs: Kwargs
+) -> object:
     return stock(_seeing_subclasses(func, args, kwargs), argnums, has_aux, args, kwargs)
 
 
-def _jvp(stock: Function, func: Function, primals: Any, *rest: Any, **options: Any) -> Any:
+def _jvp(
+    stock: Function, func: Function, primals: PyTree, *rest: object, **options: object
+) -> object:
     return stock(_seeing_subclasses(func, primals), primals, *rest, **options)
 
 
-def _vjp(stock: Function, func: Function, *primals: Any, **options: Any) -> Any:
+def _vjp(stock: Function, func: Function, *primals: PyTree, **options: object) -> object:
     return stock(_seeing_subclasses(func, primals), *primals, **options)
 
 
@@ -145,8 +150,8 @@ def into_functionalize(functionalize: Function) -> Function:
     """Decorates functionalize."""
 
     @functools.wraps(functionalize)
-    def make(func: Function, **options: Any) -> Function:
-        def handler(_: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def make(func: Function, **options: object) -> Function:
+        def handler(_: Function, /, *args: object, **kwargs: object) -> object:
             return functionalize(_seeing_subclasses(func, args, kwargs), **options)(*args, **kwargs)
 
         return _if_any(lambda *args, **kw: (args, kw), handler)(functionalize(func, **options))
@@ -204,8 +209,15 @@ def _are_equal(values: list[Any]) -> bool:
 
 
 def _vmap(
-    stock: Function, func: Any, in_dims: Any, out_dims: Any, /, *rest: Any, **kwargs: Any
+    stock: Function,
+    func: Function,
+    in_dims: PyTree,
+    out_dims: PyTree,
+    /,
+    *rest: object,
+    **kwargs: object,
 ) -> Any:
+    """Runs vmap with the attributes that differ between samples as one more mapped argument."""
     options, args = rest[:2], rest[2:]
     leaves, spec = internals.pytree.tree_flatten(args)
     if (dims := internals.broadcast_to_and_flatten(in_dims, spec)) is None:
@@ -218,7 +230,9 @@ def _vmap(
     ]
 
     @functools.wraps(func)
-    def with_attributes(attributes: list[dict[str, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+    def with_attributes(
+        attributes: list[dict[str, Tensor]], /, *args: object, **kwargs: object
+    ) -> object:
         identities = [
             identity and Identity(identity.kind, identity.attributes | mapped)
             for (identity, _), mapped in zip(samples, attributes, strict=True)
@@ -230,7 +244,9 @@ def _vmap(
     return stock(with_attributes, in_dims, out_dims, *options, attributes, *args, **kwargs)
 
 
-def _unmapped(stock: Function, name: str, output: Any, level: int, size: int, dim: Any) -> Any:
+def _unmapped(
+    stock: Function, name: str, output: Any, level: int, size: int, dim: int | None
+) -> object:
     """Unwraps a result of vmap together with its mapped attributes.
 
     An attribute with the result's rank gets its batch dim at `dim` too, and any other at 0.
@@ -247,12 +263,12 @@ def _unmapped(stock: Function, name: str, output: Any, level: int, size: int, di
     return Identity.of(output).with_tensors(attribute).given_to(result)
 
 
-def _unpacked(stock: Function, dual: Tensor, strict: bool) -> Any:
+def _unpacked(stock: Function, dual: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
     primal, tangent = stock(dual, strict)
     return like(dual, primal), tangent
 
 
-def _unwrapped(stock: Function, tree: Any, *args: Any, **kwargs: Any) -> Any:
+def _unwrapped(stock: Function, tree: PyTree, *args: object, **kwargs: object) -> Any:
     def restored(model: Any, inner: Any) -> Any:
         if not is_subclass(model) or inner is model:
             return inner
@@ -263,12 +279,13 @@ def _unwrapped(stock: Function, tree: Any, *args: Any, **kwargs: Any) -> Any:
     return internals.pytree.tree_map(restored, tree, stock(tree, *args, **kwargs))
 
 
-#: For grad_and_value_impl, _jvp_with_argnums, _vjp_with_argnums and vmap_impl.
+#: These decorate grad_and_value_impl, _jvp_with_argnums, _vjp_with_argnums and vmap_impl.
 into_grad = _if_any(lambda func, argnums, has_aux, args, kwargs: (args, kwargs), _grad)
 into_jvp = _if_any(lambda func, primals, *rest, **options: primals, _jvp)
 into_vjp = _if_any(lambda func, *primals, **options: primals, _vjp)
 into_vmap = _if_any(lambda *args, **kwargs: args[5:], _vmap)
-#: For _maybe_remove_batch_dim, safe_unpack_dual, and those that unwrap other transforms' results.
+#: These decorate _maybe_remove_batch_dim, safe_unpack_dual, and the functions that unwrap the
+#: results of grad, jvp and functionalize.
 out_of_vmap = _if_any(lambda name, output, level, size, dim: output, _unmapped)
 out_of_dual = _if_any(lambda dual, strict: dual, _unpacked)
 out_of_grad = _if_any(lambda tree, *args, **kwargs: tree, _unwrapped)

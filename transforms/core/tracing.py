@@ -30,4 +30,6 @@ def is_traced() -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values."""
+    while internals.is_batchedtensor(tensor) or internals.is_gradtrackingtensor(tensor):
+        tensor = internals.get_unwrapped(tensor)
     return not (tensor.is_meta or is_traced() or internals.is_fake(tensor))

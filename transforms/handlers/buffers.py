@@ -1,7 +1,7 @@
-"""Modules that update their buffers under a transform.
+"""Lets a module update its buffers in place under grad and jvp.
 
-grad and jvp refuse a write into a tensor that they have only captured. So a buffer is read through
-their wrappers, as if it were an argument. Those share its memory, and a write goes through.
+Those refuse a write into a tensor that the function has only captured. So a module hands out each
+buffer in their wrappers, as if it were an argument. A wrapper shares the buffer's memory.
 """
 
 import warnings

@@ -1,13 +1,13 @@
-"""Under vmap a _foreach operator is the same operator on each tensor of its lists."""
+"""Gives the _foreach operators a batching rule: the plain operator on each tensor of the lists."""
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any
 
 import torch
 
 from ..core import internals
 
+#: The kernels at this key loop over the lists.
 _EACH = internals.DispatchKey.CompositeExplicitAutograd
 
 
@@ -24,8 +24,8 @@ def _register() -> "torch.library.Library":
     return library
 
 
-def with_foreach_rules(load: Callable[[], Any]) -> Callable[[], Any]:
-    """lazy_load_decompositions, which every vmap calls first."""
+def with_foreach_rules(load: Callable[[], None]) -> Callable[[], None]:
+    """Decorates lazy_load_decompositions, so that the first vmap registers the rules."""
 
     @wraps(load)
     def run() -> None:

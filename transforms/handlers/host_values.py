@@ -1,12 +1,13 @@
-"""Tensor.numpy and tolist, which need memory that the wrappers of a transform do not have."""
+"""Handles Tensor.numpy and tolist, which need a storage that a transform's wrappers lack."""
 
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
+from ..core.subclasses import ORDINARY
+from ..core.type_names import Function
 from ..runs import vmap_runs
 
 
@@ -34,7 +35,8 @@ def _one_sample(tensor: Tensor, shares_memory: bool) -> Tensor:
     return inner
 
 
-def _on_the_host(stock: Any, tensor: Tensor, shares_memory: bool, **kwargs: Any) -> Any:
+def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> object:
+    """Calls stock's method on the plain value."""
     inner = _one_sample(tensor, shares_memory)
     with levels.outside(), internals.DisableTorchFunction():
         return stock(inner.detach(), **kwargs)
@@ -42,6 +44,9 @@ def _on_the_host(stock: Any, tensor: Tensor, shares_memory: bool, **kwargs: Any)
 
 def _is_no_grad_the_functions_own() -> bool:
     """Whether the transformed function has turned grad mode off itself, and not jvp's caller."""
+    if internals.current_graph_task_id() != -1:
+        # The autograd engine has turned it off, for a backward whose tangents still matter.
+        return False
     inside = itertools.dropwhile(lambda level: level.kind != levels.JVP, levels.stack())
     return any(
         level.kind == levels.GRAD or levels.state(level.number).began_with_grad for level in inside
@@ -59,7 +64,7 @@ def _would_lose_a_derivative(tensor: Tensor) -> bool:
     )
 
 
-def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
+def numpy(stock: Function, tensor: Tensor, *, force: bool = False) -> object:
     if torch.overrides.has_torch_function_unary(tensor):
         return stock(tensor, force=force)
     if not force and _would_lose_a_derivative(tensor):
@@ -69,10 +74,8 @@ def numpy(stock: Any, tensor: Tensor, *, force: bool = False) -> Any:
     return _on_the_host(stock, tensor, True, force=force)
 
 
-def tolist(stock: Any, tensor: Tensor) -> Any:
-    is_ours = type(tensor) in (Tensor, torch.nn.Parameter) or internals.is_functorch_wrapped_tensor(
-        tensor
-    )
+def tolist(stock: Function, tensor: Tensor) -> object:
+    is_ours = type(tensor) in ORDINARY or internals.is_functorch_wrapped_tensor(tensor)
     if (
         not is_ours
         or torch.overrides.has_torch_function_unary(tensor)

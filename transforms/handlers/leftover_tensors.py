@@ -7,7 +7,6 @@ of Tensor that read the storage are given the tensor inside.
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +14,14 @@ from torch import Tensor
 
 from ..core import batch_dims, internals, levels, wrappers
 from ..core.subclasses import Identity
+from ..core.type_names import Function
 
-Method = Callable[..., Any]
+
+def _is_wrapped(x: object) -> bool:
+    """`x` may be any object with a __torch_function__, on which those methods also work."""
+    if torch.compiler.is_dynamo_compiling() or not isinstance(x, Tensor):
+        return False
+    return internals.is_gradtrackingtensor(x) or internals.is_batchedtensor(x)
 
 
 def _with_identity_of(model: Tensor, tensor: Tensor) -> Tensor:
@@ -25,14 +30,14 @@ def _with_identity_of(model: Tensor, tensor: Tensor) -> Tensor:
     return identity.given_to(tensor) if identity != Identity(Tensor, {}) else tensor
 
 
-def through_dead_wrappers(method: Method) -> Method:
+def through_dead_wrappers(method: Function) -> Function:
     """Decorates a method of Tensor that needs the storage, or that would show the wrappers."""
 
     @functools.wraps(method)
-    def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and internals.is_dead_tensor_wrapper(self):
+    def run(self: Tensor, *args: object, **kwargs: object) -> object:
+        if _is_wrapped(self) and internals.is_dead_tensor_wrapper(self):
             inner = wrappers.without_dead(self)
-            if not internals.is_functorch_wrapped_tensor(inner):
+            if not _is_wrapped(inner):
                 with levels.outside():
                     return method(_with_identity_of(self, inner), *args, **kwargs)
             self = inner
@@ -41,12 +46,12 @@ def through_dead_wrappers(method: Method) -> Method:
     return run
 
 
-def copying_through_wrappers(deepcopy: Method) -> Method:
+def copying_through_wrappers(deepcopy: Function) -> Function:
     """Decorates Tensor.__deepcopy__. Under a transform, only a constant can be copied."""
 
     @functools.wraps(deepcopy)
     def run(self: Tensor, memo: dict[int, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not _is_wrapped(self):
+        if not _is_wrapped(self):
             return deepcopy(self, memo)
         live = wrappers.without_dead(self)
         if _is_wrapped(live) and (wrappers.is_recorded(live) or wrappers.has_tangent(live)):
@@ -66,7 +71,3 @@ def copying_through_wrappers(deepcopy: Method) -> Method:
         return Identity(identity.kind, copy.deepcopy(identity.attributes, memo)).given_to(copied)
 
     return run
-
-
-def _is_wrapped(tensor: Tensor) -> bool:
-    return internals.is_gradtrackingtensor(tensor) or internals.is_batchedtensor(tensor)

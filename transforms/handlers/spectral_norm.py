@@ -4,7 +4,6 @@ An operator with `out` has no batching rule and no tangent, so the result is com
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +12,11 @@ from . import buffers
 
 
 def normalize(
-    stock: Callable[..., Tensor], input: Tensor, *args: Any, out: Tensor | None = None, **kw: Any
+    stock: Callable[..., Tensor],
+    input: Tensor,
+    *args: object,
+    out: Tensor | None = None,
+    **kw: object,
 ) -> Tensor:
     """Handles F.normalize under a transform."""
     if out is None:

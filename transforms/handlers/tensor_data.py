@@ -1,7 +1,6 @@
-"""Tensor.data of the wrappers of a transform."""
+"""Handles reading and assigning Tensor.data under a transform."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +10,27 @@ from ..autograd import attach
 from ..core import batch_dims, internals, levels, modes, rebinding, tracing, wrappers
 from ..core.memory import memory_of
 from ..core.subclasses import ORDINARY
+from ..core.type_names import Function
 
+#: The derivative of assigning `.data`: gradients and tangents pass as if nothing had happened.
 _UNCHANGED = attach.Derivative(
     "SetData", [], lambda saved, seeds, wanted: seeds, lambda saved, tangents: tangents
 )
 
 
-def get_data(stock: Any, tensor: Tensor) -> Any:
-    """The same memory, with a version of its own and no derivative at any level."""
+def get_data(stock: Function, tensor: Tensor) -> object:
+    """Returns a tensor on the same memory, with its own version and no derivative at any level."""
     *outer, inner = wrappers.layers(tensor)
     if not outer or has_torch_function_unary(tensor) or tracing.is_being_compiled():
         return stock(tensor)
     with levels.outside(), internals.DisableTorchFunction():
         data = stock(inner)
     for wrapper in reversed(outer):
+        level = internals.maybe_get_level(wrapper)
         if internals.is_batchedtensor(wrapper):
-            data = internals.add_batch_dim(
-                data, internals.maybe_get_bdim(wrapper), internals.maybe_get_level(wrapper)
-            )
-        elif internals.maybe_get_level(wrapper) > 0:
-            data = internals.wrap_for_grad(data, internals.maybe_get_level(wrapper))
+            data = internals.add_batch_dim(data, internals.maybe_get_bdim(wrapper), level)
+        elif level > 0:
+            data = internals.wrap_for_grad(data, level)
     return data
 
 
@@ -46,7 +46,10 @@ def _is_an_input(tensor: Tensor) -> bool:
 
 
 def _as_a_leaf(tensor: Tensor) -> Tensor:
-    """A leaf that has been used cannot be rebound, which would lose the gradient of that use."""
+    """Returns the tensor as a new leaf of its level, to stand for an input of grad.
+
+    Only an input that has not been used yet is rebound, so no gradient is lost.
+    """
     level = internals.maybe_get_level(tensor)
     leaf: Tensor = internals.wrap_for_grad(internals.unwrap_for_grad(tensor, level), level)
     leaf.requires_grad = True
@@ -65,14 +68,15 @@ def _holds_already(tensor: Tensor, value: Tensor) -> bool:
     return layout == other and first == second
 
 
-def set_data(stock: Any, tensor: Tensor, value: Any = None) -> None:
-    """The tensor gets the value and keeps its history. If it cannot, stock says why."""
+def set_data(stock: Function, tensor: Tensor, value: object = None) -> None:
+    """Gives the tensor the value, and keeps its history. If that cannot be done, stock raises."""
     if (
         not isinstance(value, Tensor)
         or has_torch_function_unary(tensor)
         or tracing.is_being_compiled()
     ):
-        return stock(tensor, value)  # type: ignore[no-any-return]
+        stock(tensor, value)
+        return None
     if _holds_already(tensor, value):
         return None
     level = internals.maybe_get_level(tensor)

@@ -14,8 +14,6 @@ path does with ordinary operators.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,26 +21,23 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ..core import internals, levels, modes, wrappers
-
-Function = Callable[..., Any]
+from ..core.type_names import Function
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
-    """The fast paths have no derivatives, so a tangent counts as requiring a gradient does."""
+    """Whether the tensor requires a gradient or has a tangent. The fast paths support neither."""
     if torch.is_grad_enabled() and wrappers.is_recorded(tensor):
         return True
     for layer in wrappers.layers(tensor) if modes.in_forward_mode() else ():
         with levels.down_to(internals.maybe_get_level(layer)):
-            if (
-                not internals.is_batchedtensor(layer)
-                and forward_ad.unpack_dual(layer).tangent is not None
-            ):
+            is_mapped = internals.is_batchedtensor(layer)
+            if not is_mapped and forward_ad.unpack_dual(layer).tangent is not None:
                 return True
     return False
 
 
 def _allows_fast_path(x: Tensor, *modules: nn.Module) -> bool:
-    """The conditions that all three modules share, given those whose weights the kernel reads."""
+    """Checks what all three fast paths need. The kernel reads the weights of `modules`."""
     devices = "cpu", "cuda", "xpu", internals.privateuse1_name()
     names = "in_proj_weight", "in_proj_bias", "weight", "bias"
     weights = [getattr(module, name, None) for module in modules for name in names]
@@ -58,7 +53,7 @@ def _allows_fast_path(x: Tensor, *modules: nn.Module) -> bool:
     )
 
 
-def _parts(layer: Any) -> list[nn.Module]:
+def _parts(layer: nn.TransformerEncoderLayer) -> list[nn.Module]:
     attention = layer.self_attn
     return [attention, attention.out_proj, layer.norm1, layer.norm2, layer.linear1, layer.linear2]
 
@@ -97,10 +92,10 @@ def attention(
     key_padding_mask: Tensor | None = None,
     need_weights: bool = True,
     attn_mask: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """MultiheadAttention.forward."""
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Handles MultiheadAttention.forward."""
     masks = [mask for mask in (attn_mask, key_padding_mask) if mask is not None]
     output, weights = stock(
         self, query, key, value, key_padding_mask, need_weights, attn_mask, *args, **kwargs
@@ -122,7 +117,7 @@ def attention(
 
 
 def _as_the_fused_layer(
-    layer: Any, x: Tensor, mask: Tensor | None, padding: Tensor | None
+    layer: nn.TransformerEncoderLayer, x: Tensor, mask: Tensor | None, padding: Tensor | None
 ) -> Tensor:
     """Computes what the kernel of TransformerEncoderLayer does, given boolean masks."""
     heads = layer.self_attn
@@ -175,8 +170,8 @@ def encoder_layer(
     src_mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool = False,
-) -> Any:
-    """TransformerEncoderLayer.forward."""
+) -> object:
+    """Handles TransformerEncoderLayer.forward."""
     if not (
         not self.training
         and _are_masks(src_mask, src_key_padding_mask)
@@ -202,8 +197,8 @@ def encoder(
     mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
-) -> Any:
-    """TransformerEncoder.forward."""
+) -> object:
+    """Handles TransformerEncoder.forward."""
     given = src_key_padding_mask
     if not (
         given is not None
@@ -234,7 +229,7 @@ def encoder(
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
-    """The mask as numbers that are added to the attention's scores."""
+    """Returns the mask as numbers that are added to the attention's scores."""
     if mask.is_floating_point():
         return mask
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)

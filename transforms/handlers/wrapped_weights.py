@@ -1,4 +1,4 @@
-"""For layers that keep their weights in a backend's buffer, which transforms never reach."""
+"""Tells a recurrent layer when not to flatten its weights into cuDNN's buffer."""
 
 from collections.abc import Iterable
 

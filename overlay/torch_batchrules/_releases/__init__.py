@@ -15,6 +15,8 @@ from torch.utils import checkpoint
 TESTED = ("2.6", "2.11", "2.13", "2.14", "2.16")
 #: From 2.14 checkpoint is a decorator too, and both forms go through one function.
 CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
+#: The method through which Tensor shares its memory, while the deprecated TypedStorage exists.
+STORAGE_METHOD = "_typed_storage" if hasattr(torch.Tensor, "_typed_storage") else ""
 #: Newer releases can keep Dynamo's compiled frames on disk. Importing Dynamo to ask takes seconds.
 CACHES_FRAMES = (Path(torch.__file__).parent / "_dynamo/package.py").exists()
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the

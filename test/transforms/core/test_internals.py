@@ -1,9 +1,13 @@
 """A private name of torch may appear only in the modules that are checked against each release."""
 
 import ast
+import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
+
+from torch_batchrules.transforms.core import internals
 
 SOURCES = Path(__file__).parents[3] / "transforms"
 MAY_USE_THEM = {"core/internals.py", "core/diversion.py", "graphs/compiler_internals.py"}
@@ -48,3 +52,11 @@ def test_private_names_are_in_one_place(package):
 )
 def test_a_private_name_is_noticed(source):
     assert list(private_names(source))
+
+
+def test_each_name_that_is_looked_up_late_exists():
+    functions = [f for f in vars(internals).values() if getattr(f, "__name__", "") == "call"]
+    assert functions
+    for function in functions:
+        place = inspect.getclosurevars(function).nonlocals
+        assert callable(pkgutil.resolve_name(f"{place['module']}:{place['name']}"))

@@ -31,3 +31,13 @@ def test_also_in_a_hessian(grad_mode):
 def test_the_callers_no_grad_does_not_hide_a_lost_tangent():
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"detach\(\)\.numpy\(\)"):
         jacfwd(lambda x: torch.from_numpy(np.sin(x.numpy())))(torch.randn(3))
+
+
+def test_nor_does_the_no_grad_of_a_backward_pass():
+    def slope(x):
+        y = (leaf := x.clone().requires_grad_()) * 1
+        y.register_hook(lambda g: torch.from_numpy(g.numpy()))
+        return torch.autograd.grad(y.sin().sum(), leaf)[0]
+
+    with pytest.raises(RuntimeError, match=r"detach\(\)\.numpy\(\)"):
+        jacfwd(slope)(torch.randn(3))

@@ -106,6 +106,16 @@ def test_a_copy_keeps_its_attributes_and_what_it_shares(left):
     assert_close(left, table())
 
 
+def test_the_methods_still_take_other_objects():
+    class Other:
+        @classmethod
+        def __torch_function__(cls, f, types, args, kwargs=None):
+            return f.__name__
+
+    assert torch.Tensor.__repr__(Other()) == "__repr__"
+    assert torch.Tensor.__deepcopy__(Other(), {}) == "__deepcopy__"
+
+
 def test_deepcopy_of_a_mapped_constant():
     x = torch.randn(2, 3)
     assert_close(vmap(lambda x: x * copy.deepcopy(x).add_(1), 1)(x), (x * (x + 1)).T)

@@ -6,7 +6,7 @@ and lose every digit in quotients over their gaps. The Taylor polynomials here n
 
 Each function takes `change`, which is zero and has the derivative of the matrix, and returns zeros
 that have the derivatives of the results. The columns that `is_repeated` marks get only their first
-derivative. NOTE [ Repeated values ] in repeated_values.py says when that is enough.
+derivative. NOTE [ Repeated values ] in decompositions.py says when that is enough.
 """
 
 import torch

@@ -24,6 +24,7 @@ from ..core.internals import tree_flatten, tree_leaves, tree_unflatten
 from ..core.levels import VMAP
 from ..core.memory import memory_of, version_of
 from ..core.stock_functions import is_stock
+from ..core.type_names import Args, Function, Kwargs, PyTree
 from .function_context import Place
 
 _IMMUTABLE = (
@@ -32,26 +33,30 @@ _IMMUTABLE = (
 )
 #: The attributes of a tensor that are views of it.
 _VIEWS = {"H", "T", "imag", "mH", "mT", "real"}
-#: These act on the graph that the first run builds, or allow writes that leave no trace.
+#: Calls that act on the graph of the first run, or that allow writes which the tape cannot see.
 _SPOIL_THE_TAPE = {
     *("__set__", "backward", "grad", "register_hook", "requires_grad_", "retain_grad"),
     *("data", "data_ptr"),
 }
 
 
-def _stamp(tensor: Tensor) -> tuple[int, int]:
-    """Returns a value that changes when the tensor does."""
+Stamp = tuple[int, int]
+
+
+def _stamp(tensor: Tensor) -> Stamp:
+    """Returns a value that changes when the tensor is written to, or rebound to another."""
     with internals.DisableTorchFunction():
         return internals.address(tensor), version_of(tensor)
 
 
-def _name(f: Any) -> str:
+def _name(f: Function) -> str:
     """Returns the name of a function, or that of the attribute which it gets."""
     name = getattr(f, "__name__", "")
-    return getattr(f.__self__, "__name__", "") if name == "__get__" else name
+    return getattr(getattr(f, "__self__", None), "__name__", "") if name == "__get__" else name
 
 
-def _is_pure(f: Any) -> bool:
+def _is_pure(f: Function) -> bool:
+    """Whether the function is known to depend only on its arguments, and do nothing else."""
     if isinstance(f, internals.OpOverload | internals.OpOverloadPacket):
         return str(f).startswith("aten.")
     if getattr(f, "__name__", "") == "__get__":
@@ -69,7 +74,7 @@ def _is_immutable(value: object) -> bool:
 
 
 def _may_change_unseen(tensor: Tensor) -> bool:
-    """Whether a write could leave its version alone, as to running statistics or NumPy's memory."""
+    """Whether a write could leave the tensor's version alone, as batch norm's and NumPy's do."""
     inner = wrappers.plain(tensor)
     if wrappers.is_recorded(tensor) or type(inner) is not Tensor or inner.layout != torch.strided:
         return False
@@ -85,14 +90,18 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _dispatch_modes() -> list[object]:
-    """Selective checkpointing's mode is left out, since it only keeps copies of results."""
+    """Returns the dispatch modes, without selective checkpointing's, which changes no result."""
     active = internals.dispatch_modes()
     return [mode for mode in active if type(mode).__module__ != "torch.utils.checkpoint"]
 
 
 @contextlib.contextmanager
-def _drawing_as_before(states: Any, result: Tensor) -> Iterator[None]:
-    """A vmap that did not map the result, such as jacrev's, must not change what is drawn."""
+def _drawing_as_before(states: generators.States, result: Tensor) -> Iterator[None]:
+    """Makes a replayed call draw the random numbers that it drew at first.
+
+    A vmap that did not map the result, such as jacrev's around the backward pass, is given
+    randomness="same" meanwhile, so that it does not change them.
+    """
     now, stack = generators.default_states([result]), levels.stack()
     mapped = wrappers.mapping_levels(result)
     generators.set_states(states)
@@ -114,20 +123,20 @@ def _drawing_as_before(states: Any, result: Tensor) -> Iterator[None]:
 class _Step:
     """One call, with a Place for each tensor, and all the state that it depends on."""
 
-    function: Callable[..., Any]
+    function: Function
     leaves: list[Any]
-    spec: Any
+    spec: internals.TreeSpec
     results: list[int]
     grad_mode: bool
     forward_mode: bool
     autocast: dict[str, tuple[bool, torch.dtype]]
     settings: backend_settings.Settings
-    #: If it draws: the generators' states, and the place of a scalar that is mapped by the same
-    #: vmaps as its result was.
-    draws: tuple[Any, int] | None
+    #: For a call that draws random numbers: the generators' states before it, and the place of a
+    #: scalar that is mapped by the same vmaps as its result was.
+    draws: tuple[generators.States, int] | None
 
     def places(self) -> list[int]:
-        """Returns those that it reads or fills."""
+        """Returns the places that the call reads or fills."""
         read = [x.position for x in self.leaves if isinstance(x, Place)]
         return [*read, *self.results, *(self.draws[1:] if self.draws else ())]
 
@@ -150,16 +159,16 @@ class _Step:
 
 
 class Tape(TorchFunctionMode):
-    """Numbers each tensor that it sees. That number is the tensor's place in a replay."""
+    """A torch function mode that records calls. Each tensor gets a number, called its place."""
 
     def __init__(self) -> None:
         super().__init__()
         self.depth, self.outer_modes = internals.maybe_current_level(), _dispatch_modes()
         self.steps: list[_Step] = []
         #: By place, the inputs of the replay and their stamps.
-        self.inputs: dict[int, tuple[Tensor, Any]] = {}
+        self.inputs: dict[int, tuple[Tensor, Stamp]] = {}
         #: By id, each tensor that was seen, its place and its stamp. They may be freed as usual.
-        self.seen: dict[int, tuple[weakref.ref[Tensor], int, Any]] = {}
+        self.seen: dict[int, tuple[weakref.ref[Tensor], int, Stamp]] = {}
         self.count, self.pauses = 0, 0
         self.is_spoilt = self.has_functions = False
 
@@ -180,13 +189,14 @@ class Tape(TorchFunctionMode):
         return self.count
 
     def _read(self, tensor: Tensor) -> int:
+        """Returns the tensor's place. A tensor that no taped call has made becomes an input."""
         if (place := self._place_of(tensor)) is None:
             kept = _copy(tensor) if _may_change_unseen(tensor) else tensor
             self.inputs[place := self._add(tensor)] = kept, _stamp(kept)
         return place
 
-    def _can_repeat(self, leaves: Sequence[Any]) -> bool:
-        """Whether the arguments and the modes of a call allow that."""
+    def _can_repeat(self, leaves: Sequence[object]) -> bool:
+        """Whether a call with these arguments, under the present modes, can be repeated."""
         if self.pauses or self.is_spoilt or internals.maybe_current_level() != self.depth:
             return False
         has_tensors = any(isinstance(x, Tensor) for x in leaves)
@@ -201,7 +211,9 @@ class Tape(TorchFunctionMode):
             for x in leaves
         )
 
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, f: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         self.is_spoilt |= _name(f) in _SPOIL_THE_TAPE
         result = self._step(f, args, kwargs) if _is_pure(f) else f(*args, **kwargs)
@@ -211,7 +223,8 @@ class Tape(TorchFunctionMode):
             self.is_spoilt |= not all(isinstance(y, Tensor) or _is_immutable(y) for y in leaves)
         return result
 
-    def _step(self, f: Any, args: Any, kwargs: Any) -> Any:
+    def _step(self, f: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        """Makes the call, and tapes it if it can be repeated."""
         leaves, spec = tree_flatten((args, kwargs))
         if not self._can_repeat(leaves):
             return f(*args, **kwargs)
@@ -228,7 +241,9 @@ class Tape(TorchFunctionMode):
         draws = None
         if generators.has_drawn(states):
             draws = states, self._read((made or written)[0].new_zeros(()))
-        devices = {d.type for d in states if torch.amp.is_autocast_available(d.type)}
+        devices = filter(
+            torch.amp.is_autocast_available, {"cpu", *(x.device.type for x in tensors)}
+        )
         autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
         flags = torch.is_grad_enabled(), internals.is_fwd_grad_enabled(), autocast
         results = list(map(self._add, made))
@@ -237,7 +252,7 @@ class Tape(TorchFunctionMode):
         )
         return result
 
-    def as_one_step(self, f: Callable[..., Any], *args: Any) -> Any:
+    def as_one_step(self, f: Function, *args: object) -> Any:
         """Tapes the call that gives a Function's results its backward, which the mode misses."""
         self.has_functions = True
         with internals.pop_mode_temporarily():

@@ -1,7 +1,7 @@
 """Singular values and eigenvalues to second order in the matrix, also where some of them repeat.
 
 Values that are equal to rounding form a cluster. Every tensor here may have leading batch
-dimensions. NOTE [ Repeated values ] in repeated_values.py says how these pieces are used.
+dimensions. NOTE [ Repeated values ] in decompositions.py says how these pieces are used.
 """
 
 import math

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..core import internals, modes, wrappers
-from ..core.internals import TorchDispatchMode, tree_leaves, tree_map_only
-from ..core.memory import aliased_arguments
+from ..core.internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from ..core.memory import aliased_arguments, memory_of
+from ..core.type_names import Args, Function, Kwargs
 
-#: How many probes a gradient has.
+#: The indices of a gradient's probes.
 PROBES = range(4)
 #: Operators that are linear in one argument, with the positions that it may have.
 _LINEAR = {
@@ -28,13 +29,13 @@ _LEAST_TOLERANCE = 5e-3
 
 
 def _memory(x: object) -> int | None:
-    has_memory = (
-        isinstance(x, Tensor) and internals.has_storage(x) and not internals.is_zerotensor(x)
-    )
-    return internals.address(x.untyped_storage()) if has_memory else None  # type: ignore[attr-defined]
+    """Returns the address of a tensor's storage, or None for whatever has none."""
+    if isinstance(x, Tensor) and internals.has_storage(x) and not internals.is_zerotensor(x):
+        return memory_of(x)
+    return None
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     aliased = aliased_arguments(op, args, kwargs)
     return [x for x, is_written in aliased if is_written and isinstance(x, Tensor)]
 
@@ -51,21 +52,22 @@ class Probing(TorchDispatchMode):
         self.followed = set(map(_memory, gradients))
         self.allocated = set(self.followed)
         #: The linear calls so far, with their results. None once the probes have been made.
-        self.linear_calls: list[Any] | None = []
+        self.linear_calls: list[tuple[OpOverload, Args, Kwargs, Tensor]] | None = []
         #: By address: the storage, which keeps that address taken, and its probes.
-        self.storages: dict[int | None, tuple[Any, list[Any]]] = {}
+        self.storages: dict[int | None, tuple[UntypedStorage, list[UntypedStorage]]] = {}
         #: Whether the code has done something that the probes cannot follow, such as read a value.
-        self.has_parted = False
+        self.has_lost_track = False
         #: Whether it has filled a `.grad`, or written into memory that it has not allocated.
         self.has_effects = False
         self.tolerance = _LEAST_TOLERANCE
 
     def follows(self, x: object) -> bool:
+        """Whether `x` is a tensor that depends on the gradients."""
         return _memory(x) in self.followed
 
     def proves_linear(self, results: list[Tensor]) -> bool:
         """Whether the results come from the gradients through known operators alone."""
-        is_known = self.linear_calls is not None and not self.has_parted
+        is_known = self.linear_calls is not None and not self.has_lost_track
         return is_known and all(map(self.follows, results))
 
     def start(self) -> None:
@@ -87,34 +89,37 @@ class Probing(TorchDispatchMode):
         view = view.conj() if tensor.is_conj() else view
         return internals.neg_view(view) if tensor.is_neg() else view
 
-    def _add(self, tensor: Tensor, probes: list[Any]) -> None:
+    def _add(self, tensor: Tensor, probes: list[Tensor]) -> None:
+        """Notes what a new tensor holds for each probe."""
         if _memory(tensor) is None or any(p.stride() != tensor.stride() for p in probes):
-            self.has_parted = True
+            self.has_lost_track = True
             return
         self._keep(tensor, [p.untyped_storage() for p in probes])
         if wrappers.is_inexact(tensor):
             self.tolerance = max(self.tolerance, 8 * torch.finfo(tensor.dtype).eps)
 
-    def _keep(self, tensor: Tensor, storages: list[Any]) -> None:
+    def _keep(self, tensor: Tensor, storages: list[UntypedStorage]) -> None:
         self.followed.add(_memory(tensor))
         self.storages[_memory(tensor)] = tensor.untyped_storage(), storages
 
-    def _on_probes(self, op: Any, args: Any, kwargs: Any) -> list[Any]:
+    def _on_probes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
         def on(which: int) -> Any:
             a, k = tree_map_only(Tensor, lambda x: self.probe(x, which), (args, kwargs))
             return op(*a, **k)
 
         return list(map(on, PROBES))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         given, written = set(map(_memory, tree_leaves((args, kwargs)))), _written(op, args, kwargs)
         self.has_effects |= not self.allocated.issuperset(map(_memory, written))
         if written:
-            # It may change what an earlier call has read.
+            # A write may change what an earlier call has read, so those are probed first.
             self.start()
         places = [i for i, x in enumerate(args) if self.follows(x)]
-        if self.has_parted or op.is_view or self.followed.isdisjoint(given):
+        if self.has_lost_track or op.is_view or self.followed.isdisjoint(given):
             result = op(*args, **kwargs)
         elif (
             self.linear_calls is not None
@@ -131,7 +136,7 @@ class Probing(TorchDispatchMode):
         self.allocated |= made if op.name() == "aten::lift_fresh" else made - given
         return result
 
-    def _follow(self, op: Any, args: Any, kwargs: Any, given: set[int | None]) -> Any:
+    def _follow(self, op: OpOverload, args: Args, kwargs: Kwargs, given: set[int | None]) -> Any:
         """Runs the operator on each probe, and then as it was called."""
         for target in _written(op, args, kwargs):
             if _memory(target) is not None and not self.follows(target):
@@ -139,36 +144,41 @@ class Probing(TorchDispatchMode):
         try:
             probed = map(tree_leaves, self._on_probes(op, args, kwargs))
         except (RuntimeError, IndexError):
-            self.has_parted = True
+            self.has_lost_track = True
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
         for y, *probes in zip(tree_leaves(result), *probed, strict=True):
             if isinstance(y, Tensor):
-                self.has_parted |= any(p.shape != y.shape for p in probes)
+                self.has_lost_track |= any(p.shape != y.shape for p in probes)
                 if _memory(y) not in given or _memory(y) is None:
                     self._add(y, probes)
             else:
-                self.has_parted |= any(p != y for p in probes)
+                self.has_lost_track |= any(p != y for p in probes)
         return result
 
 
 class _NoticingReads(modes.Observer):
-    """Sees what is no operator: some ways to read a tensor, and calls of backward."""
+    """Tells a Probing of what is no operator: calls of backward, and reads such as tolist."""
 
     def __init__(self, probing: Probing) -> None:
         super().__init__()
         self.probing = probing
 
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, f: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name = getattr(f, "__name__", "")
         self.probing.has_effects |= name == "backward"
         if name in ("__array__", "__dlpack__", "data_ptr", "numpy", "tolist"):
-            self.probing.has_parted |= self.probing.follows(wrappers.plain(args[0]))
+            self.probing.has_lost_track |= self.probing.follows(wrappers.plain(args[0]))
         return f(*args, **kwargs or {})
 
 
-def noticing_reads() -> contextlib.AbstractContextManager[Any]:
-    """Completes a running Probing. The engine drops function modes, so each backward asks anew."""
+def noticing_reads() -> internals.Context:
+    """Returns the function mode that a running Probing needs, or a context that does nothing.
+
+    The autograd engine drops function modes, so each backward must enter it anew.
+    """
     if internals.dispatch_mode_count():
         for mode in internals.dispatch_modes():
             if isinstance(mode, Probing):

@@ -1,4 +1,7 @@
-"""flex_attention under transforms. Like eager's, it writes all the scores out."""
+"""Computes flex_attention with ordinary operators under transforms.
+
+Like the uncompiled flex_attention, this holds the whole matrix of scores in memory.
+"""
 
 import math
 from typing import Any
@@ -7,28 +10,30 @@ import torch
 from torch import Tensor
 
 from ..core import levels, tracing
+from ..core.type_names import Function
 
 
-def _at_each_score(f: Any, scores: Tensor) -> Any:
-    """Calls f(score, batch, head, query's position, key's position)."""
+def _at_each_score(f: Function, scores: Tensor) -> Any:
+    """Maps f(score, batch, head, query's position, key's position) over all scores."""
     for dim in reversed(range(4)):
         f = torch.vmap(f, (0, *(0 if d == dim else None for d in range(4))))
     return f(scores, *(torch.arange(size, device=scores.device) for size in scores.shape))
 
 
 def flex_attention(
-    stock: Any,
+    stock: Function,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    score_mod: Any = None,
+    score_mod: Function | None = None,
     block_mask: Any = None,
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
-    kernel_options: Any = None,
+    kernel_options: object = None,
     **more: Any,
 ) -> Any:
+    """Handles flex_attention. Stock gets the invalid calls, so that the errors are its own."""
     tensors = query, key, value
     is_valid = (
         all(t.dim() == 4 and t.dtype == query.dtype and not t.is_nested for t in tensors)
@@ -49,6 +54,7 @@ def flex_attention(
     if block_mask is not None:
         seen = _at_each_score(lambda score, *place: block_mask.mask_mod(*place), scores)
         scores = scores.where(seen, -math.inf)
+    # A query whose keys are all hidden gets zeros, and must not make the gradients NaN.
     is_blind = scores.isneginf().all(-1, keepdim=True)
     finite = scores.masked_fill(is_blind, 0)
     result = finite.softmax(-1).masked_fill(is_blind, 0).to(query.dtype) @ value

@@ -1,0 +1,1 @@
+"""Second derivatives of svd, eigh and eig where values repeat; see NOTE [ Repeated values ]."""
