@@ -150,7 +150,7 @@ def _is_pure(value: object) -> bool:
     if compiler_internals.is_operator(value) or value is torch or value is math:
         return True
     # TorchScript has copied into a function all that it reads.
-    if isinstance(value, torch.jit.ScriptFunction):
+    if isinstance(value, torch.ScriptFunction):
         return True
     if isinstance(value, getattr(sys.modules.get("numpy"), "ufunc", ())):
         return True
