@@ -219,6 +219,13 @@ DIVERTED: list[tuple[str, Handler]] = [
     ),
 ]
 
+#: The handlers that Dynamo traces too. For all others it traces stock's function.
+TRACED_BY_DYNAMO: list[Handler] = [
+    transformer_layers.attention,
+    transformer_layers.encoder,
+    transformer_layers.encoder_layer,
+]
+
 #: Functions and methods that are written in C, and whose handler sees only the calls in which the
 #: first argument is a list or a tuple. Other calls stay as fast as stock's.
 DIVERTED_FOR_SEQUENCES: list[tuple[str, Handler]] = []

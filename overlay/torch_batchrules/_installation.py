@@ -28,9 +28,10 @@ Step = Callable[[], object]
 
 def _handled(handler: Handler, stock: Function) -> Function:
     """Returns what a diverted function calls under a transform."""
+    is_traceable = handler in _hooks.TRACED_BY_DYNAMO
 
     def run(*args: object, **kwargs: object) -> object:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and not is_traceable:
             return stock(*args, **kwargs)
         return handler(stock, *args, **kwargs)
 

@@ -42,11 +42,15 @@ def method_under_transforms(handler: Function) -> Callable[[Function], Function]
     """Acts as `under_transforms`, on a method of a module that TorchScript may compile.
 
     TorchScript reads the undecorated source, but looks its names up in the globals of the function
-    that the class holds. So that function is given the globals of the undecorated one.
+    that the class holds. So that function is given the globals of the undecorated one. Here Dynamo
+    traces the handler too.
     """
 
     def decorate(stock: Function) -> Function:
-        diverted = under_transforms(handler)(stock)
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            if torch._C._are_functorch_transforms_active():
+                return handler(stock, *args, **kwargs)
+            return stock(*args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return diverted(*args, **kwargs)

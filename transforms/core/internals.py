@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -224,15 +224,21 @@ def check_linalg_errors(info: Tensor, message: str) -> None:
 parameters_of: Callable[[Any], dict[str, Tensor | None]] = attrgetter("_parameters")
 buffers_of: Callable[[Any], dict[str, Any]] = attrgetter("_buffers")
 children_of: Callable[[Any], dict[str, Any]] = attrgetter("_modules")
-forward_hooks_of: Callable[[Any], Iterable[dict[int, Any]]]
-forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
-has_packed_projections: Callable[[Any], bool] = attrgetter("_qkv_same_embed_dim")
 optimized_execution: Callable[[bool], Context] = _late("torch.jit._fuser", "optimized_execution")
 create_script_function = _late("torch._C", "_create_function_from_graph")
 
 
 def convert_module(module: Any, fn: Callable[[Tensor], Tensor]) -> None:
     module._apply(fn)
+
+
+# Dynamo traces these three, and older releases cannot trace an attrgetter.
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+
+
+def has_packed_projections(attention: torch.nn.MultiheadAttention) -> bool:
+    return attention._qkv_same_embed_dim
 
 
 def is_attention_fastpath_enabled() -> bool:

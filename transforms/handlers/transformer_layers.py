@@ -10,7 +10,7 @@ so a transform takes the modules' ordinary code. The two differ in these ways:
   the exact one, and a subclass's blocks have no effect.
 
 Each handler finds out whether an eager call would take the fast path, and then computes what that
-path does with ordinary operators.
+path does with ordinary operators. Unlike other handlers, these three are also traced by Dynamo.
 """
 
 import math
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ..core import internals, levels, modes, wrappers
+from ..core import internals, levels, modes, tracing, wrappers
 from ..core.type_names import Function
 
 
@@ -36,21 +36,44 @@ def _is_differentiated(tensor: Tensor) -> bool:
     return False
 
 
+def _has_torch_function(tensors: list[Tensor]) -> bool:
+    if torch.compiler.is_dynamo_compiling() or not tracing.is_being_compiled():
+        return torch.overrides.has_torch_function(tensors)
+    # Non-strict export traces with torch function modes, which an eager call would not have.
+    with modes.without_function_modes():
+        return torch.overrides.has_torch_function(tensors)
+
+
+def _suit_fused_kernels(tensors: list[Tensor]) -> bool:
+    devices = "cpu", "cuda", "xpu", internals.privateuse1_name()
+    return tensors[0].device.type in devices and not any(map(_is_differentiated, tensors))
+
+
+# Dynamo cannot trace a look through wrappers, but it runs an operator on its fake tensors, and a
+# front-mode kernel gets those with their wrappers on. It keeps only a result's size as a constant,
+# so the answer is one element or none. Nothing reads that tensor, so it leaves the graph again.
+_library = torch.library.Library("_vmap", "FRAGMENT")
+_library.define("suit_fused_kernels(Tensor[] tensors) -> Tensor")
+for _key in "FuncTorchDynamicLayerFrontMode", "CompositeImplicitAutograd":
+    _library.impl("suit_fused_kernels", lambda x: torch.empty(int(_suit_fused_kernels(x))), _key)
+
+
 def _allows_fast_path(x: Tensor, *modules: nn.Module) -> bool:
     """Checks what all three fast paths need. The kernel reads the weights of `modules`."""
-    devices = "cpu", "cuda", "xpu", internals.privateuse1_name()
     names = "in_proj_weight", "in_proj_bias", "weight", "bias"
     weights = [getattr(module, name, None) for module in modules for name in names]
     tensors = [x, *(weight for weight in weights if weight is not None)]
-    return (
+    if not (
         internals.is_attention_fastpath_enabled()
         and x.dim() == 3
         and not x.is_nested
-        and x.device.type in devices
         and not torch.is_autocast_enabled()
-        and not torch.overrides.has_torch_function(tensors)
-        and not any(map(_is_differentiated, tensors))
-    )
+        and not _has_torch_function(tensors)
+    ):
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return bool(torch.ops._vmap.suit_fused_kernels(tensors).numel())
+    return _suit_fused_kernels(tensors)
 
 
 def _parts(layer: nn.TransformerEncoderLayer) -> list[nn.Module]:
@@ -178,7 +201,7 @@ def encoder_layer(
         and _is_fusable(self.self_attn)
         and self.activation_relu_or_gelu
         and self.norm1.eps == self.norm2.eps
-        and not any(any(internals.forward_hooks_of(m)) for m in self.modules())
+        and not any(internals.has_forward_hooks(m) for m in self.modules())
         and _allows_fast_path(src, *_parts(self))
     ):
         return stock(self, src, src_mask, src_key_padding_mask, is_causal)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, jacfwd, vmap
 
+from helpers.compiling import compiled
 from helpers.oracles import loop, normal, plain_grad, plain_jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -81,6 +82,47 @@ def test_a_frozen_encoder_below_a_head_that_is_trained():
 
     dims, args = (None, 0, 0), (head, x, PADDING)
     assert_same(vmap(grad(loss), dims)(*args), loop(plain_grad(loss), dims)(*args))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_compiled_encoder_with_padding(frozen):
+    f, x = padded(encoder().requires_grad_(not frozen)), normal(3, 2, 4, 4)()
+    assert_same(compiled(vmap(f))(x, PADDING), loop(f)(x, PADDING))
+
+
+@pytest.mark.parametrize("argnums", [0, 1])
+def test_a_compiled_gradient_takes_the_fast_path_only_where_eager_does(argnums):
+    f, x, head = padded(encoder().requires_grad_(False)), normal(3, 2, 4, 4)(), normal(4)()
+
+    def loss(head, x, padding):
+        return (f(x, padding) @ head).sin().sum()
+
+    dims, args = (None, 0, 0), (head, x, PADDING)
+    got = compiled(vmap(grad(loss, argnums), dims))(*args)
+    assert_same(got, vmap(grad(loss, argnums), dims)(*args))
+
+
+@torch.no_grad()
+def test_a_compiled_layer_and_attention_with_hidden_rows():
+    model, x, mask = layer(), normal(3, 2, 4, 4)(), (torch.rand(3, 4, 4) < 0.4).double() * -3
+
+    def f(x, mask, padding):
+        return model(x, mask), model.self_attn(x, x, x, padding)[0]
+
+    assert_same(compiled(vmap(f))(x, mask, PADDING), loop(f)(x, mask, PADDING))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_an_exported_encoder_with_padding(strict):
+    class Mapped(nn.Sequential):
+        def forward(self, x, padding):
+            return vmap(padded(self[0]))(x, padding)
+
+    model, x = Mapped(encoder()), normal(3, 2, 4, 4)()
+    program = torch.export.export(model, (x, PADDING), strict=strict)
+    assert "suit_fused_kernels" not in program.graph_module.code
+    assert_same(program.module()(x, PADDING), loop(padded(model[0]))(x, PADDING))
 
 
 def test_an_ensemble():

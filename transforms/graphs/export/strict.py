@@ -91,6 +91,11 @@ def with_transforms_as_calls(
     @functools.wraps(capture)
     def run(*args: object, **kwargs: object) -> fx.GraphModule:
         module = capture(*args, **kwargs)
+        for node in module.graph.nodes:
+            # The transformer handlers call this operator only for Dynamo's sake. Stock lacks it.
+            if function_name(node) == "suit_fused_kernels":
+                module.graph.erase_node(node)
+                module.recompile()
         for region in _transformed_regions(module.graph):
             if takes_derivative(region):
                 _refuse_ignored_weights(region)
