@@ -1,12 +1,16 @@
 """Makes transforms work on the custom operators that were defined before the import.
 
 A later operator gets its autograd kernel from the hooked `make_autograd_impl`. The kernel of an
-earlier one is already in the dispatcher, so another is registered over it.
+earlier one is already in the dispatcher, so it is made again and registered over the first.
+
+`torch.library.get_kernel` cannot supply the first. Under a dispatch mode, such as FakeTensorMode, a
+Python kernel is looked up by its operator and key, so the first would call ours without end.
 """
 
 import functools
 import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -24,12 +28,12 @@ TARGET = "torch._library.autograd:make_autograd_impl"
 _libraries: list[Library] = []
 
 
-def _formulas() -> dict[str, tuple[OpOverload, InfoProtocol]]:
-    """Returns each operator and the backward that was registered last for it, by its name.
+def _formulas() -> dict[str, list[tuple[OpOverload, InfoProtocol]]]:
+    """Returns, by an operator's name, it and each backward that it was given, oldest first.
 
     torch lists these nowhere, but makes an autograd.Function for each, whose forward holds both.
     """
-    found = {}
+    found = defaultdict(list)
     for function in torch.autograd.Function.__subclasses__():
         if not function.__name__.startswith("GeneratedBackwardFor_"):
             continue
@@ -37,15 +41,18 @@ def _formulas() -> dict[str, tuple[OpOverload, InfoProtocol]]:
         # An operator that takes a list of tensors has one more wrapper.
         if "orig_forward" in held:
             held = inspect.getclosurevars(held["orig_forward"]).nonlocals
-        found[held["op"].name()] = held["op"], held["info"]
+        found[held["op"].name()].append((held["op"], held["info"]))
     return found
 
 
-def _is_still_registered(name: str) -> bool:
-    """An operator that has been deleted leaves its Function behind until a garbage collection."""
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, "Autograd"
-    )
+def _has_only_generated_kernels(name: str, generated: int) -> bool:
+    """Returns False if the operator is gone, or if somebody has written its autograd kernel."""
+    # A deleted operator leaves its Function behind until a garbage collection.
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Autograd"):
+        return False
+    return torch._C._dispatch_dump(name).count("\nAutograd[alias]") <= generated
 
 
 def _register(op: OpOverload, info: InfoProtocol, kernel: Callable[..., object]) -> None:
@@ -66,15 +73,11 @@ def _register(op: OpOverload, info: InfoProtocol, kernel: Callable[..., object])
 def prepare(_: Target) -> Callable[[], None]:
     """Returns the step that registers the kernels."""
     steps = []
-    for name, (op, info) in _formulas().items():
-        if not _is_still_registered(name):
-            continue
-        if hasattr(torch.library, "get_kernel"):
-            # It takes no alias key. The key of the rare back ends has no kernel but the alias's.
-            stock = torch.library.get_kernel(op, "AutogradOther").call_boxed
-        else:
-            stock = autograd.make_autograd_impl(op, info)
-        steps.append(functools.partial(_register, op, info, for_every_mode(op, info, stock)))
+    for name, formulas in _formulas().items():
+        if _has_only_generated_kernels(name, len(formulas)):
+            op, info = formulas[-1]
+            kernel = for_every_mode(op, info, autograd.make_autograd_impl(op, info))
+            steps.append(functools.partial(_register, op, info, kernel))
 
     def register_all() -> None:
         for step in steps:

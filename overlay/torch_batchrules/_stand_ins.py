@@ -143,8 +143,9 @@ def _digest_of_sources() -> bytes:
 def with_our_sources(torch_key: Callable[[], bytes]) -> Callable[[], bytes]:
     """Adds the overlay to the hash of torch, by which the compilers key their caches on disk.
 
-    That keeps our graphs apart from stock's and from another build's, on every thread. The wheel
-    needs no such edit, since its version, which torch hashes, has the digest of the series in it.
+    That keeps our graphs apart from stock's and from another build's. `cache_key_tag` will not do:
+    it belongs to the user, and is set per thread. The wheel needs no such edit, since its version,
+    which torch hashes, has the digest of the series in it.
     """
     return lambda: hashlib.sha256(torch_key() + _digest_of_sources()).digest()
 

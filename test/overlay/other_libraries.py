@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import grad, jvp, vmap
 from torch.func import jacfwd as forward_jacobian
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 calls = collections.Counter()
@@ -106,6 +107,9 @@ library = torch.library.Library("earlier", "FRAGMENT")
 library.define("total(Tensor[] xs) -> Tensor")
 library.impl("total", lambda xs: xs[0] + 2 * xs[1], "CPU")
 torch.library.register_autograd("earlier::total", lambda ctx, g: [g, 2 * g], lib=library)
+library.define(f"own{SCHEMA}")
+torch.library.register_autograd("earlier::own", lambda ctx, g: g, lib=library)
+library.m.impl("own", "Autograd", lambda x: 7 * x, False)
 with torch.library._scoped_library("deleted", "FRAGMENT") as scoped:
     scoped.define(f"op{SCHEMA}")
     torch.library.register_autograd("deleted::op", lambda ctx, g: g, lib=scoped)
@@ -160,6 +164,9 @@ assert_close(out, F.normalize(x[0], dim=0))
 
 assert_close(jvp(triple, (x,), (x,))[1], 3 * x)
 assert_close(jvp(lambda x: torch.ops.earlier.total([x, x]), (x,), (x,))[1], 3 * x)
+assert_close(jvp(torch.ops.earlier.own, (x,), (x,))[1], 7 * x)
+traced = make_fx(lambda x: torch.ops.prims.neg(grad(lambda x: triple(x).sum())(x)))(x)
+assert_close(traced(x), torch.full_like(x, -3))
 leaf = x.clone().requires_grad_()
 assert_close(torch.autograd.grad(triple(leaf), leaf, x)[0], 3 * x)
 assert_close(jvp(define_scaling("earlier::triple", 5), (x,), (x,))[1], 5 * x)
