@@ -71,7 +71,7 @@ def coverage() -> None:
 
 
 def lint() -> None:
-    """Runs ruff on all our Python, mypy on all but the tests, and clang-format on our C++."""
+    """Runs ruff, clang-format, import-linter and, on all but the tests, mypy."""
     parser = ArgumentParser("tools/lint.sh", description=lint.__doc__)
     parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's safe fixes")
     fix, cpp = parser.parse_args().fix, project_files("*.cpp", "*.cu", "*.h")
@@ -81,6 +81,7 @@ def lint() -> None:
             ["ruff", "format", *([] if fix else ["--check"])],
             ["ruff", "check", *(["--fix"] if fix else [])],
             ["clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *map(str, cpp)],
+            ["lint-imports", "--no-cache"],
             ["mypy"],
         ):
             run([venv / "bin" / tool, *args], cwd=ROOT, env=clean_environment())

@@ -5,6 +5,7 @@ import hashlib
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -40,6 +41,7 @@ def syntax_errors(store: Store, before: str, after: str) -> list[str]:
     return found
 
 
+@cache
 def _imported(path: str, text: str) -> set[str]:
     """Returns the files that the imports of a Python file could load, whether or not they exist."""
     package, names = ".".join(PurePosixPath(path).parent.parts), []
