@@ -87,7 +87,7 @@ def source(nodes: list[Node]) -> str:
     rows = "".join(f'{{"{n.info.op}", &typeid({n.info.op})}},\n' for n in nodes if n.stock)
     return f"""namespace overlay {{
 {text}
-// For torch_batchrules/_nodes.py.
+// entry_points.h declares these for the extension module.
 struct DerivedNode {{ const char* name; const std::type_info* type; }};
 extern "C" C10_EXPORT const DerivedNode* torch_batchrules_derived_nodes() {{
   static const DerivedNode nodes[] = {{{rows}{{nullptr, nullptr}}}};
