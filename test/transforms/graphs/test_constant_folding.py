@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch import nn
 from torch.func import linearize
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers.oracles import OperatorLog, assert_close, operators_of
 from helpers.programs import mlp
+from torch_batchrules.transforms.graphs.constant_folding import fold_constants
 
 
 def residual(x):
@@ -58,3 +60,14 @@ def test_absent_tangents_beside_numbers_under_a_dispatch_mode(op, number, dtype,
     with OperatorLog():
         got = op(absent, number)
     torch.testing.assert_close(got.clone(), op(torch.zeros(shape, dtype=dtype), number))
+
+
+def test_a_write_into_one_of_several_constant_results_does_not_last():
+    constant = torch.randn(3)
+
+    def f(tangent):
+        return constant.sort()[0].add_(tangent) * 2
+
+    folded = fold_constants(make_fx(f)(torch.randn(3)))
+    for tangent in torch.randn(2, 3):
+        assert_close(folded(tangent), f(tangent))

@@ -112,6 +112,7 @@ def test_a_compiled_layer_and_attention_with_hidden_rows():
     assert_same(compiled(vmap(f))(x, mask, PADDING), loop(f)(x, mask, PADDING))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="export raises for attention under vmap")
 @pytest.mark.parametrize("strict", [False, True])
 @torch.no_grad()
 def test_an_exported_encoder_with_padding(strict):

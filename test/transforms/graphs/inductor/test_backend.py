@@ -1,5 +1,7 @@
 """torch.compile of the transforms, through our back end."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -202,3 +204,24 @@ def test_clipping_under_autocast_is_not_cast_twice():
 
     with torch.autocast("cpu"):
         assert_close(compiled(norms)(w, x), norms(w.double(), x.double()), 1e-5)
+
+
+def test_a_users_own_passes_run_beside_ours_on_any_thread():
+    seen = {}
+
+    def own_pass(name):
+        return lambda graph: seen.setdefault(name, {str(node.target) for node in graph.nodes})
+
+    def norms(w, x):
+        return vmap(grad(energy), (None, 0))(w, x).square().sum((1, 2))
+
+    def compile_and_call():
+        with torch._inductor.config.patch(pre_grad_custom_pass=own_pass("before")):
+            options = {"post_grad_custom_post_pass": own_pass("after")}
+            return compiled(norms, "inductor", options=options)(w, x)
+
+    w, x = torch.randn(48, 48) / 7, torch.randn(4, 2, 48)
+    with ThreadPoolExecutor() as pool:
+        assert_close(pool.submit(compile_and_call).result(), norms(w, x))
+    assert seen.keys() == {"before", "after"}
+    assert "_vmap.recompute_into.default" in seen["before"]
