@@ -9,23 +9,27 @@
 namespace at::functorch {
 namespace {
 
+// These functions run for every argument of every call, so they ask the dispatch keys first.
+bool is_grad_wrapper(const Tensor& tensor) {
+  return tensor.key_set().has(DispatchKey::FuncTorchGradWrapper);
+}
+
 // What the tensor's outermost wrapper holds, or null for a plain tensor.
 const Tensor* wrapped_value(const Tensor& tensor) {
-  if (const auto* wrapper = maybeGetTensorWrapper(tensor)) {
-    return &wrapper->value();
+  if (is_grad_wrapper(tensor)) {
+    return &static_cast<const TensorWrapper*>(tensor.unsafeGetTensorImpl())->value();
   }
   const auto* batched = maybeGetBatchedImpl(tensor);
   return batched ? &batched->value() : nullptr;
 }
 
 bool is_dead(const Tensor& tensor) {
-  const auto* wrapper = maybeGetTensorWrapper(tensor);
-  return wrapper && !wrapper->is_alive();
+  return is_grad_wrapper(tensor) && !maybeGetTensorWrapper(tensor)->is_alive();
 }
 
 bool has_nested_dead_wrappers(const Tensor& tensor) {
   for (const Tensor* layer = &tensor; layer; layer = wrapped_value(*layer)) {
-    if (is_dead(*layer) && is_dead(*wrapped_value(*layer))) {
+    if (is_grad_wrapper(*layer) && is_dead(*wrapped_value(*layer)) && is_dead(*layer)) {
       return true;
     }
   }

@@ -6,8 +6,10 @@ captured tensors are looked for, and others are substituted for them while the u
 """
 
 import gc
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -16,11 +18,13 @@ from ..core.levels import GRAD, JVP, VMAP, Level
 
 #: The search follows so many references in a row, from at most so many objects at each step.
 _DEPTH, _WIDTH = 8, 2000
-_DEAD_ENDS = (type, ModuleType, CodeType, FrameType, str, int, float, type(None))
+_DEAD_ENDS = (str, int, float, type, ModuleType, CodeType, FrameType)
+#: Classes whose objects hold nothing if they are false. A module has a dozen empty tables.
+_COMMON = {dict, OrderedDict, list, set, tuple, bool, type(None)}
 
 
 def _held_by(holder: object) -> list[object]:
-    if isinstance(holder, FunctionType):
+    if type(holder) is FunctionType:
         cells = gc.get_referents(*holder.__closure__ or ())
         return [*cells, holder.__defaults__, holder.__kwdefaults__]
     return gc.get_referents(holder)
@@ -37,18 +41,21 @@ def globals_of(function: object) -> list[object]:
 def find(holders: Iterable[object]) -> list[Tensor]:
     """Returns the wrapped tensors that the objects hold, the nearest first."""
     seen: dict[int, object] = {}
-    frontier = list(holders)
+    found: list[Tensor] = []
+    frontier: list[Any] = list(holders)
     for _ in range(_DEPTH):
-        # `isinstance` could run a proxy's own code.
-        new = {id(x): x for x in frontier if not issubclass(type(x), _DEAD_ENDS)}
-        new = {key: x for key, x in new.items() if key not in seen}
-        if not new:
-            break
-        seen |= new
-        others = [x for x in new.values() if not issubclass(type(x), Tensor)]
-        frontier = [held for holder in others[:_WIDTH] for held in _held_by(holder)]
-    tensors = (x for x in seen.values() if issubclass(type(x), Tensor) and isinstance(x, Tensor))
-    return [x for x in tensors if internals.is_functorch_wrapped_tensor(x)]
+        held: list[object] = []
+        for x in [x for x in frontier if type(x) not in _COMMON or x][:_WIDTH]:
+            # `isinstance` could run the code of a proxy object.
+            if id(x) in seen or issubclass(type(x), _DEAD_ENDS):
+                continue
+            seen[id(x)] = x
+            if not issubclass(type(x), Tensor):
+                held += _held_by(x)
+            elif internals.is_functorch_wrapped_tensor(x):
+                found.append(x)
+        frontier = held
+    return found
 
 
 def _fits(tensor: Tensor, stack: list[Level]) -> bool:

@@ -78,7 +78,7 @@ class State:
         return found
 
 
-class _Thread(threading.local):
+class _Thread:
     def __init__(self) -> None:
         #: By a level's number. Most levels never need a state, so each is made on first use.
         self.states: dict[int, State] = {}
@@ -86,12 +86,18 @@ class _Thread(threading.local):
         self.transforms = 0
 
 
-_thread = _Thread()
+class _Local(threading.local):
+    # Reading a thread-local is slow, so there is only one attribute.
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+_local = _Local()
 
 
 def state(number: int) -> State:
     """Returns a level's state. That of number 0 belongs to no level, and lasts with the thread."""
-    states = _thread.states
+    states = _local.thread.states
     if number not in states:
         states[number] = State()
     return states[number]
@@ -99,7 +105,7 @@ def state(number: int) -> State:
 
 def run_at(number: int) -> Any:
     """Returns `state(number).run`, without making a state."""
-    found = _thread.states.get(number)
+    found = _local.thread.states.get(number)
     return found and found.run
 
 
@@ -115,16 +121,30 @@ def at_exit(number: int, callback: Callable[[], object]) -> None:
 
 def _set_aside(above: int) -> dict[int, State]:
     """Removes the states of the levels above a number, since a new transform reuses the numbers."""
-    states = _thread.states
+    states = _local.thread.states
     return {number: states.pop(number) for number in [*states] if number > above}
 
 
-def _end(above: int) -> None:
-    """Drops the states of the levels above a number, and calls their exits."""
-    states = _thread.states
-    while states and (number := max(states)) > above:
-        for callback in reversed(states.pop(number).exits):
-            callback()
+def _end(above: int, hidden: dict[int, State] | None = None) -> None:
+    """Drops the states of the levels above a number, calls their exits, and puts `hidden` back."""
+    states = _local.thread.states
+    try:
+        while states and (number := max(states)) > above:
+            for callback in reversed(states.pop(number).exits):
+                callback()
+    finally:
+        if hidden:
+            states.update(hidden)
+
+
+def _make_room(above: int) -> dict[int, State]:
+    """Removes the states whose numbers a new level needs. Returns those to put back after it."""
+    if _local.thread.transforms:
+        # The dispatcher has left those levels to run a Python kernel, which starts a transform.
+        return _set_aside(above)
+    # Those levels began without `with_exits`, as functionalize's does, and have ended.
+    _end(above)
+    return {}
 
 
 def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
@@ -136,26 +156,18 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
         # After a graph break in a try block, Dynamo leaves the whole frame to eager.
         try:
             if not torch.compiler.is_dynamo_compiling():
-                outer = internals.maybe_current_level() or 0
-                if _thread.states and max(_thread.states) > outer:
-                    if _thread.transforms:
-                        # The dispatcher has left those levels for a kernel, which starts a new one.
-                        hidden = _set_aside(outer)
-                    else:
-                        # They began without this decorator, as functionalize's does, and are over.
-                        _end(outer)
-                _thread.transforms += 1
+                thread, outer = _local.thread, internals.maybe_current_level() or 0
+                if thread.states and max(thread.states) > outer:
+                    hidden = _make_room(outer)
+                thread.transforms += 1
                 if not torch.is_grad_enabled():
                     state(outer + 1).began_with_grad = False
             return transform(*args, **kwargs)
         finally:
             if outer is not None:
-                _thread.transforms -= 1
-                try:
-                    _end(outer)
-                finally:
-                    if hidden:
-                        _thread.states.update(hidden)
+                thread.transforms -= 1
+                if thread.states or hidden:
+                    _end(outer, hidden)
 
     return run
 
@@ -172,9 +184,9 @@ def outside(count: int | None = None) -> Iterator[list[internals.DynamicLayer]]:
         for layer in left:
             internals.push_dynamic_layer_stack(layer)
         for number, kept in hidden.items():
-            if added := _thread.states.get(number):
+            if added := _local.thread.states.get(number):
                 kept.exits += added.exits
-            _thread.states[number] = kept
+            _local.thread.states[number] = kept
 
 
 def down_to(number: int) -> contextlib.AbstractContextManager[object]:
