@@ -46,7 +46,7 @@ class _RefusingUnrecordedTangents(modes.Observer):
             is_unrecorded = not torch.is_grad_enabled() and f != Tensor.detach
             is_unrecorded &= any(map(wrappers.is_inexact, tree_leaves(result)))
         if is_unrecorded and any(map(self.follows_tangent, tree_leaves((args, kwargs)))):
-            raise errors.RefusalError(
+            raise errors.refusal(
                 "Here linearize cannot follow a tangent through no_grad, or through a backward "
                 "pass without create_graph. Detach the tensors first, or use jvp."
             )

@@ -135,7 +135,7 @@ def _tangents(
                 d.linear or d.backward, saved, tangents, outputs, keep_graph
             )
         except RuntimeError as error:
-            if not d.slow_forward or isinstance(error, errors.RefusalError):
+            if not d.slow_forward or errors.is_refusal(error):
                 raise
             what = f"{d.name} has no jvp and its backward cannot be transposed"
             errors.report_loop(f"{what}, so it must run once for each element of the result", error)

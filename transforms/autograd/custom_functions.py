@@ -50,7 +50,7 @@ def _overrides(function: UsersFunction, name: str) -> bool:
 
 def _needs_plain_tensors(error: Exception) -> bool:
     """Whether a loop over plain tensors may cure the error, without hiding a refusal."""
-    is_refusal = isinstance(error, errors.RefusalError) or "randomness error" in str(error)
+    is_refusal = errors.is_refusal(error) or "randomness error" in str(error)
     return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
 
 
@@ -95,7 +95,7 @@ class _RefusingTangents(modes.Observer):
         result = f(*args, **kwargs or {})
         is_used = not self.ids.isdisjoint(map(id, tree_leaves((args, kwargs))))
         if is_used and f != Tensor.detach and any(map(wrappers.is_inexact, tree_leaves(result))):
-            raise errors.RefusalError(
+            raise errors.refusal(
                 f"{self.name} reads a weight that has a tangent and is not among its inputs, so "
                 "forward mode cannot follow it. Pass the weight as an input, or use reverse mode."
             )
@@ -500,5 +500,7 @@ def apply(stock: Function, function: UsersFunction, *args: object, **kwargs: obj
     # A backward that can reach a module or a closure may need tensors that a replay does not have.
     with contextlib.nullcontext() if _are_only_data((args, kwargs)) else checkpoint_tape.paused():
         if _suits_stock(function, args):
+            # Stock takes off only one dead wrapper.
+            args = tuple(wrappers.without_dead(x) if isinstance(x, Tensor) else x for x in args)
             return stock(function, *args, **kwargs)
         return _apply(stock, function, args, kwargs)

@@ -58,7 +58,7 @@ def refuse_lost_gradients(outputs: Sequence[object], inputs: Sequence[object]) -
     roots = [batch_dims.peel(y)[0] for y in outputs if isinstance(y, Tensor)]
     awaited = levels.state(0).part(_Awaited)
     if awaited and any(id(leaf) in awaited for leaf in inputs or leaves_of(roots)):
-        raise errors.RefusalError(_LOST_GRADIENT)
+        raise errors.refusal(_LOST_GRADIENT)
 
 
 def mark_recomputed(tensors: Iterable[Tensor]) -> None:
@@ -70,7 +70,7 @@ def mark_recomputed(tensors: Iterable[Tensor]) -> None:
 def refuse_recomputed(tensors: Iterable[object]) -> None:
     """Raises if the gradient of one of checkpoint's intermediates is asked for."""
     if any(getattr(x, "_is_recomputed", False) for x in tensors):
-        raise errors.RefusalError(
+        raise errors.refusal(
             "Under a transform, the backward pass uses a new copy of a tensor that checkpoint's "
             "function has made, so this one gets no gradient. Return it from that function, "
             "register the hook inside it, or call it without checkpoint."
@@ -102,10 +102,10 @@ class Substitution(modes.Substituting):
         before = self.cut_off
         args, kwargs = map_leaves(self.substitute, (args, kwargs or {}))
         if f is torch.autograd.grad and self.cut_off > before:
-            raise errors.RefusalError(_LOST_GRADIENT)
+            raise errors.refusal(_LOST_GRADIENT)
         if f is Tensor.backward or f is torch.autograd.backward:
             inputs = [x for x in tree_leaves(kwargs.get("inputs")) if x is not None]
             if self.cut_off > (before if inputs else 0):
-                raise errors.RefusalError(_LOST_GRADIENT)
+                raise errors.refusal(_LOST_GRADIENT)
             refuse_lost_gradients(tree_leaves(args[0]), inputs)
         return f(*args, **kwargs)

@@ -138,7 +138,7 @@ def if_linear(
             y is None or any(y is g for g in copies) for y in results
         )
     if not is_linear:
-        raise errors.RefusalError(
+        raise errors.refusal(
             f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the "
             "sum of their gradients, and it is not known to be linear. To have it act on each "
             "sample's, use vmap(grad(f)). To have it act on the sum, move it out of the mapped "

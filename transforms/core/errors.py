@@ -5,8 +5,18 @@ import warnings
 from . import internals
 
 
-class RefusalError(RuntimeError):
-    """An error that a handler must not catch in order to try a slower way to the same result."""
+def refusal(message: str) -> RuntimeError:
+    """Returns an error that a handler must not catch in order to try a slower way instead.
+
+    It is a plain RuntimeError, as torch's own refusals are, and is marked by an attribute.
+    """
+    error = RuntimeError(message)
+    vars(error)["is_refusal"] = True
+    return error
+
+
+def is_refusal(error: BaseException) -> bool:
+    return "is_refusal" in vars(error)
 
 
 def report_loop(what: str, cause: BaseException | None = None) -> None:

@@ -48,6 +48,16 @@ class Times(torch.autograd.Function):
         return g * ctx.saved_tensors[0], None
 
 
+class TimesWithContext(Times):
+    @staticmethod
+    def forward(x, factor):
+        return x * factor
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[1])
+
+
 def holding(t):
     module = nn.Module()
     module.register_buffer("buffer", t)
@@ -76,6 +86,7 @@ USES = {
     "aux of jacrev": lambda t: jacrev(lambda x: (x, t), has_aux=True)(torch.ones(3)),
     "aux of jvp": lambda t: jvp(lambda x: (x, t), (t,), (t,), has_aux=True),
     "Function": lambda t: vmap(grad(lambda x: Times.apply(x, t).sum()))(torch.ones(2, 3)),
+    "setup_context": lambda t: grad(lambda x: TimesWithContext.apply(x, t).sum())(torch.ones(3)),
     "buffer": lambda t: grad(lambda x: cubes(x * holding(t).buffer))(torch.ones(3)),
     "copied inside": lambda t: grad(lambda x: cubes(x * copy.deepcopy(t).add_(1)))(torch.ones(3)),
     "copy": copy.copy,
