@@ -73,7 +73,6 @@ is_functorch_wrapped_tensor: Callable[[Tensor], bool] = _functorch.is_functorch_
 maybe_get_level: Callable[[Tensor], int] = _functorch.maybe_get_level
 maybe_get_bdim: Callable[[Tensor], int] = _functorch.maybe_get_bdim
 get_unwrapped: Callable[[Tensor], Tensor] = _functorch.get_unwrapped
-unwrap_if_dead: Callable[[Tensor], Tensor] = _functorch.unwrap_if_dead
 wrap_for_grad: Callable[[Tensor, int], Tensor] = _functorch._wrap_for_grad
 unwrap_for_grad: Callable[[Tensor, int], Tensor] = _functorch._unwrap_for_grad
 add_batch_dim: Callable[[Tensor, int, int], Tensor] = _functorch._add_batch_dim
@@ -238,7 +237,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_packed_projections(attention: torch.nn.MultiheadAttention) -> bool:
-    return attention._qkv_same_embed_dim
+    return bool(attention._qkv_same_embed_dim)
 
 
 def is_attention_fastpath_enabled() -> bool:
