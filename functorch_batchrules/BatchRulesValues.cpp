@@ -5,8 +5,9 @@
 #include <ATen/native/Differentiation.h>
 
 // Operators that turn values into a Python number or a shape. They answer where the samples agree,
-// and else see NOTE [ Running a vmap again ]. Where there are no values, as in a fake tensor, or
-// nobody would run the vmap again, the call goes on to the rule that refuses it.
+// and else for the group with which the run goes on; see NOTE [ Runs of a vmap ]. Where there are
+// no values, as in a fake tensor, or nobody would run the other groups, the call goes on to the
+// rule that refuses it.
 
 namespace at::functorch {
 namespace {
@@ -33,18 +34,7 @@ std::optional<Tensor> agreed(const RuleCall& call, const Tensor& value) {
   if (!is_mapped(value)) {
     return value;
   }
-  if (!has_values(value)) {
-    return std::nullopt;
-  }
-  const Samples samples(value);
-  const auto all = samples.stacked(value);
-  const auto rows = all.detach().resolve_conj().resolve_neg().unsqueeze(-1).flatten(1);
-  const auto keys = rows.clone(MemoryFormat::Contiguous).view(kByte);
-  if (keys.eq(keys[0]).all().item<bool>()) {
-    return all[0];
-  }
-  report_divergence(call.op, keys);
-  return std::nullopt;
+  return has_values(value) ? read_for_all_samples(call.op.schema().name(), value) : std::nullopt;
 }
 
 void finish(const RuleCall& call, const torch::jit::Stack& results) {
@@ -104,7 +94,8 @@ void nonzero(const RuleCall& call) {
   };
   finish(
       call,
-      {each ? with_batch_dim(run, self) : at::empty({0, self.dim()}, self.options().dtype(kLong))});
+      {each ? with_batch_dim(run, without_riders(self))
+            : at::empty({0, self.dim()}, self.options().dtype(kLong))});
 }
 
 // For a rule that takes only results of one length.
@@ -114,6 +105,7 @@ void of_agreed_length(const RuleCall& call) {
   if (is_mapped(self) && has_values(self) && self.numel() > 0) {
     if (const auto value = length(call); value.defined()) {
       agreed(call, value);
+      call[0] = without_riders(self);
     }
   }
   call.run_rule();

@@ -1,192 +1,144 @@
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/FrontArguments.h>
 #include <ATen/functorch/TensorWrapper.h>
+#include <ATen/functorch/VmapDraws.h>
+#include <ATen/functorch/VmapRiders.h>
 #include <ATen/functorch/VmapRuns.h>
-#include <c10/util/ScopeExit.h>
-#include <c10/util/flat_hash_map.h>
-#include <c10/util/hash.h>
+#include <ATen/functorch/VmapShadows.h>
+#include <ATen/functorch/ZeroTangents.h>
 #include <torch/library.h>
 
-#include <list>
-#include <numeric>
+#include <unordered_set>
+
+// See NOTE [ Runs of a vmap ]
 
 namespace at::functorch {
 namespace {
 
-using c10::OperatorHandle;
-using torch::jit::Stack;
-
-// Calls the handler of that name in torch/_functorch/vmap_events.py, once that is imported.
-Stack tell(const char* event, int64_t level, const Stack& details) {
-  const auto op = c10::Dispatcher::singleton().findSchema({"_vmap::event", ""});
-  if (!op) {
-    return {};
-  }
-  c10::impl::GenericList list(c10::AnyType::get());
-  for (const auto& detail : details) {
-    list.push_back(detail);
-  }
-  Stack stack{event, level, list};
-  op->redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  return stack[0].toListRef().vec();
-}
-
-// Names for an unmapped result that hold from run to run, the widest first: all results of its
-// operator and type, those of its shape, and it alone.
-using Names = std::array<int64_t, 3>;
-
-struct Birth {
-  std::optional<Names> names;
-  bool is_watched = false;
-};
-
-struct Run {
-  std::shared_ptr<bool> is_alive;
-  // An address may be used again, but never by a storage that is older than the run.
-  ska::flat_hash_map<const void*, Birth> births;
-  ska::flat_hash_map<size_t, size_t> counts;
-  ska::flat_hash_set<size_t> generators;
-  // Of the unmapped memory from outside: the running statistics that the samples have updated, and
-  // all that they have read, any of which may turn out to be such a statistic.
-  ska::flat_hash_set<const void*> statistics, read;
-  bool is_mapping = false;
-};
-
-Run& run_of(const DynamicLayer& layer) {
-  thread_local std::list<Run> runs;
-  const auto& is_alive = layer.interpreter().is_alive_ptr();
-  for (auto& run : runs) {
-    if (run.is_alive == is_alive) {
-      return run;
-    }
-  }
-  runs.remove_if([](const Run& run) { return !*run.is_alive; });
-  runs.emplace_front().is_alive = is_alive;
-  return runs.front();
-}
-
-// What Python has asked of the runs at a level.
-struct Plan {
-  std::vector<int64_t> born_mapped;
-  bool tells_every_draw = false;
-};
-
-Plan& plan_of(int64_t level) {
-  thread_local std::array<Plan, kVmapNumLevels + 1> plans;
-  return plans.at(level);
-}
-
-struct Operand {
-  Operand(const Tensor& tensor, int64_t level) {
-    const Tensor* inner = &tensor;
-    while (true) {
-      if (const auto* batched = maybeGetBatchedImpl(*inner)) {
-        is_mapped |= batched->level() == level;
-        inner = &batched->value();
-      } else if (const auto* wrapper = maybeGetTensorWrapper(*inner)) {
-        inner = &wrapper->value();
-      } else {
-        break;
-      }
-    }
-    impl = inner->unsafeGetTensorImpl();
-    const void* storage = impl->unsafe_storage().unsafeGetStorageImpl();
-    memory = storage ? storage : impl;
-  }
-
-  const TensorImpl* impl;
-  const void* memory;
-  bool is_mapped = false;
-};
-
-template <typename Visit>
-void each_tensor(const IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isList() && !value.isIntList()) {
-    for (const auto& element : value.toListRef()) {
-      each_tensor(element, visit);
-    }
-  }
-}
-
-// The schemas of the norms do not say that they update their running statistics.
-bool is_written(const FunctionSchema& schema, ArrayRef<IValue> arguments, size_t position) {
-  const auto& argument = schema.arguments()[position];
-  if (const auto* alias = argument.alias_info()) {
-    return alias->isWrite();
-  }
-  using namespace std::string_view_literals;
-  if (argument.name() != "running_mean"sv && argument.name() != "running_var"sv) {
-    return false;
-  }
-  auto flag = schema.argumentIndexWithName("training");
-  flag = flag ? flag : schema.argumentIndexWithName("use_input_stats");
-  return flag && arguments[*flag].isBool() && arguments[*flag].toBool();
-}
-
-// The generator of a call, or the device whose default one it uses.
-IValue source_of_draws(ArrayRef<IValue> arguments) {
-  IValue source;
-  for (const auto& argument : arguments) {
-    if (argument.isGenerator()) {
-      return argument;
-    }
-    if (argument.isDevice()) {
-      source = argument;
-    } else if (source.isNone() && argument.isTensor() && argument.toTensor().defined()) {
-      source = argument.toTensor().device();
-    }
-  }
-  return source.isNone() ? Device(kCPU) : source;
-}
-
-// A copy for each sample, in the tensor's own order of strides.
-Tensor mapped_copy(const Tensor& tensor, const DynamicLayer& layer) {
-  DimVector order(tensor.dim()), inverse(tensor.dim());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-    return tensor.stride(a) > tensor.stride(b);
-  });
-  for (const auto i : c10::irange(tensor.dim())) {
-    inverse[order[i]] = i + 1;
-  }
-  inverse.insert(inverse.begin(), 0);
-  const auto all = ensure_has_bdim(tensor.permute(order), false, layer.batchSize())
-                       .clone(MemoryFormat::Contiguous);
-  const bool is_in_order = std::is_sorted(order.begin(), order.end());
-  return makeBatched(is_in_order ? all : all.permute(inverse), 0, layer.layerId());
-}
+using namespace runs;
 
 constexpr const char* kStatisticIsRead =
     "vmap: running statistics that the samples share are both updated and read, so each sample "
     "would depend on those before it. Map the buffers too, or pass chunk_size=1.";
 
+// Whether what a call leaves in its target is worked out from what was there, as by add_.
+bool updates_its_target(const FunctionSchema& schema, ArrayRef<IValue> arguments, bool was_read) {
+  static const std::unordered_set<std::string> overwriting{
+      "aten::_index_put_impl_", "aten::copy_",           "aten::fill_",
+      "aten::index_copy_",      "aten::index_fill_",     "aten::index_put_",
+      "aten::masked_fill_",     "aten::masked_scatter_", "aten::put_",
+      "aten::resize_",          "aten::scatter_",        "aten::zero_",
+      "aten::bernoulli_",       "aten::exponential_",    "aten::normal_",
+      "aten::random_",          "aten::uniform_"};
+  const auto accumulate = schema.argumentIndexWithName("accumulate");
+  if ((!overwriting.count(schema.name()) && !schema.arguments().back().is_out()) ||
+      (accumulate && arguments[*accumulate].toBool()) || schema.argumentIndexWithName("reduce")) {
+    return true;
+  }
+  // `count[i] = count[i] + 1` is an update too, but setting a flag that has been tested is none.
+  const auto is_tensor = [](const IValue& value) { return value.isTensor(); };
+  return was_read && std::count_if(arguments.begin(), arguments.end(), is_tensor) > 1;
+}
+
+// Python cannot be called while an exception of this type is in flight, since its error is still
+// set.
+bool has_left_python_error(const std::exception& error) {
+  return std::string_view(typeid(error).name()).find("python_error") != std::string_view::npos;
+}
+
+bool is_collective(const FunctionSchema& schema) {
+  return schema.name().rfind("c10d", 0) == 0 || schema.name().rfind("_c10d", 0) == 0;
+}
+
+// Offers a call to Python. Returns whether that has made it, and left the results on the stack.
+bool offer(const char* event, int64_t level, const OperatorHandle& op, Stack* stack) {
+  const auto results = tell(event, level, describe_call(op, arguments_of(op, stack)));
+  if (!results.empty()) {
+    torch::jit::drop(*stack, op.schema().arguments().size());
+    for (const auto& result : results) {
+      // Python has None for a tensor that the kernel left undefined.
+      stack->push_back(result.isNone() ? IValue(Tensor()) : result);
+    }
+  }
+  return !results.empty();
+}
+
+// One call of an operator at the level of a vmap.
 class Call {
  public:
-  Call(const OperatorHandle& op, Stack* stack, Run& run, int64_t level)
-      : op_(op), schema_(op.schema()), stack_(stack), run_(run), level_(level) {
-    for (const auto& argument : arguments()) {
-      each_tensor(argument, [&](const Tensor& t) {
-        const Operand operand(t, level_);
-        given_.push_back(operand.memory);
-        is_mapped_ |= operand.is_mapped;
-      });
-    }
+  Call(const OperatorHandle& op, Stack* stack, BoxedFunction kernel)
+      : op_(op),
+        schema_(op.schema()),
+        stack_(stack),
+        kernel_(kernel),
+        level_(getDynamicLayerStack().back().layerId()),
+        run_(run_at(level_)) {
     if (op.hasTag(at::Tag::nondeterministic_seeded)) {
       const auto randomness = getDynamicLayerStack().back().randomness();
       may_draw_ = randomness != RandomnessType::Error;
-      is_mapped_ |= randomness == RandomnessType::Different;
+      draws_apart_ = randomness == RandomnessType::Different;
     }
   }
 
-  void before_writes() const {
+  void run() {
+    look_at_operands();
+    before_reads();
+    before_writes();
+    if (run_.riders && is_collective(schema_)) {
+      tell("collective", level_, {});
+    }
+    if (lacks_rule_for_out() && offer("out", level_, op_, stack_)) {
+      // Python has called other operators in its place, which were watched.
+    } else if (!may_draw_) {
+      run_for_the_group();
+    } else if (Draw draw(run_, op_, stack_); draw.is_composite()) {
+      return run_composite(op_, stack_);
+    } else {
+      run_for_the_group();
+      note_births();
+      draw.finish();
+    }
+    note_births();
+    for (const auto& original : shadowed_) {
+      show_requires_grad(original);
+    }
+  }
+
+ private:
+  ArrayRef<IValue> arguments() const {
+    return arguments_of(op_, stack_);
+  }
+
+  template <typename Visit>
+  void each_operand(const Visit& visit) const {
+    for (const auto& argument : arguments()) {
+      each_tensor(argument, visit);
+    }
+  }
+
+  template <typename Visit>
+  void each_result(const Visit& visit) const {
+    for (const auto& result : torch::jit::last(*stack_, schema_.returns().size())) {
+      each_tensor(result, visit);
+    }
+  }
+
+  template <typename Visit>
+  void each_target(const Visit& visit) const {
     for (const auto i : c10::irange(schema_.arguments().size())) {
       if (is_written(schema_, arguments(), i)) {
-        each_tensor(arguments()[i], [&](const Tensor& t) { before_write(t); });
+        each_tensor(arguments()[i], visit);
       }
     }
+  }
+
+  void look_at_operands() {
+    each_operand([&](const Tensor& t) {
+      given_.push_back(memory_of(t));
+      has_mapped_operand_ |= is_mapped_at(t, level_);
+    });
   }
 
   // An argument with an alias annotation is only viewed or overwritten.
@@ -197,139 +149,280 @@ class Call {
           schema_.arguments()[i].alias_info() || is_written(schema_, arguments(), i)) {
         continue;
       }
-      const Operand operand(argument.toTensor(), level_);
-      if (!operand.is_mapped && !run_.births.count(operand.memory)) {
-        TORCH_CHECK(!run_.statistics.count(operand.memory), kStatisticIsRead);
-        run_.read.insert(operand.memory);
+      const Memory memory = memory_of(argument.toTensor());
+      if (!is_mapped_at(argument.toTensor(), level_) && !run_.births.count(memory)) {
+        TORCH_CHECK(!run_.statistics.count(memory), kStatisticIsRead);
+        run_.read.insert(memory);
       }
     }
   }
 
-  // Whether Python has made the call, and its results are on the stack.
-  bool ran_in_python() const {
+  void before_writes() {
+    bool needs_shadows = false;
+    each_target([&](const Tensor& target) { needs_shadows |= before_write(target); });
+    if (needs_shadows) {
+      use_shadows(op_, stack_, shadowed_);
+      look_at_operands();
+    }
+  }
+
+  // Returns whether the target needs a shadow.
+  bool before_write(const Tensor& target) {
+    const Memory memory = memory_of(target);
+    const bool reshapes = op_.hasTag(at::Tag::inplace_view);
+    before_write_into_draw(run_, memory);
+    if (const auto tag = run_.tags.find(memory); tag != run_.tags.end()) {
+      tell("watched_write", level_, {tag->second});
+    }
+    if (!run_.births.count(memory)) {
+      const bool updates = updates_its_target(schema_, arguments(), run_.read.count(memory));
+      tell("outside_write", level_, {target, reshapes, updates});
+    } else if (
+        !reshapes && !is_mapped_at(target, level_) && !lacks_rule_for_out() &&
+        (has_mapped_operand_ || draws_apart_ || is_from_outside_the_way(run_, target))) {
+      add_shadow(run_, target);
+      return true;
+    }
+    return false;
+  }
+
+  bool lacks_rule_for_out() const {
     const auto& parameters = schema_.arguments();
-    if (is_mapped_ && !parameters.empty() && parameters.back().is_out() &&
-        !op_.hasKernelForDispatchKey(DispatchKey::FuncTorchBatched) &&
-        !op_.hasKernelForDispatchKey(DispatchKey::FuncTorchBatchedDecomposition)) {
-      return offer("out", IValue());
-    }
-    if (!may_draw_) {
-      return false;
-    }
-    const auto source = source_of_draws(arguments());
-    const auto key = source.isDevice()
-        ? std::hash<Device>()(source.toDevice())
-        : std::hash<const void*>()(source.toGenerator().unsafeGetGeneratorImpl());
-    const bool is_first = run_.generators.insert(key).second;
-    return (is_first || plan_of(level_).tells_every_draw) && offer("draw", source);
+    return (has_mapped_operand_ || draws_apart_) && !parameters.empty() &&
+        parameters.back().is_out() && !op_.hasKernelForDispatchKey(DispatchKey::FuncTorchBatched) &&
+        !op_.hasKernelForDispatchKey(DispatchKey::FuncTorchBatchedDecomposition);
   }
 
-  void after() const {
-    const auto count = schema_.returns().size();
-    for (const auto i : c10::irange(count)) {
-      auto& result = torch::jit::peek(*stack_, i, count);
-      if (!result.isTensor()) {
-        each_tensor(result, [&](const Tensor& t) { note_birth(t); });
-      } else if (result.toTensor().defined() && note_birth(result.toTensor())) {
-        run_.is_mapping = true;
-        const auto done = c10::make_scope_exit([&] { run_.is_mapping = false; });
-        result = mapped_copy(result.toTensor(), *maybeCurrentDynamicLayer());
-        note_birth(result.toTensor());
+  // Runs the operator. If it fails for some samples only, Python parts them from the others, and
+  // the call is made again or raises, as it does for the group with which the run goes on.
+  void run_for_the_group() {
+    if (!has_mapped_operand_) {
+      return kernel_(op_, stack_);
+    }
+    given_arguments_.assign(arguments().begin(), arguments().end());
+    stack_base_ = stack_->size() - given_arguments_.size();
+    while (true) {
+      try {
+        run_.riders ? run_with_riders() : kernel_(op_, stack_);
+      } catch (const std::exception& error) {
+        if (has_left_python_error(error) || !may_try_again("failed")) {
+          throw;
+        }
+        continue;
+      }
+      if (!is_a_failed_check()) {
+        return;
+      }
+      const auto result = stack_->back();
+      if (!may_try_again("failed_check")) {
+        stack_->back() = result;
+        return;
       }
     }
   }
 
- private:
-  ArrayRef<IValue> arguments() const {
-    return torch::jit::last(*stack_, schema_.arguments().size());
+  void put_arguments_back() const {
+    stack_->resize(stack_base_);
+    stack_->insert(stack_->end(), given_arguments_.begin(), given_arguments_.end());
   }
 
-  void before_write(const Tensor& target) const {
-    const Operand operand(target, level_);
-    const auto found = run_.births.find(operand.memory);
-    const bool is_old = found == run_.births.end();
-    const auto birth = is_old ? Birth() : found->second;
-    if (birth.names && is_mapped_ && !operand.is_mapped) {
-      tell("needs_mapped", level_, Stack(birth.names->begin(), birth.names->end()));
+  bool may_try_again(const char* event) const {
+    put_arguments_back();
+    if (is_collective(schema_)) {
+      return false;
     }
-    if (is_old || birth.is_watched) {
-      tell("write", level_, {target, is_old, op_.hasTag(at::Tag::inplace_view)});
-    }
+    replace_stale_operands(run_, op_, stack_);
+    const auto reply = tell(event, level_, describe_call(op_, arguments()));
+    put_arguments_back();
+    return !reply.empty();
   }
 
-  bool offer(const char* event, const IValue& detail) const {
-    Stack details{detail, schema_.name(), schema_.overload_name()};
-    details.insert(details.end(), arguments().begin(), arguments().end());
-    const auto results = tell(event, level_, details);
-    if (!results.empty()) {
-      torch::jit::drop(*stack_, schema_.arguments().size());
-      for (const auto& result : results) {
-        // Python has None for a tensor that the kernel left undefined.
-        stack_->push_back(result.isNone() ? IValue(Tensor()) : result);
+  // _is_all_true answers for all samples together, and its caller raises if the answer is no.
+  bool is_a_failed_check() const {
+    static const auto check = Dispatcher::singleton().findSchemaOrThrow("aten::_is_all_true", "");
+    if (op_ != check) {
+      return false;
+    }
+    const Tensor& holds = plain(stack_->back().toTensor());
+    const Outside outside(1);
+    return !isTensorSubclassLike(holds) && !holds.is_meta() && !holds.item<bool>();
+  }
+
+  void run_with_riders() {
+    const auto epoch = run_.epoch;
+    const auto copies = replace_stale_operands(run_, op_, stack_);
+    is_alike_ = !draws_apart_;
+    each_operand([&](const Tensor& t) { is_alike_ &= !is_stale(run_, t); });
+    std::vector<RidersRows> kept;
+    c10::SmallVector<Memory, 2> targets;
+    each_target([&](const Tensor& target) {
+      targets.push_back(memory_of(target));
+      if (is_mapped_at(target, level_) && is_from_outside_the_way(run_, target) &&
+          !op_.hasTag(at::Tag::inplace_view)) {
+        kept.emplace_back(run_, target);
+      }
+    });
+    // The copies stay alive, so that no result can get the address of one.
+    const Stack operands = copies.empty() ? Stack() : arguments().vec();
+    kernel_(op_, stack_);
+    // A few operators, such as type_as, may return their operand though their schemas do not say
+    // so.
+    bool returns_a_copy = false;
+    each_result([&](const Tensor& t) {
+      returns_a_copy |= std::find(copies.begin(), copies.end(), memory_of(t)) != copies.end();
+    });
+    if (returns_a_copy) {
+      put_arguments_back();
+      kernel_(op_, stack_);
+    }
+    for (const auto& rows : kept) {
+      rows.restore();
+    }
+    is_alike_ &= !returns_a_copy && epoch == run_.epoch;
+    for (const Memory target : targets) {
+      if (const auto birth = run_.births.find(target); birth != run_.births.end()) {
+        birth->second.is_alike &= is_alike_;
       }
     }
-    return !results.empty();
   }
 
-  // True if the plan wants it mapped.
-  bool note_birth(const Tensor& result) const {
-    const Operand operand(result, level_);
-    // torch.tensor makes its result out of sight, and from_numpy only borrows the memory.
-    if (std::find(given_.begin(), given_.end(), operand.memory) != given_.end() &&
-        (schema_.name() != std::string_view("aten::lift_fresh") || !operand.impl->has_storage() ||
-         !operand.impl->unsafe_storage().resizable())) {
-      return false;
-    }
-    auto& birth = run_.births[operand.memory] = Birth();
-    if (operand.is_mapped || operand.impl->has_symbolic_sizes_strides() ||
-        operand.impl->layout() != kStrided || operand.impl->is_nested()) {
-      return false;
-    }
-    const auto kind = c10::hash_combine(
-        std::hash<OperatorHandle>()(op_), static_cast<size_t>(result.scalar_type()));
-    const auto sizes = result.sizes();
-    const auto shape = std::accumulate(sizes.begin(), sizes.end(), ~kind, c10::hash_combine);
-    const auto one = c10::hash_combine(~shape, run_.counts[shape]++);
-    const auto& names = birth.names.emplace(
-        Names{static_cast<int64_t>(kind), static_cast<int64_t>(shape), static_cast<int64_t>(one)});
-    const auto& wanted = plan_of(level_).born_mapped;
-    return std::find_first_of(wanted.begin(), wanted.end(), names.begin(), names.end()) !=
-        wanted.end();
+  void note_births() const {
+    each_result([&](const Tensor& result) {
+      const Memory memory = memory_of(result);
+      const auto* impl = plain(result).unsafeGetTensorImpl();
+      // torch.tensor makes its result out of sight, and from_numpy only borrows the memory.
+      if (std::find(given_.begin(), given_.end(), memory) == given_.end() ||
+          (schema_.name() == std::string_view("aten::lift_fresh") && impl->has_storage() &&
+           impl->unsafe_storage().resizable())) {
+        run_.births[memory] = {run_.epoch, is_alike_};
+        if (!run_.tags.empty()) {
+          run_.tags.erase(memory);
+        }
+      }
+    });
   }
 
   const OperatorHandle& op_;
   const FunctionSchema& schema_;
   Stack* stack_;
-  Run& run_;
+  BoxedFunction kernel_;
   int64_t level_;
-  c10::SmallVector<const void*, 8> given_;
-  // Whether the results differ between the samples.
-  bool is_mapped_ = false;
-  bool may_draw_ = false;
+  Run& run_;
+  // The memory of the operands, which a result that is a view has too.
+  c10::SmallVector<Memory, 8> given_;
+  // The arguments and their place on the stack, to make the call again.
+  c10::SmallVector<IValue, 8> given_arguments_;
+  size_t stack_base_ = 0;
+  // The targets that this call has given shadows.
+  std::vector<Tensor> shadowed_;
+  bool has_mapped_operand_ = false, may_draw_ = false, draws_apart_ = false;
+  // Whether the riders' rows of the results are copies of the leader's.
+  bool is_alike_ = false;
 };
 
-void set_plan(int64_t level, IntArrayRef born_mapped, bool tells_every_draw) {
-  plan_of(level) = {born_mapped.vec(), tells_every_draw};
+// The start of narrow may be a tensor, which its kernel reads. Python gathers instead.
+bool took_mapped_window(const OperatorHandle& op, Stack* stack) {
+  static const auto narrow = Dispatcher::singleton().findSchemaOrThrow("aten::narrow", "Tensor");
+  return op == narrow && offer("narrow", 0, op, stack);
 }
 
-void watch_writes(int64_t level, const Tensor& tensor) {
-  auto& births = run_of(getDynamicLayerStack().at(level - 1)).births;
-  if (const auto found = births.find(Operand(tensor, level).memory); found != births.end()) {
-    found->second.is_watched = true;
+void watch_at_the_innermost_level(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
+  const auto kind = getDynamicLayerStack().back().key();
+  if (took_mapped_window(op, stack)) {
+    return;
   }
+  if (kind != TransformType::Vmap) {
+    if (are_ways_in_use()) {
+      cut_off_riders(op, stack);
+    }
+    std::optional<RecordedDraw> recorded;
+    if (kind == TransformType::Grad && op.hasTag(at::Tag::nondeterministic_seeded) &&
+        GradMode::is_enabled()) {
+      recorded.emplace();
+    }
+    run(op, stack);
+    return kind == TransformType::Jvp ? drop_zero_tangents(op, stack) : void();
+  }
+  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
+          c10::autocast_dispatch_keyset)) {
+    return Call(op, stack, run).run();
+  }
+  // A rule may expand its operator into others, so the operator's own autocast policy comes first.
+  // See NOTE [ Autocast and transforms ].
+  const auto rule = [run](const OperatorHandle& op, Stack* stack) { Call(op, stack, run).run(); };
+  with_autocast(rule, Autocast::Parts)(op, stack);
 }
 
-// Whether the tensor's memory was there before the vmap at that level began.
+// The operators below are for torch/_functorch/runs. Each is given the level of a running vmap.
+
+// Without tensors, the run has no riders. Returns the new epoch. A way that begins now passes -1.
+int64_t change_riders(
+    int64_t level,
+    const std::optional<Tensor>& is_member,
+    const std::optional<Tensor>& leader,
+    int64_t way_depth,
+    int64_t way_epoch) {
+  auto& run = run_at(level);
+  way_epoch = way_epoch < 0 ? run.epoch + 1 : way_epoch;
+  set_riders(
+      run,
+      is_member ? std::optional(Riders{*is_member, *leader, way_depth, way_epoch}) : std::nullopt);
+  return run.epoch;
+}
+
+// Frees the run's tensors. Returns its kept draws, and whether those are all that it has drawn.
+std::tuple<std::vector<int64_t>, std::vector<Tensor>, std::vector<int64_t>, bool> end_run(
+    int64_t level) {
+  auto& run = run_at(level);
+  drop_shadows(run);
+  set_riders(run, std::nullopt);
+  auto draws = std::exchange(run.draws, {});
+  run.draws.mode = Draws::Mode::Ignored;
+  return {draws.keys, draws.values, draws.batch_dims, draws.is_complete};
+}
+
+int64_t count_draws(int64_t level) {
+  return static_cast<int64_t>(run_at(level).draws.keys.size());
+}
+
+void set_scope(int64_t level, int64_t scope) {
+  run_at(level).draws.scope = scope;
+}
+
+// Returns the numbers by which the event "watched_write" will name the tensors' memory.
+std::vector<int64_t> watch_writes(int64_t level, TensorList tensors) {
+  auto& run = run_at(level);
+  return c10::fmap(tensors, [&](const Tensor& tensor) {
+    auto& tag = run.tags[memory_of(shadow_or_self(tensor))];
+    return tag ? tag : (tag = ++run.last_tag);
+  });
+}
+
+// Returns the plain value of a tensor, for the group with which each vmap's run goes on.
+Tensor read_value(const Tensor& tensor) {
+  const auto seen = shadow_or_self(tensor);
+  if (const auto* wrapper = maybeGetTensorWrapper(seen)) {
+    return read_value(wrapper->value());
+  }
+  if (!isBatchedTensor(seen)) {
+    return seen;
+  }
+  const auto* batched = maybeGetBatchedImpl(seen);
+  const bool has_samples = batched->value().size(batched->bdim()) > 0;
+  const auto value = has_samples ? read_for_all_samples("", seen) : std::nullopt;
+  TORCH_CHECK(value, "vmap: the samples have no one value for Python to read");
+  return read_value(*value);
+}
+
 bool is_older(int64_t level, const Tensor& tensor) {
   return !was_made_in_run(tensor, level);
 }
 
 // Notes that the samples update a running statistic which they share. Returns whether they had.
 bool update_statistic(int64_t level, const Tensor& tensor) {
-  auto& run = run_of(getDynamicLayerStack().at(level - 1));
-  const void* memory = Operand(tensor, level).memory;
-  TORCH_CHECK(!run.read.count(memory), kStatisticIsRead);
-  return !run.statistics.insert(memory).second;
+  auto& run = run_at(level);
+  TORCH_CHECK(!run.read.count(memory_of(tensor)), kStatisticIsRead);
+  return !run.statistics.insert(memory_of(tensor)).second;
 }
 
 // Python can ask this only of a build with CUDA.
@@ -339,64 +432,70 @@ int64_t storage_users(const Tensor& tensor) {
 
 } // namespace
 
-static void watch_mapped_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
-  const auto& layers = getDynamicLayerStack();
-  Run& current = run_of(layers.back());
-  if (current.is_mapping) {
+void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
+  prepare_arguments(op, stack);
+  if (getDynamicLayerStack().empty()) {
     return run(op, stack);
   }
-  const Call call(op, stack, current, layers.back().layerId());
-  call.before_reads();
-  call.before_writes();
-  if (!call.ran_in_python()) {
-    run(op, stack);
+  std::vector<Tensor> shadowed;
+  if (are_shadows_in_use()) {
+    use_shadows(op, stack, shadowed);
   }
-  call.after();
+  watch_at_the_innermost_level(op, stack, run);
+  if (!shadowed.empty() && op.schema().is_mutable()) {
+    std::for_each(shadowed.begin(), shadowed.end(), show_requires_grad);
+  }
 }
 
 bool was_made_in_run(const Tensor& tensor, int64_t level) {
-  const auto& layers = getDynamicLayerStack();
-  return level <= static_cast<int64_t>(layers.size()) &&
-      run_of(layers[level - 1]).births.count(Operand(tensor, level).memory) > 0;
+  return level <= static_cast<int64_t>(getDynamicLayerStack().size()) &&
+      run_at(level).births.count(memory_of(tensor)) > 0;
 }
 
-void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
-  prepare_arguments(op, stack);
-  const auto& layers = getDynamicLayerStack();
-  if (layers.empty() || layers.back().key() != TransformType::Vmap) {
-    return run(op, stack);
+std::optional<Tensor> read_for_all_samples(const std::string& reader, const Tensor& value) {
+  const auto* batched = maybeGetBatchedImpl(value);
+  const auto level = batched->level();
+  auto& run = run_at(level);
+  const Outside outside(level);
+  auto all = moveBatchDimToFront(batched->value(), batched->bdim());
+  if (all.size(0) > 1 && all.numel() > 0) {
+    // Rounding may have made the riders differ from the leader, even if they began as its copies.
+    all = run.riders ? like_the_leader(run, all, 0) : all;
+    const auto rows = all.detach().resolve_conj().resolve_neg().unsqueeze(-1).flatten(1);
+    const auto bytes = rows.clone(MemoryFormat::Contiguous).view(kByte);
+    if (!bytes.eq(bytes[0]).all().item<bool>()) {
+      const auto leader = tell("diverged", level, {rows, reader});
+      return leader.empty() ? std::nullopt : std::optional(all[leader[0].toInt()]);
+    }
   }
-  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
-          c10::autocast_dispatch_keyset)) {
-    return watch_mapped_call(op, stack, run);
-  }
-  // A rule may expand its operator into others, so the operator's own autocast policy comes first.
-  // See NOTE [ Autocast and transforms ].
-  const auto rule = [run](const OperatorHandle& op, Stack* stack) {
-    watch_mapped_call(op, stack, run);
-  };
-  with_autocast(rule, Autocast::Parts)(op, stack);
+  const auto first = all[0];
+  tell("read", level, {first.numel() == 1 ? IValue(first.item()) : IValue(first)});
+  return first;
 }
 
-void report_divergence(const OperatorHandle& op, const Tensor& keys) {
-  tell("diverged", getDynamicLayerStack().back().layerId(), {keys, op.schema().name()});
+Tensor without_riders(const Tensor& operand) {
+  return like_the_leader(run_at(getDynamicLayerStack().back().layerId()), operand);
 }
 
+// Python calls these kernels by their key, so that no transform and no mode sees the calls.
 TORCH_LIBRARY_FRAGMENT(_vmap, m) {
-  m.def("set_plan(int level, int[] born_mapped, bool tells_every_draw) -> ()", set_plan);
-  m.def("watch_writes(int level, Tensor tensor) -> ()");
-  m.def("storage_users(Tensor tensor) -> int");
-  m.def("update_statistic(int level, Tensor tensor) -> bool");
-  m.impl(
-      "update_statistic",
-      torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, update_statistic));
-  m.def("is_older(int level, Tensor tensor) -> bool");
-  m.impl("is_older", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, is_older));
-  m.impl("set_plan", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, set_plan));
-  m.impl(
-      "watch_writes", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, watch_writes));
-  m.impl(
-      "storage_users", torch::dispatch(DispatchKey::FuncTorchDynamicLayerFrontMode, storage_users));
+  const auto define = [&](const char* schema, auto* kernel) {
+    m.def(schema, torch::dispatch(DispatchKey::CPU, kernel));
+  };
+  define(
+      "change_riders(int level, Tensor? is_member, Tensor? leader, int way_depth, int way_epoch) "
+      "-> int",
+      change_riders);
+  define("count_draws(int level) -> int", count_draws);
+  define("end_run(int level) -> (int[], Tensor[], int[], bool)", end_run);
+  define("is_older(int level, Tensor tensor) -> bool", is_older);
+  define("read_value(Tensor tensor) -> Tensor", read_value);
+  define("set_repeating_draws(bool is_repeating) -> (bool, bool)", set_repeating_draws);
+  define("set_scope(int level, int scope) -> ()", set_scope);
+  define("shadow_or_self(Tensor tensor) -> Tensor", shadow_or_self);
+  define("storage_users(Tensor tensor) -> int", storage_users);
+  define("update_statistic(int level, Tensor tensor) -> bool", update_statistic);
+  define("watch_writes(int level, Tensor[] tensors) -> int[]", watch_writes);
 }
 
 } // namespace at::functorch

@@ -2,11 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-// NOTE [ Running a vmap again ]
-// Where the samples disagree on a value that the function reads, or it writes a mapped value into a
-// tensor that it made unmapped, vmap gives the run up and starts another. That is done in
-// torch/_functorch/splitting.py. This file tells it of the few calls that matter, and for that
-// keeps the set of storages that a run has made. Any other storage is older than the run.
+// What the rest of functorch sees of NOTE [ Runs of a vmap ].
 
 namespace at::functorch {
 
@@ -18,8 +14,13 @@ void watch_call(const c10::OperatorHandle& op, torch::jit::Stack* stack, BoxedFu
 // Whether the memory of `tensor` was allocated during the present run of the vmap at `level`.
 bool was_made_in_run(const Tensor& tensor, int64_t level);
 
-// For a rule. `keys` has a row of bytes for each sample. It throws if the vmap will run again on
-// the groups of samples with equal rows.
-void report_divergence(const c10::OperatorHandle& op, const Tensor& keys);
+// For a rule that needs one value of a mapped tensor for all samples. Returns that value, unmapped.
+// If the samples disagree, it is that of the group with which the run goes on. Returns nothing if
+// they disagree and nobody would run the other groups. `reader` names the operator, for errors.
+std::optional<Tensor> read_for_all_samples(const std::string& reader, const Tensor& value);
+
+// For such a rule: its operand, in which the samples that have left the group copy one that has
+// not.
+Tensor without_riders(const Tensor& operand);
 
 } // namespace at::functorch

@@ -44,6 +44,7 @@ from .transforms.handlers import (
     sampling,
     spectral_norm,
     tensor_data,
+    tensor_lists,
     torchscript,
     transformer_layers,
 )
@@ -71,7 +72,7 @@ def _each(owner: str, names: str) -> str:
 DECORATED: list[tuple[str, Decorator]] = [
     (_WITH_GRAD, saved_tensor_hooks.ignoring_saved_tensor_hooks),
     (_WITH_LEVELS, levels.with_exits),
-    ("torch._functorch.vmap:_flat_vmap", splitting.with_reruns),
+    ("torch._functorch.vmap:_flat_vmap", splitting.with_later_runs),
     ("torch._functorch.vmap:_chunked_vmap", splitting.over_all_chunks),
     (
         f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums",
@@ -228,7 +229,9 @@ TRACED_BY_DYNAMO: list[Handler] = [
 
 #: Functions and methods that are written in C, and whose handler sees only the calls in which the
 #: first argument is a list or a tuple. Other calls stay as fast as stock's.
-DIVERTED_FOR_SEQUENCES: list[tuple[str, Handler]] = []
+DIVERTED_FOR_SEQUENCES: list[tuple[str, Handler]] = [
+    ("torch:tensor torch:as_tensor torch:asarray torch:Tensor.new_tensor", tensor_lists.from_list),
+]
 
 #: Attributes of Tensor, with the handlers that read and set them while a transform runs.
 DIVERTED_ATTRIBUTES: list[tuple[str, Handler, Handler]] = [

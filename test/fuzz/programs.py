@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers.oracles import loop, plain_grad, plain_jvp
 
-from .steps import KINDS, WIDTH, Tagged
+from .steps import KINDS, WIDTH, PythonState, Tagged
 
 MAX_DEPTH = 2
 #: Small enough that the oracle's loops stay quick.
@@ -111,7 +111,7 @@ class Sample:
         self.tools = PLAIN_TOOLS if runner.is_oracle else REAL_TOOLS
         self.x, self.given_w, self.label = x, w, label
         self.w = w.as_subclass(torch.Tensor) if isinstance(w, Tagged) else w
-        self.runner, self.node = runner, None
+        self.runner, self.state, self.node = runner, runner.state, None
         self.draws = list(torch.zeros(MAX_NODES, WIDTH) if draws is None else draws)
 
     def run(self, block, h):
@@ -141,6 +141,7 @@ class Runner:
         owners = [node for node in nodes_of(program) if KINDS[node.kind].layer]
         self.layers = torch.nn.ModuleDict({str(n.number): KINDS[n.kind].layer(n.k) for n in owners})
         self.layers.requires_grad_(False)
+        self.state = PythonState()
 
     def __call__(self, x, w, label, draws=None):
         """The tested function returns its draws too, and the oracle takes them."""

@@ -67,6 +67,18 @@ def pick_by_label(s, h, k):
 
 
 @step()
+def window_at_label(s, h, k):
+    doubled = torch.cat([h, s.w])
+    start = (s.label + k) % WIDTH
+    return doubled[start : start + WIDTH] if k % 2 else doubled.narrow(0, start, WIDTH) * 1
+
+
+@step()
+def tensor_of_numbers(s, h, k):
+    return h * torch.tensor([1.0, s.label * 0.2 + 0.5, 0.8, s.label < k]).add(0.3)
+
+
+@step()
 def attention(s, h, k):
     rows = h.view(1, 1, 2, 2)
     with sdpa_kernel(SDPBackend.MATH):
@@ -104,6 +116,81 @@ def halve_until_small(s, h, k):
     return h
 
 
+@step()
+def guarded_factor(s, h, k):
+    matrix = torch.diag(h[k] * torch.ones(2) + 0.0371)
+    try:
+        return h / (1 + torch.linalg.cholesky(matrix + torch.eye(2) * (matrix[0, 0] > 0)).sum())
+    except torch.linalg.LinAlgError:
+        return h.sin()
+
+
+# Python state. None of it is protected by `finally`, so a run that stopped half way would show.
+
+
+class PythonState:
+    """What a program keeps from one call to the next."""
+
+    def __init__(self):
+        self.cache, self.depth = [], 0
+        self.layer = nn.Identity()
+        self.masks, self.is_filled = {}, False
+        self.table = nn.Module()
+        self.table.register_buffer("values", torch.zeros(WIDTH))
+
+    def is_at_rest(self):
+        hooks = self.layer._forward_hooks
+        return not self.cache and not self.depth and not hooks and self.layer.training
+
+
+@step(blocks=1)
+def cache_that_is_cleared(s, h, k, block):
+    s.state.cache.append(h * 0.3)
+    h = block(h) + s.state.cache[-1] / len(s.state.cache)
+    s.state.cache.pop()
+    return h
+
+
+@step(blocks=1)
+def counter_of_depth(s, h, k, block):
+    s.state.depth += 1
+    h = block(h) * (1 + s.state.depth / 10)
+    s.state.depth -= 1
+    return h
+
+
+@step(blocks=1)
+def temporary_hook(s, h, k, block):
+    handle = s.state.layer.register_forward_hook(lambda _, __, y: y.sin())
+    h = s.state.layer(block(h))
+    handle.remove()
+    return h
+
+
+@step(blocks=1)
+def temporary_eval(s, h, k, block):
+    was_training = s.state.layer.training
+    s.state.layer.eval()
+    h = block(h)
+    s.state.layer.train(was_training)
+    return h * 0.9 if was_training else h
+
+
+@step()
+def table_filled_on_first_use(s, h, k):
+    if not s.state.is_filled:
+        s.state.table.values.copy_(torch.arange(WIDTH).cos())
+        s.state.is_filled = True
+    return h + s.state.table.values / 4
+
+
+@step()
+def cached_mask(s, h, k):
+    if k not in s.state.masks:
+        s.state.masks[k] = torch.ones(WIDTH).index_fill_(0, torch.tensor(k), 0.5)
+    return h * s.state.masks[k]
+
+
 # Writes.
 
 
@@ -120,6 +207,17 @@ def write_at_label(s, h, k):
     copy = h.clone()
     copy[s.label] = h[k].sin() * s.w[0]
     return copy
+
+
+@step()
+def add_at_label(s, h, k):
+    total = torch.zeros(WIDTH + 1)
+    view = total[1:]
+    if k % 2:
+        total[s.label] += h[k]
+    else:
+        total[s.label : s.label + 2].add_(h[:2])
+    return h + view * s.w
 
 
 @step()
@@ -234,7 +332,7 @@ def checkpoint(s, h, k, block):
     return s.tools.checkpoint(block, h, use_reentrant=k == 0)
 
 
-@step(blocks=2, rules_out=[ONCE])
+@step(blocks=2)
 def cond(s, h, k, first, second):
     return s.tools.cond(is_high(h, k), lambda a: first(a) * 1, lambda a: second(a) * 1, (h,))
 

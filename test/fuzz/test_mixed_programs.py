@@ -1,6 +1,6 @@
 """Random programs under random stacks of transforms, against loops of plain autograd in float64.
 
-An error fails a case as a wrong value does, unless known_faults.py names it.
+An error fails a case as a wrong value does.
 """
 
 import random
@@ -14,7 +14,6 @@ from helpers.oracles import assert_close
 from helpers.programs import fallback_on
 
 from . import steps
-from .known_faults import KNOWN_FAULTS
 from .programs import REAL_TOOLS, Node, Runner, nodes_of, random_program, simpler
 from .stacks import Derivative, Map, W, random_arguments, random_stack
 
@@ -63,6 +62,7 @@ def check(program, stack, seed):
         want = oracle(x, w, label, draws.detach())
         assert_close(got.as_subclass(torch.Tensor), want.as_subclass(torch.Tensor), 1e-7)
         assert_close(runner.layers.state_dict(), plain_runner.layers.state_dict())
+        assert runner.state.is_at_rest() and torch.is_grad_enabled()
         check_draws(draws, stack, earlier_draws)
 
 
@@ -87,18 +87,9 @@ def shrink(program, stack, seed, error):
 def test_a_random_program(seed, fail):
     program, stack = random_case(seed)
     if error := error_of(program, stack, seed):
-        for fault in KNOWN_FAULTS:
-            if fault.explains(error, program):
-                pytest.xfail(fault.name)
         program, stack, error = shrink(program, stack, seed, error)
         trace = "".join(traceback.format_exception(error))
         fail(f"Shrunk to {list(program)}\nunder, from the inside, {list(stack)}\n{trace}")
-
-
-@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)
-def test_a_known_fault_still_occurs(fault):
-    program, stack = fault.example
-    assert fault.explains(error_of(program, stack, 0), program), "delete its row"
 
 
 def test_the_slice_in_ci_has_every_kind_of_step():

@@ -16,6 +16,7 @@ from ..core import internals, levels, quick_trees, subclasses, wrappers
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import Watched, is_stock
 from ..runs import splitting
+from ..runs.run import Run
 
 Function = Callable[..., Any]
 
@@ -127,12 +128,14 @@ def for_vmap(general: Function) -> Function:
         if not is_loaded:
             internals.lazy_load_decompositions()
             is_loaded = True
-        call = func, size, dims, args, randomness, kwargs
-        first, result = splitting.run_first(_map_once, call, {})
-        if not first.reason:
-            return result
-        flat = func, *internals.process_batched_inputs(in_dims, args, func), out_dims, randomness
-        return splitting.run_again(internals.flat_vmap_once(), flat, kwargs, first)
+        return splitting.run_all(
+            func,
+            Run(size, randomness),
+            lambda runner: _map_once(runner, size, dims, args, randomness, kwargs),
+            lambda: splitting.Arguments(*internals.process_batched_inputs(in_dims, args, func)[1:]),
+            out_dims,
+            kwargs,
+        )
 
     return run
 

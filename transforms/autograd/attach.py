@@ -18,6 +18,7 @@ from ..core import batch_dims, errors, internals, levels, modes, subclasses, tra
 from ..core.batch_dims import Tensors
 from ..core.levels import GRAD, JVP, VMAP, Level
 from ..core.type_names import Args
+from ..runs import ways
 from . import nested_passes, summed_gradients, transposition
 from .transposition import Backward, Forward
 
@@ -313,8 +314,10 @@ def attach(
     with modes.without_function_modes():
         values = [y.detach() for y in outputs]
         if outputs and is_differentiated(inputs):
-            inputs = list(map(wrappers.without_dead, inputs))
-            constants = list(map(wrappers.without_dead, constants))
+            inputs, constants = (
+                [ways.cut_off(wrappers.shadow_or_self(wrappers.without_dead(x))) for x in group]
+                for group in (inputs, constants)
+            )
             values = list(_attach(d, summing_levels(inputs), inputs, values, constants))
     return list(map(subclasses.like, outputs, values))
 

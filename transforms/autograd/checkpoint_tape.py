@@ -25,6 +25,7 @@ from ..core.levels import VMAP
 from ..core.memory import memory_of, version_of
 from ..core.stock_functions import is_stock
 from ..core.type_names import Args, Function, Kwargs, PyTree
+from ..runs import draws
 from .function_context import Place
 
 _IMMUTABLE = (
@@ -105,17 +106,18 @@ def _drawing_as_before(states: generators.States, result: Tensor) -> Iterator[No
     now, stack = generators.default_states([result]), levels.stack()
     mapped = wrappers.mapping_levels(result)
     generators.set_states(states)
-    with levels.outside() as layers:
+    with draws.repeating(), levels.outside() as layers:
+        is_new = [level.kind == VMAP and level.number not in mapped for level in stack]
         for level, layer in zip(stack, layers, strict=True):
-            if level.kind == VMAP and level.number not in mapped:
+            if is_new[level.number - 1]:
                 internals.vmap_increment_nesting(level.size, "same")
             else:
                 internals.push_dynamic_layer_stack(layer)
         try:
             yield
         finally:
-            for _ in stack:
-                internals.pop_dynamic_layer_stack()
+            for ends in reversed(is_new):
+                internals.vmap_decrement_nesting() if ends else internals.pop_dynamic_layer_stack()
             generators.set_states(now)
 
 
@@ -238,9 +240,9 @@ class Tape(TorchFunctionMode):
             return result
         for x in written:
             self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)
-        draws = None
+        drawn = None
         if generators.has_drawn(states):
-            draws = states, self._read((made or written)[0].new_zeros(()))
+            drawn = states, self._read((made or written)[0].new_zeros(()))
         devices = filter(
             torch.amp.is_autocast_available, {"cpu", *(x.device.type for x in tensors)}
         )
@@ -248,7 +250,7 @@ class Tape(TorchFunctionMode):
         flags = torch.is_grad_enabled(), internals.is_fwd_grad_enabled(), autocast
         results = list(map(self._add, made))
         self.steps.append(
-            _Step(f, leaves, spec, results, *flags, backend_settings.current(), draws)
+            _Step(f, leaves, spec, results, *flags, backend_settings.current(), drawn)
         )
         return result
 

@@ -16,7 +16,7 @@ from ..core import modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import tree_flatten, tree_unflatten
 from ..core.type_names import Function, PyTree
-from ..runs import vmap_runs
+from ..runs import draws
 from . import attach, checkpoint_tape, nested_passes
 from .function_context import Like, materialized, spread
 
@@ -78,7 +78,7 @@ def _may_tape() -> bool:
     ):
         return False
     # Samples that run apart are handed the numbers that they drew before, which no replay draws.
-    return not any(run.call and run.call.randomness != "error" for run in vmap_runs.running())
+    return draws.may_repeat()
 
 
 def checkpoint(

@@ -25,7 +25,8 @@ from ..core.memory import version_of
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import with_wrapped
 from ..core.type_names import Args, Function, Kwargs, PyTree
-from ..runs import vmap_runs
+from ..runs import attempts, ways
+from ..runs.run import running
 from . import (
     attach,
     captured_tensors,
@@ -48,7 +49,7 @@ def _overrides(function: UsersFunction, name: str) -> bool:
     return getattr(function, name) is not getattr(torch.autograd.Function, name)
 
 
-def _needs_plain_tensors(error: Exception) -> bool:
+def _needs_plain_tensors(error: Exception | None) -> bool:
     """Whether a loop over plain tensors may cure the error, without hiding a refusal."""
     is_refusal = errors.is_refusal(error) or "randomness error" in str(error)
     return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
@@ -175,7 +176,10 @@ class _Call:
             result = self.function.forward(ctx, *args, **kwargs)
         else:
             if stock and _overrides(self.function, "vmap"):
-                detached = [x.detach() if isinstance(x, Tensor) else x for x in args]
+                detached = [
+                    ways.with_leaders_values(x.detach()) if isinstance(x, Tensor) else x
+                    for x in args
+                ]
                 with checkpoint_tape.paused():
                     result = stock(self.function, *detached)
                 # A Function that works in place returns the argument itself.
@@ -248,13 +252,16 @@ class _Call:
             tensors_only = [y if isinstance(y, Tensor) else None for y in results]
             return *tensors_only, torch.tensor(len(self.records) - 1, device="cpu")
 
-        *results, choice = batch_dims.one_by_one(on_sample, [leaves[i] for i in where], self.name)
+        self.records = []
+        tensors = [ways.with_leaders_values(leaves[i]) for i in where]
+        *results, choice = batch_dims.one_by_one(on_sample, tensors, self.name)
         if len(others) > 1 and not (_is_simple(others) and all(o == others[0] for o in others)):
             raise RuntimeError(f"vmap: {self.name} returns what is no tensor, and not one value")
         results = [other if y is None else y for y, other in zip(results, others[0], strict=True)]
         for i, k in self.dirty.items():
-            results[i] = args[k]
-        self.saved = sorted(used)
+            is_copy = ways.is_copied_for_riders(args[k])
+            results[i] = args[k].copy_(results[i]) if is_copy else args[k]
+        self.saved, self.unchecked, self.held_outputs = sorted(used), set(), set()
         simple = all(record.is_simple(_SIMPLE) for record in self.records)
         if len(self.records) == 1 or (simple and all(r == self.records[0] for r in self.records)):
             del self.records[1:]
@@ -353,13 +360,22 @@ class _Call:
         self, f: Callable[..., Tensors], saved: Sequence[Tensor], given: Tensors, *rest: object
     ) -> Tensors:
         """Runs a backward or a jvp under the transforms, or else on plain tensors."""
-        if self.choice is None:
-            try:
-                with vmap_runs.refusing_loops():
-                    return f(saved, given, *rest)
-            except (RuntimeError, TypeError) as error:
-                if not _needs_plain_tensors(error):
-                    raise
+        looped = functools.partial(self.on_plain_tensors, f, saved, given, *rest)
+        if self.choice is not None:
+            return looped()
+        tensors = [t for t in (*saved, *given) if t is not None]
+        return attempts.batched_or_looped(
+            lambda: f(saved, given, *rest),
+            looped,
+            tensors,
+            may_loop=_needs_plain_tensors,
+            # The results of a loop have no derivative.
+            loops_for_speed=not attach.is_differentiated(tensors),
+        )
+
+    def on_plain_tensors(
+        self, f: Callable[..., Tensors], saved: Sequence[Tensor], given: Tensors, *rest: Any
+    ) -> Tensors:
         count, what = len(saved), f"the derivative of {self.name}"
         batches = [batch_dims.peel(t)[0] for t in saved]
         tracked = [internals.is_gradtrackingtensor(t) and t.requires_grad for t in batches]
@@ -371,7 +387,8 @@ class _Call:
                 return f(saved, tensors[count:], *rest)
 
         with modes.without_derivatives():
-            results = batch_dims.one_by_one(on_sample, [*saved, *given], what)
+            tensors = [t if t is None else ways.with_leaders_values(t) for t in (*saved, *given)]
+            results = batch_dims.one_by_one(on_sample, tensors, what)
         message = f"{what} needs plain tensors, so it has no derivative. Write it in torch."
         return attach.refusing_derivatives(results, [*saved, *given], message)
 
@@ -432,15 +449,25 @@ def _apply(stock: Function, function: UsersFunction, args: Args, kwargs: Kwargs)
     given = [x for x in args if isinstance(x, Tensor)]
     versions = list(map(version_of, given))
     weights = given_weights.in_force()
+
+    def may_loop(error: Exception | None) -> bool:
+        has_written = versions != list(map(version_of, given)) or (error is None and call.dirty)
+        return not has_written and _needs_plain_tensors(error)
+
+    reads = attempts.count_reads()
     with _watching_tangents(call.name, args, weights), modes.without_derivatives():
-        try:
-            with vmap_runs.refusing_loops():
-                results, constants = call.in_batches(args, kwargs, stock)
-        except (RuntimeError, TypeError) as error:
-            has_written = versions != list(map(version_of, given))
-            if has_written or not _needs_plain_tensors(error):
-                raise
-            results, constants = call.one_by_one(args, kwargs)
+        results, constants = attempts.batched_or_looped(
+            lambda: call.in_batches(args, kwargs, stock),
+            lambda: call.one_by_one(args, kwargs),
+            given,
+            may_loop,
+        )
+        results = [
+            y
+            if i in call.dirty or not isinstance(y, Tensor)
+            else attempts.mapped_where_read(reads, y)
+            for i, y in enumerate(results)
+        ]
     if call.outputs and attach.is_differentiated(inputs):
         tape = checkpoint_tape.recording()
         if _are_only_data(args):
@@ -479,6 +506,9 @@ def _suits_stock(function: UsersFunction, args: Args) -> bool:
     # A backward that reaches a module or a closure needs `as_in_the_forward`.
     if given_weights.are_in_force() or any(map(callable, tree_leaves(args))):
         return False
+    # Stock's takes the batch apart, riders and all.
+    if any(run.has_riders() for run in running()):
+        return False
     inputs = [x for x in args if wrappers.is_inexact(x)]
     # A generated rule leaves a result that only shared inputs lead to shared by the samples too.
     groups = [[x] for x in inputs] if function.generate_vmap_rule else [inputs]
@@ -497,6 +527,8 @@ def apply(stock: Function, function: UsersFunction, *args: object, **kwargs: obj
         if isinstance(mode, modes.Substituting):
             with modes.without_function_modes():
                 args = tuple(map(mode.substitute, args))
+    if wrappers.runs_with_shadows:
+        args = internals.tree_map_only(Tensor, wrappers.shadow_or_self, args)
     # A backward that can reach a module or a closure may need tensors that a replay does not have.
     with contextlib.nullcontext() if _are_only_data((args, kwargs)) else checkpoint_tape.paused():
         if _suits_stock(function, args):

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..core import batch_dims, errors, internals, levels
+from ..core import batch_dims, errors, internals, levels, wrappers
 from ..core.batch_dims import Layout, Tensors
 from ..core.levels import Level
 from ..core.type_names import Function
-from ..runs import vmap_runs
+from ..runs import accumulation
+from ..runs.run import running
 from . import mapped_leaves, nested_passes, summed_gradients
 
 #: An output or an input of a backward pass.
@@ -153,12 +154,12 @@ class _Pass:
         leaves = list(nested_passes.leaves_of(self.outputs))
         for leaf in leaves:
             _reveal(leaf)
-            for run in vmap_runs.running():
-                with levels.outside(self.idle):
-                    before = None if leaf.grad is None else leaf.grad.clone()
-                run.undos.append(functools.partial(setattr, leaf, "grad", before))
-        self.run(seeds, options._replace(inputs=tuple(self.peel(x)[0] for x in options.inputs)))
-        for batch, layout, t in mapped_leaves.noted():
+        noted = list(mapped_leaves.noted())
+        own = {id(batch) for batch, *_ in noted}
+        inputs = tuple(self.peel(x)[0] for x in options.inputs)
+        with accumulation.adding_once([leaf for leaf in leaves if id(leaf) not in own]):
+            self.run(seeds, options._replace(inputs=inputs))
+        for batch, layout, t in noted:
             if batch.grad is not None and not self.lacking(layout):
                 gradient, batch.grad = batch_dims.wrap(batch.grad, layout), None
                 t.grad = gradient if t.grad is None else t.grad + gradient
@@ -225,6 +226,11 @@ def run_backward(
 ) -> Tensors | None:
     """Handles _engine_run_backward, through which autograd.grad and backward both go."""
     keep_graph, next_pass().keeps_graph = keep_graph or next_pass().keeps_graph, False
+    # The later runs of a vmap share the part of the graph that has gathered their arguments.
+    keep_graph = keep_graph or (accumulate_grad and any(run.group for run in running()))
+    if wrappers.runs_with_shadows:
+        given = outputs, seeds, inputs
+        outputs, seeds, inputs = internals.tree_map_only(Tensor, wrappers.shadow_or_self, given)
     options = _Options(keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
     nested_passes.refuse_recomputed(inputs)
 

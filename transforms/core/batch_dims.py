@@ -105,6 +105,8 @@ def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[T
     """
     if (level := levels.innermost()) is None:
         return list(f(*tensors))
+    tensors = [t if t is None else wrappers.shadow_or_self(t) for t in tensors]
+    run = levels.run_at(level.number)
     if level.kind != VMAP:
         inner = [t if t is None else internals.unwrap_for_grad(t, level.number) for t in tensors]
         with levels.outside(1):
@@ -117,12 +119,17 @@ def one_by_one(f: Callable[..., Tensors], tensors: Tensors, what: str) -> list[T
         if not level.size:
             raise RuntimeError(f"vmap: {what} must run for each sample, but there are none")
         errors.report_loop(f"{what} cannot be mapped, and must run once for each sample")
-        start, rows = generators.default_states(t for t in inner if t is not None), []
+        now = start = generators.default_states(t for t in inner if t is not None)
+        if run and level.randomness == "same":
+            start = run.start_of_loop(now)
+        rows = []
         for i in range(level.size):
             if level.randomness == "same":
                 generators.set_states(start)
             sample = [t if t is None or not m else t[i] for t, m in zip(inner, mapped, strict=True)]
             rows.append(one_by_one(f, sample, what))
+        if start is not now:
+            generators.set_states(now)
         if level.randomness == "error" and generators.has_drawn(start):
             raise RuntimeError(f"vmap: {what} draws random numbers, so pass vmap a `randomness`")
         results = _stack(rows, what)

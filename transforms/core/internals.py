@@ -9,6 +9,8 @@ point, or that libraries monkeypatch, are therefore looked up on each call, by `
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -83,6 +85,7 @@ unwrap_batched: Callable[[Tensor, int], tuple[Tensor, int | None]] = _functorch.
 _VMAP, _EAGER = "torch._functorch.vmap", "torch._functorch.eager_transforms"
 vmap_level = _late(_VMAP, "vmap_increment_nesting")
 flat_vmap = _late(_VMAP, "_flat_vmap")
+create_batched_inputs = _late(_VMAP, "_create_batched_inputs")
 function_name = _late(_VMAP, "_get_name")
 lazy_load_decompositions = _late(_VMAP, "lazy_load_decompositions")
 maybe_remove_batch_dim = _late(_VMAP, "_maybe_remove_batch_dim")
@@ -96,10 +99,26 @@ ctx_with_saved_tensors = _late("torch._functorch.autograd_function", "CtxWithSav
 single_level_functions = _late("torch._functorch.utils", "enable_single_level_autograd_function")
 
 
-def flat_vmap_once() -> Callable[..., Any]:
-    """Returns _flat_vmap without the decorator that runs its function again."""
-    found: Callable[..., Any] = sys.modules[_VMAP]._flat_vmap.once
-    return found
+@functools.cache
+def _run_operator(name: str) -> Callable[..., Any]:
+    return functools.partial(getattr(torch.ops._vmap, name).default._op_dk, DispatchKey.CPU)
+
+
+def call_run_operator(name: str, *args: object) -> Any:
+    """Calls an operator of VmapRuns.cpp, past all transforms, modes and tensor subclasses."""
+    with DisableTorchFunction():
+        return _run_operator(name)(*args)
+
+
+def count_collectives() -> int:
+    """Returns how many collectives of torch.distributed this process has started."""
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    count = 0
+    for group in [*module._world.pg_map] if module else ():
+        # Some back ends keep no count.
+        with contextlib.suppress(RuntimeError):
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 # Tensors and storages.
@@ -110,6 +129,7 @@ use_count: Callable[[Tensor], int] = methodcaller("_use_count")
 is_zerotensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
 #: Under vmap it answers for all samples together, so Python can read the result.
 is_any_true: Callable[[Tensor], Tensor] = methodcaller("_is_any_true")
+is_all_true: Callable[[Tensor], Tensor] = methodcaller("_is_all_true")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 swap_tensor_impl: Callable[[Tensor, Tensor], None] = _late("torch._C", "_swap_tensor_impl")
 neg_view: Callable[[Tensor], Tensor] = _late("torch", "_neg_view")

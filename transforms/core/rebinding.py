@@ -45,7 +45,7 @@ def _has_memory_to_itself(tensor: Tensor) -> bool:
     # Some releases keep a storage's Python object once it has been made. Holding one here makes
     # it the second user in all of them.
     _storage = inner.untyped_storage()
-    return bool(torch.ops._vmap.storage_users(inner) == 2)
+    return bool(internals.call_run_operator("storage_users", inner) == 2)
 
 
 def become_mapped(tensor: Tensor, level: levels.Level) -> bool:

@@ -6,15 +6,34 @@ innermost level is on the outside, and a tensor's own attributes speak for that 
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import internals, levels
 
+#: The runs of a vmap, on any thread, in which a tensor has been given a shadow.
+runs_with_shadows: set[object] = set()
+
+
+def shadow_or_self(tensor: Tensor) -> Tensor:
+    """Returns what operators get in the tensor's place; see NOTE [ Shadows ] in VmapShadows.h.
+
+    Code that takes wrappers off by itself must begin with this.
+    """
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or not runs_with_shadows
+        or not internals.are_transforms_active()
+    ):
+        return tensor
+    found: Tensor = internals.call_run_operator("shadow_or_self", tensor)
+    return found
+
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:
     """Yields the tensor, and then what each of its wrappers holds."""
-    yield tensor
+    yield (tensor := shadow_or_self(tensor) if runs_with_shadows else tensor)
     while internals.is_batchedtensor(tensor) or internals.is_gradtrackingtensor(tensor):
         yield (tensor := internals.get_unwrapped(tensor))
 

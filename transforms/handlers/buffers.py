@@ -9,9 +9,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..core import internals, levels, modes, tracing, wrappers
+from ..core import internals, levels, tracing, wrappers
 from ..core.levels import GRAD, JVP
-from ..runs import vmap_runs
 from . import batch_counters
 
 Module = torch.nn.Module
@@ -72,11 +71,3 @@ def read_buffer(module: Module, value: Tensor | None) -> Tensor | None:
         if interpreter.key() in (GRAD, JVP) and internals.maybe_get_level(value) < level:
             value = _wrapper(value, level)
     return value
-
-
-def before_write(plain: Tensor) -> None:
-    """Lets the running vmaps undo a write that is made outside them."""
-    runs = vmap_runs.running()
-    with levels.outside(), modes.without_derivatives():
-        for run in runs:
-            run.before_write(plain)

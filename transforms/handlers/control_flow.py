@@ -1,129 +1,138 @@
 """cond, while_loop and scan under transforms, as the Python that they stand for.
 
-Where the samples disagree on a predicate, all run both ways and each takes its own result. If that
-raises, or would copy a large shared tensor for each sample, the predicate is read, which splits the
-batch.
+Where the samples disagree on a predicate, each way runs once for the samples that take it, with the
+others as riders, and then each sample picks its own result. So the vmap does not split.
 """
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import internals, levels, modes, tracing, wrappers
+from ..autograd import checkpoint_tape
+from ..core import internals, levels, tracing, wrappers
 from ..core.internals import tree_leaves, tree_map, tree_map_only
-
-Function = Callable[..., Any]
-
-#: The most elements of a shared tensor that each sample may get a copy of.
-_SMALL = 1 << 14
+from ..core.type_names import Function, PyTree
+from ..runs import ways
+from ..runs.run import unchecked
 
 
 def is_traced() -> bool:
-    """A graph must keep both ways."""
+    """Whether a graph is being made, which must keep both ways."""
     return tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack())
 
 
-class _OnlyWhere(modes.Substituting):
-    """The way that a sample does not take has a gradient of zero, and zero times infinity is NaN.
-
-    So each tensor from outside that way is cut off from such samples, captured ones too.
-    """
-
-    def __init__(self, taken: Tensor) -> None:
-        super().__init__()
-        self.taken, self.depth = taken, internals.maybe_current_level()
-        self.known: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def substitute(self, tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        if id(tensor) in self.known:
-            return self.known[id(tensor)][1]
-        if not wrappers.is_recorded(tensor) or internals.maybe_get_level(tensor) > self.depth:
-            return tensor
-        is_shared = wrappers.mapping_levels(self.taken) - wrappers.mapping_levels(tensor)
-        if is_shared and tensor.numel() > _SMALL:
-            raise MemoryError
-        result = tensor.where(self.taken.to(tensor.device), tensor.detach())
-        if internals.maybe_current_level() == self.depth and torch.is_grad_enabled():
-            self.known[id(tensor)], self.known[id(result)] = (tensor, result), (result, result)
-        return result
-
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if f == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
-            return f(*args)
-        args, kwargs = tree_map(self.substitute, (args, kwargs or {}))
-        result = f(*args, **kwargs)
-        self.known.update((id(y), (y, y)) for y in tree_leaves(result) if isinstance(y, Tensor))
-        return result
+def _read(predicate: Tensor) -> bool:
+    """Parts the samples by the predicate. Their later runs will agree on it, and not read it."""
+    with unchecked():
+        return bool(predicate)
 
 
-def _only_where(taken: Tensor, f: Function, operands: Sequence[Any]) -> Any:
-    if not torch.is_grad_enabled():
-        return f(*operands)
-    mode = _OnlyWhere(taken)
-    operands = tree_map(mode.substitute, operands)
-    with mode:
-        result = f(*operands)
-    # A result that the mode did not see being made has had its writes in a substitute.
-    return tree_map(lambda y: mode.known.get(id(y), (y, y))[1], result)
+def _vote(predicate: Tensor | bool) -> tuple[ways.Takers, ways.Takers] | bool:
+    """Returns what all samples say, or else those that say yes and those that say no."""
+    if not isinstance(predicate, Tensor) or not wrappers.mapping_levels(predicate):
+        return bool(predicate)
+    if not (sides := ways.vote(predicate)):
+        return bool(predicate)
+    yes, no = sides
+    return (yes, no) if yes and no else yes is not None
 
 
-def _select(taken: Tensor, first: Any, second: Any) -> Any:
+def _as_flag(predicate: Tensor | bool) -> Tensor | bool:
+    return predicate.reshape(()).bool() if isinstance(predicate, Tensor) else predicate
+
+
+class _RaisedForOthers(Exception):
+    """A way has raised, but the run goes on with samples that do not take it."""
+
+
+def _only_for(takers: ways.Takers, is_taken: Tensor, f: Callable[[], Any]) -> Any:
+    try:
+        # A checkpoint would replay the way's calls for all samples.
+        with checkpoint_tape.paused(), ways.only_for(takers):
+            return f()
+    except Exception as error:
+        # Only the samples that take the way may see its exception.
+        if _read(is_taken):
+            raise
+        raise _RaisedForOthers from error
+
+
+def _can_select(first: PyTree, second: PyTree) -> bool:
+    def fits(a: Any, b: Any) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+        return not isinstance(a, Tensor) and not isinstance(b, Tensor) and bool(a == b)
+
+    (ours, spec), (theirs, other) = internals.tree_flatten(first), internals.tree_flatten(second)
+    return bool(spec == other) and all(map(fits, ours, theirs))
+
+
+def _select(is_first: Tensor, first: PyTree, second: PyTree) -> Any:
     def choose(a: Any, b: Any) -> Any:
-        if not isinstance(a, Tensor) and a == b:
-            return a
-        if (a.shape, a.dtype) != (b.shape, b.dtype):
-            raise ValueError
-        return a.where(taken.to(a.device), b)
+        return a.where(is_first.to(a.device), b) if isinstance(a, Tensor) else a
 
     return tree_map(choose, first, second)
 
 
-def _vote(predicate: Any) -> tuple[Any, bool | None]:
-    """The predicate as a truth value, and what all samples say if they agree."""
-    if not isinstance(predicate, Tensor) or not wrappers.mapping_levels(predicate):
-        return predicate, bool(predicate)
-    predicate = predicate.reshape(()).bool()
-    with levels.outside():
-        count, size = int((votes := wrappers.plain(predicate)).sum()), votes.numel()
-    return predicate, bool(count) if count in (0, size) else None
-
-
-def cond(stock: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+def cond(
+    stock: Function,
+    pred: Any,
+    true_fn: Function,
+    false_fn: Function,
+    operands: Sequence[Any] = (),
+) -> Any:
+    """Handles torch.cond."""
     is_valid = isinstance(pred, Tensor) and pred.numel() == 1 and isinstance(operands, tuple | list)
     if not is_valid or is_traced():
         return stock(pred, true_fn, false_fn, operands)
-    pred, answer = _vote(pred)
-    if answer is None:
-        with contextlib.suppress(Exception):
-            ways = _only_where(pred, true_fn, operands), _only_where(~pred, false_fn, operands)
-            return _select(pred, *ways)
-        answer = bool(pred)
-    return (true_fn if answer else false_fn)(*operands)
+    pred, scopes, results = _as_flag(pred), ways.Scopes(), {}
+    # Samples may leave the run during a way, so the others vote again after each.
+    while not isinstance(sides := _vote(pred), bool) and len(results) < 2:
+        way = not results
+        call = functools.partial(true_fn if way else false_fn, *operands)
+        with scopes.of(way), contextlib.suppress(_RaisedForOthers):
+            results[way] = _only_for(sides[not way], pred if way else ~pred, call)
+    if not isinstance(sides, bool):
+        if _can_select(results[True], results[False]):
+            return _select(pred, results[True], results[False])
+        sides = _read(pred)
+    if sides not in results:
+        with scopes.of(sides):
+            results[sides] = (true_fn if sides else false_fn)(*operands)
+    return ways.mapped_like(pred, results[sides])
 
 
-def while_loop(stock: Any, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+def while_loop(stock: Function, cond_fn: Function, body_fn: Function, carried_inputs: Any) -> Any:
+    """Handles torch.while_loop. It goes on until all samples have stopped."""
     if not isinstance(carried_inputs, tuple | list) or is_traced():
         return stock(cond_fn, body_fn, carried_inputs)
-    state = given = tree_map_only(Tensor, torch.clone, tuple(carried_inputs))
-    goes: Any = True
-    while True:
-        goes, answer = _vote(goes if goes is False else cond_fn(*state) & goes)
-        if answer is None:
-            with contextlib.suppress(Exception):
-                # A sample that has stopped repeats its last step, which is known to be possible.
-                given = _select(goes, state, given)
-                state = _select(goes, tuple(_only_where(goes, body_fn, given)), state)
+
+    def step(state: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+        state = tuple(body_fn(*state))
+        return state, _as_flag(cond_fn(*state))
+
+    state = tree_map_only(Tensor, torch.clone, tuple(carried_inputs))
+    goes: Any = _as_flag(cond_fn(*state))
+    scopes = ways.Scopes()
+    for number in itertools.count():
+        state = ways.mapped_like(goes, state) if isinstance(goes, Tensor) else state
+        if (sides := _vote(goes)) is False:
+            break
+        with scopes.of(number), contextlib.suppress(_RaisedForOthers):
+            if sides is True:
+                state, goes = step(state)
                 continue
-            answer = bool(goes)
-        if not answer:
-            return state
-        given, state = state, tuple(body_fn(*state))
+            after, goes_on = _only_for(sides[0], goes, functools.partial(step, state))
+            if _can_select(after, state):
+                state, goes = _select(goes, after, state), goes & goes_on
+            elif _read(goes):
+                state, goes = after, goes_on
+    return state
 
 
 @functools.cache

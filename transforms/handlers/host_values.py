@@ -8,36 +8,32 @@ from torch import Tensor
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.subclasses import ORDINARY
 from ..core.type_names import Function
-from ..runs import vmap_runs
+from ..runs import attempts, writes
+from ..runs.run import run_at
 
 
-def _one_sample(tensor: Tensor, shares_memory: bool) -> Tensor:
-    """Returns the plain value, on which the samples must agree.
-
-    With `shares_memory` the caller may write into it, so each sample must run alone.
-    """
+def _memory_of_one_sample(tensor: Tensor) -> Tensor:
+    """Returns a plain view of one sample. NumPy may write into it, so each sample runs alone."""
     inner, layout = batch_dims.peel(tensor, through_grad=True)
+    stack = levels.stack()
     for name in sorted((name for name in layout if name < 0), reverse=True):
-        run = vmap_runs.run_at(-name)
+        place = attempts.read_alone(stack[-name - 1])
+        if run := run_at(-name):
+            run.memory_reads += 1
+            if run.group:
+                writes.note_outside_levels(tensor, [run])
         with levels.outside():
-            rows = inner.detach().movedim(layout.index(name), 0)
-            if shares_memory:
-                keys = torch.arange(len(rows), device="cpu")
-            else:
-                values = rows.resolve_conj().resolve_neg().unsqueeze(-1).flatten(1)
-                keys = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            if not len(rows) or not keys.eq(keys[0]).all():
-                if run and len(rows):
-                    run.give_up(keys)
-                raise RuntimeError("vmap: the samples have no one value for Python to read")
-            inner = rows[0]
+            inner = inner.detach().select(layout.index(name), place)
         layout.remove(name)
     return inner
 
 
 def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> object:
     """Calls stock's method on the plain value."""
-    inner = _one_sample(tensor, shares_memory)
+    if shares_memory:
+        inner = _memory_of_one_sample(tensor)
+    else:
+        inner = internals.call_run_operator("read_value", tensor)
     with levels.outside(), internals.DisableTorchFunction():
         return stock(inner.detach(), **kwargs)
 

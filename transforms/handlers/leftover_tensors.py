@@ -35,6 +35,7 @@ def through_dead_wrappers(method: Function) -> Function:
 
     @functools.wraps(method)
     def run(self: Tensor, *args: object, **kwargs: object) -> object:
+        self = wrappers.shadow_or_self(self)
         if _is_wrapped(self) and internals.is_dead_tensor_wrapper(self):
             inner = wrappers.without_dead(self)
             if not _is_wrapped(inner):
@@ -51,9 +52,9 @@ def copying_through_wrappers(deepcopy: Function) -> Function:
 
     @functools.wraps(deepcopy)
     def run(self: Tensor, memo: dict[int, Any]) -> Any:
-        if not _is_wrapped(self):
+        if not _is_wrapped(wrappers.shadow_or_self(self)):
             return deepcopy(self, memo)
-        live = wrappers.without_dead(self)
+        live = wrappers.without_dead(wrappers.shadow_or_self(self))
         if _is_wrapped(live) and (wrappers.is_recorded(live) or wrappers.has_tangent(live)):
             raise RuntimeError(
                 "deepcopy would cut a tensor off from the transform that differentiates it. Use "

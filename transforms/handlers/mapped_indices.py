@@ -1,147 +1,160 @@
-"""x[i] and x[i] = y, where i is a mapped integer with no dimensions.
+"""x[i], x[i:i + 3] and assignments to them, where i is a mapped integer with no dimensions.
 
-Eager's x[i] is a view, and a gather is a copy. So the writes into both are watched. If one would
-have shown in the other, the vmap runs again and reads the index, which splits the batch.
+Eager code reads i, which would part the samples. Here the elements are gathered and scattered
+instead. runs/views.py watches for programs to which it matters that the result is a copy.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core import tracing, wrappers
-from ..core.memory import memory_of
-from ..runs import vmap_runs
-from ..runs.vmap_runs import Run, users_line
+from ..runs import views
+from ..runs.run import Run, unchecked
+
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8
 
 
-def _is_mapped_number(entry: Any) -> bool:
+def _is_mapped_number(entry: object, dtypes: tuple[torch.dtype, ...] = _INTEGERS) -> bool:
     return (
         isinstance(entry, Tensor)
         and entry.dim() == 0
-        and entry.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.bool)
+        and entry.dtype in dtypes
         and bool(wrappers.mapping_levels(entry))
     )
 
 
-def _entries(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
-
-
-def _is_ours(index: Any) -> bool:
-    return any(map(_is_mapped_number, _entries(index))) and not tracing.is_being_compiled()
+def _is_window(entry: object) -> bool:
+    """Whether it is a slice with two mapped bounds, whose length all samples may agree on."""
+    return (
+        isinstance(entry, slice)
+        and _is_mapped_number(entry.start)
+        and _is_mapped_number(entry.stop)
+        and (entry.step is None or (isinstance(entry.step, int) and entry.step > 0))
+    )
 
 
 def _span(entry: Any) -> int:
-    """How many dimensions it indexes."""
+    """Returns how many dimensions an entry of an index stands for."""
     if entry is None or entry is Ellipsis or isinstance(entry, bool):
         return 0
     if isinstance(entry, slice | int):
         return 1
-    entry = torch.as_tensor(entry)
+    entry = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
     return int(entry.dim()) if entry.dtype in (torch.bool, torch.uint8) else 1
 
 
-def _take_apart(tensor: Tensor, index: Any) -> tuple[Tensor, Any, tuple[Any, ...]]:
-    """A view with the dimensions of the mapped numbers first, those numbers, and the rest."""
-    entries = _entries(index)
+def _positions(window: slice, size: int) -> Tensor:
+    """Returns those that a slice selects. Samples whose slices differ in length are parted."""
+    start, stop = (
+        bound.long().where(bound >= 0, bound.long() + size).clamp(0, size)
+        for bound in (window.start, window.stop)
+    )
+    step = window.step or 1
+    with unchecked():
+        length = int((stop - start + step - 1).clamp(min=0) // step)
+    positions: Tensor = start + torch.arange(0, length * step, step, device=start.device)
+    return positions
+
+
+class _Index(NamedTuple):
+    """An index, taken apart into one gather and the rest."""
+
+    #: The dimensions that have mapped entries, and the gather's index for each.
+    dims: list[int]
+    indices: list[Tensor]
+    #: Where the windows' dimensions belong, among those that the numbers leave.
+    window_dims: list[int]
+    #: What remains to be applied to the gathered tensor.
+    rest: tuple[Any, ...]
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """Returns a view with those dimensions first."""
+        front = list(range(len(self.dims)))
+        return tensor if self.dims == front else tensor.movedim(self.dims, front)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Returns a copy, with the windows' dimensions first."""
+        copy: Tensor = torch.ops.aten.index.Tensor(self.first(tensor), self.indices)
+        return copy
+
+    def in_order(self, copy: Tensor) -> Tensor:
+        front = list(range(len(self.window_dims)))
+        return copy if self.window_dims == front else copy.movedim(front, self.window_dims)
+
+
+def _take_apart(tensor: Tensor, entries: tuple[Any, ...]) -> _Index:
     if (spare := tensor.dim() - sum(map(_span, entries))) < 0:
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
-    dim, numbers, rest = 0, {}, []
+    dims, indices, window_dims, rest = [], list[Tensor](), list[int](), list[Any]()
+    dim = 0
     for entry in entries:
-        if _is_mapped_number(entry):
-            numbers[dim] = entry.long().unsqueeze(0).to(tensor.device)
+        if _is_window(entry):
+            window_dims.append(dim - (len(dims) - len(window_dims)))
+            # Each window has a dimension of its own among the indices, which are broadcast.
+            indices = [index[..., None] if index.dim() else index for index in indices]
+            indices.append(_positions(entry, tensor.size(dim)).to(tensor.device))
+            dims.append(dim)
+            rest.append(slice(None))
+        elif _is_mapped_number(entry):
+            is_ready = entry.dtype == torch.int64 and entry.device == tensor.device
+            indices.append(entry if is_ready else entry.to(tensor.device, torch.int64))
+            dims.append(dim)
         else:
             rest.append(entry)
         dim += spare if entry is Ellipsis else _span(entry)
-    return tensor.movedim([*numbers], [*range(len(numbers))]), (*numbers.values(),), (*rest,)
+    return _Index(dims, indices, window_dims, tuple(rest))
 
 
-@dataclass
-class _Copy:
-    memory: StorageWeakRef
-    source: int
-    call: tuple[int, int]
-    written_at: tuple[str, int] | None = None
+def _mapped_parts(entries: tuple[Any, ...]) -> list[Tensor]:
+    """Returns the mapped numbers, flags and bounds of windows, or none under a compiler."""
+    found = [entry for entry in entries if _is_mapped_number(entry, (*_INTEGERS, torch.bool))]
+    found += [entry.start for entry in entries if _is_window(entry)]
+    return found if found and not tracing.is_being_compiled() else []
 
 
-class _Watcher:
-    def __init__(self, run: Run) -> None:
-        self.run, self.copies = run, list[_Copy]()
-        #: The copy that is being written back, as `x[i] += y` does.
-        self.returning: _Copy | None = None
-
-    def __call__(self, target: Tensor | None) -> None:
-        memory = None if target is None else memory_of(target)
-        for copy in self.copies:
-            if memory == copy.memory.cdata:
-                copy.written_at = copy.written_at or users_line()
-            elif (target is None and copy.written_at) or (
-                memory == copy.source and copy is not self.returning and not copy.memory.expired()
-            ):
-                self.run.needed().reads_indices = True
-                self.run.give_up()
-
-    def add(self, copy: Tensor, source: Tensor, call: tuple[int, int]) -> None:
-        self.copies = [c for c in self.copies if c.written_at or not c.memory.expired()]
-        memory = StorageWeakRef(wrappers.plain(copy).untyped_storage())
-        self.copies.append(_Copy(memory, memory_of(source), call))
-        for tensor in (copy, source):
-            torch.ops._vmap.watch_writes(self.run.level, tensor)
-
-    def expect_return(self, value: Any, call: tuple[int, int]) -> None:
-        self.returning = None
-        for copy in self.copies if isinstance(value, Tensor) else ():
-            if (copy.memory.cdata, copy.call, copy.written_at) == (
-                memory_of(value),
-                call,
-                users_line(),
-            ):
-                self.returning, copy.written_at = copy, None
+def _must_read(run: Run | None, parts: list[Tensor]) -> bool:
+    """A flag decides the result's shape."""
+    return bool(run and run.gives_views) or any(part.dtype == torch.bool for part in parts)
 
 
-def _run_of(index: Any) -> Run | None:
-    numbers = filter(_is_mapped_number, _entries(index))
-    return vmap_runs.run_at(max(max(wrappers.mapping_levels(number)) for number in numbers))
+def _read(entries: tuple[Any, ...]) -> tuple[Any, ...]:
+    def read(entry: Any) -> Any:
+        if _is_window(entry):
+            return slice(entry.start.item(), entry.stop.item(), entry.step)
+        return entry.item() if _is_mapped_number(entry, (*_INTEGERS, torch.bool)) else entry
 
-
-def _must_read(run: Run | None, index: Any) -> bool:
-    has_flag = any(_is_mapped_number(e) and e.dtype == torch.bool for e in _entries(index))
-    return has_flag or bool(run and run.needs and run.needs.reads_indices)
-
-
-def _read(index: Any) -> tuple[Any, ...]:
-    return tuple(entry.item() if _is_mapped_number(entry) else entry for entry in _entries(index))
+    with unchecked():
+        return tuple(map(read, entries))
 
 
 def get_item(tensor: Tensor, index: Any) -> Any:
-    if not _is_ours(index):
+    """Handles Tensor.__getitem__, or returns NotImplemented."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if not (parts := _mapped_parts(entries)):
         return NotImplemented
-    if _must_read(run := _run_of(index), index):
-        return tensor[_read(index)]
-    view, numbers, rest = _take_apart(tensor, index)
-    copy = view[numbers].squeeze(0)
+    if _must_read(run := views.run_of(parts), parts):
+        return tensor[_read(entries)]
+    taken = _take_apart(tensor, entries)
+    copy = taken.gather(tensor)
     if run:
-        watcher: Any = run.watcher or _Watcher(run)
-        run.watcher = watcher
-        watcher.add(copy, tensor, (id(tensor), id(index)))
-    return copy[rest] if rest else copy
+        run.part(views.Copies).add(run, copy, tensor, (id(tensor), id(index)))
+    return taken.in_order(copy)[taken.rest] if taken.rest else copy
 
 
 def set_item(tensor: Tensor, index: Any, value: Any) -> Any:
-    if not _is_ours(index):
+    """Handles Tensor.__setitem__, or returns NotImplemented."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if not (parts := _mapped_parts(entries)):
         return NotImplemented
-    if _must_read(run := _run_of(index), index):
-        tensor[_read(index)] = value
+    if _must_read(run := views.run_of(parts), parts):
+        tensor[_read(entries)] = value
         return None
-    if watcher := run and run.watcher:
-        watcher.expect_return(value, (id(tensor), id(index)))  # type: ignore[attr-defined]
-    view, numbers, rest = _take_apart(tensor, index)
-    whole = view[numbers]
-    whole[0][rest] = value
-    view[numbers] = whole
-    if watcher:
-        watcher.expect_return(None, (0, 0))  # type: ignore[attr-defined]
+    taken = _take_apart(tensor, entries)
+    copies = run.part(views.Copies) if run else views.Copies()
+    with copies.assigning(run, value, (id(tensor), id(index))):
+        whole = taken.gather(tensor)
+        taken.in_order(whole)[taken.rest] = value
+        taken.first(tensor).index_put_(tuple(taken.indices), whole)
     return None

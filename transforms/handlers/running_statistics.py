@@ -4,6 +4,7 @@ The kernel computes each sample's own statistics. They are then folded into the 
 order in which a loop would have made its calls: all of one sample's before the next sample's.
 """
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -12,19 +13,43 @@ from torch import Tensor
 
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.levels import VMAP, Level
-from ..core.memory import memory_of
-from ..runs import vmap_runs
-from . import batch_counters, buffers
+from ..core.memory import memory_of, version_of
+from ..runs import ways, writes
+from ..runs.run import Run, run_at, running
+from . import batch_counters
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
 _clock = itertools.count()
 
 
+class _Sharing:
+    """The vmaps whose samples share a running statistic, the outermost first."""
+
+    def __init__(self, vmaps: list[Level]) -> None:
+        self.vmaps = vmaps
+        #: A compiled vmap has no run, so it gets one that nothing happens to.
+        self.runs = [run_at(v.number) or Run(v.size, v.randomness) for v in vmaps]
+        self.others = [run for run in running() if run not in self.runs]
+        self.is_taken = ways.taken(self.runs)
+        parts: list[Any] = []
+        for run in self.runs:
+            parts += [run.call().part(_Histories).began], run.rows
+        #: For each sample, a key that sorts as the loop's calls do. It has, for each vmap, when
+        #: that was called and the sample's number; and then the time.
+        self.keys = list(itertools.product(*parts, [next(_clock)]))
+
+    def counts(self) -> Tensor:
+        """Once the runs are over, returns a bool for each key: whether its sample was no rider."""
+        counts = torch.ones([run.size for run in self.runs], dtype=torch.bool, device="cpu")
+        for dim, run in enumerate(self.runs):
+            counts.movedim(dim, -1).logical_and_(run.membership() & (not run.is_void))
+        return (counts if self.is_taken is None else counts & self.is_taken).flatten()
+
+
 class _Update(NamedTuple):
     """One call of a norm, on all samples."""
 
-    #: For each sample, a key that sorts as the loop's calls do.
-    keys: list[tuple[int, ...]]
+    sharing: _Sharing
     values: Tensor
     momentum: float
 
@@ -32,92 +57,48 @@ class _Update(NamedTuple):
 class _History:
     """A running statistic's updates, during one call of the outermost vmap that shares it."""
 
-    def __init__(self, running: Tensor) -> None:
-        self.running, self.updates = running, list[_Update]()
-
-    def start(self, counter: Tensor | None, is_cumulative: bool) -> None:
-        self.counter, self.is_cumulative, self.counted = counter, is_cumulative, 0
-        self.before, self.version = self.running.clone(), _version(self.running)
-
-    def forget(self, update: _Update) -> None:
-        """Drops the update of a run that vmap has given up. vmap itself undoes the writes."""
-        self.updates = [other for other in self.updates if other is not update]
+    def __init__(self, statistic: Tensor, counter: Tensor | None, is_cumulative: bool) -> None:
+        self.statistic, self.counter, self.is_cumulative = statistic, counter, is_cumulative
+        self.version, self.updates = version_of(statistic), list[_Update]()
 
     def apply(self) -> None:
-        """Sets the statistic from its first value and all updates, unless it was overwritten."""
-        keys = [key for update in self.updates for key in update.keys]
-        if not keys or len(keys) == self.counted or self.version != _version(self.running):
+        """Folds all updates into the statistic, unless that has been overwritten since."""
+        if self.version != version_of(self.statistic):
             return
-        buffers.before_write(self.running)
         with levels.outside(), modes.without_derivatives(), internals.DisableTorchFunction():
-            order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), device="cpu")
-            values = torch.cat([update.values for update in self.updates])
-            rates = [update.momentum for update in self.updates for _ in update.keys]
+            keys = [key for update in self.updates for key in update.sharing.keys]
+            rates = [update.momentum for update in self.updates for _ in update.sharing.keys]
+            counts = torch.cat([update.sharing.counts() for update in self.updates]).tolist()
+            order = sorted(itertools.compress(range(len(keys)), counts), key=keys.__getitem__)
+            if not order:
+                return
+            values = torch.cat([update.values for update in self.updates])[order]
             weights = torch.tensor(rates, dtype=torch.float64, device="cpu")[order]
             if self.is_cumulative:
                 # The first momentum is one over the number of batches so far, its own included.
-                weights.fill_(1 / (1 / rates[0] - 1 + len(keys)))
+                weights.fill_(1 / (1 / rates[0] - 1 + len(order)))
             else:
                 weights[:-1] *= (1 - weights[1:]).flip(0).cumprod(0).flip(0)
-            wide = torch.promote_types(values.dtype, torch.float32)
-            weights = weights[order.argsort()].to(values.device, wide)
-            added = (weights.view(-1, *[1] * self.running.dim()) * values).sum(0)
+            weights = weights.to(values.device, torch.promote_types(values.dtype, torch.float32))
+            added = (weights.view(-1, *[1] * self.statistic.dim()) * values).sum(0)
             # Like the kernel, this leaves the version alone: a backward may have saved the buffer.
-            self.running.data.copy_(self.before * (1 - weights.sum()) + added)
+            self.statistic.data.copy_(self.statistic * (1 - weights.sum()) + added)
             if self.counter is not None:
-                self.counter.add_(len(keys) - self.counted)
-        self.counted = len(keys)
+                self.counter.add_(len(order))
+
+    def apply_at_the_end(self, level: int) -> None:
+        """For the end of the call of the vmap at that level."""
+        inner = (run for u in self.updates for run in u.sharing.others if run.level > level)
+        if any(run.call().is_split for run in inner):
+            _refuse("copied for the groups of an inner vmap")
+        self.apply()
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else internals.version(tensor)
+class _Histories(dict[int, dict[range, _History]]):
+    """Those of one call of vmap: by a statistic's storage, and then by its elements in that."""
 
-
-class _Sharing:
-    """The vmaps whose samples share a running statistic, the outermost first."""
-
-    def __init__(self, vmaps: list[Level]) -> None:
-        self.vmaps, self.runs = vmaps, [vmap_runs.run_at(level.number) for level in vmaps]
-        #: The groups of a vmap that has split belong to one call.
-        self.calls: list[Any] = [run and (run.call or run) for run in self.runs]
-        self.is_split = any(run and run.call for run in self.runs)
-
-    def history(self, running: Tensor) -> _History:
-        """Returns the one that lasts for the outermost vmap with several samples."""
-        several = [
-            (level, run, call)
-            for level, run, call in zip(self.vmaps, self.runs, self.calls, strict=True)
-            if level.size != 1 or (run and run.call)
-        ]
-        if not several:
-            return _History(running)
-        level, run, call = several[0]
-        with internals.DisableTorchFunction():
-            was_updated = torch.ops._vmap.update_statistic(level.number, running)
-        if not run:
-            if was_updated:
-                _refuse("updated again in a compiled graph")
-            return _History(running)
-        histories = vars(call).setdefault("statistics", {}).setdefault(memory_of(running), {})
-        start = int(running.storage_offset())
-        elements = range(start, start + running.numel() * running.stride(-1), running.stride(-1))
-        if elements not in histories:
-            if not all(map(set(elements).isdisjoint, histories)):
-                _refuse("updated again in part")
-            histories[elements] = history = _History(running)
-            if run.call:
-                run.call.effects[id(history)] = history.apply
-            else:
-                levels.at_exit(run.level, lambda: None if run.reason else history.apply())
-        return histories[elements]  # type: ignore[no-any-return]
-
-    def keys(self) -> list[tuple[int, ...]]:
-        """Each key has, for each vmap, when it was called and a sample's number; then the time."""
-        parts: list[Any] = []
-        for level, run, call in zip(self.vmaps, self.runs, self.calls, strict=True):
-            began = vars(call).setdefault("began", next(_clock)) if call else 0
-            parts += [began], run.rows if run and run.rows else range(level.size)
-        return list(itertools.product(*parts, [next(_clock)]))
+    def __init__(self) -> None:
+        self.began = next(_clock)
 
 
 def _refuse(what: str) -> None:
@@ -127,36 +108,56 @@ def _refuse(what: str) -> None:
     )
 
 
+def _lasting_history(sharing: _Sharing, new: _History) -> _History | None:
+    """Returns the history that lasts for the outermost vmap with several samples, if any does."""
+    statistic, pairs = new.statistic, zip(sharing.vmaps, sharing.runs, strict=True)
+    level = next((level for level, run in pairs if run.call().size != 1), None)
+    if not level:
+        return None
+    was_updated = internals.call_run_operator("update_statistic", level.number, statistic)
+    if not (run := run_at(level.number)):
+        if was_updated:
+            _refuse("updated again in a compiled graph")
+        return None
+    histories = run.call().part(_Histories).setdefault(memory_of(statistic), {})
+    start, step = int(statistic.storage_offset()), statistic.stride(-1)
+    elements = range(start, start + statistic.numel() * step, step)
+    if elements not in histories:
+        if not all(map(set(elements).isdisjoint, histories)):
+            _refuse("updated again in part")
+        histories[elements] = new
+        run.call().endings.append(functools.partial(new.apply_at_the_end, level.number))
+    elif histories[elements].version != new.version:
+        _refuse("written to in between")
+    return histories[elements]
+
+
 def _update(
     sharing: _Sharing,
-    running: Tensor,
+    statistic: Tensor,
     fresh: Tensor,
     momentum: float,
     counter: Tensor | None,
     is_cumulative: bool,
 ) -> None:
     """Adds each sample's own statistic, `fresh`, to the history of the shared one."""
-    inner, layout = batch_dims.peel(running, through_grad=True)
+    inner, layout = batch_dims.peel(statistic, through_grad=True)
     values, own = batch_dims.peel(fresh, through_grad=True)
     sizes = {level.number: level.size for level in levels.stack()}
-    history, keys = sharing.history(inner), sharing.keys()
+    outer = [run for run in sharing.others if run.level < sharing.vmaps[0].number]
+    writes.note_outside_levels(statistic, outer)
+    new = _History(inner, counter, is_cumulative)
+    history = _lasting_history(sharing, new)
     with levels.outside(), modes.without_derivatives(), internals.DisableTorchFunction():
-        if not history.updates:
-            history.start(counter, is_cumulative)
-        elif history.version != _version(inner):
-            _refuse("written to in between")
         if counter is not None:
             # The module has counted the whole batch as one.
             counter.sub_(1)
         names = [-level.number for level in sharing.vmaps]
         values = batch_dims.arrange(values, own, names + layout, sizes)
-        update = _Update(keys, values.reshape(len(keys), *inner.shape), momentum)
-    history.updates.append(update)
-    for run in vmap_runs.running():
-        run.undos.append(lambda: history.forget(update))
-    # Later updates wait for the end of the vmap, so that many of them take linear time.
-    if len(history.updates) == 1 and not sharing.is_split:
-        history.apply()
+        values = values.reshape(len(sharing.keys), *inner.shape)
+    (history or new).updates.append(_Update(sharing, values, momentum))
+    if not history:
+        new.apply()
 
 
 def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
@@ -164,10 +165,9 @@ def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
     mapped, own = wrappers.mapping_levels(input), wrappers.mapping_levels(statistic)
     vmaps = [level for level in levels.stack() if level.kind == VMAP and level.number not in own]
     if not tracing.is_being_compiled():
-        with internals.DisableTorchFunction():
-            is_older = {v: torch.ops._vmap.is_older(v.number, statistic) for v in vmaps}
-        # A statistic that the function has made is each sample's own. The kernel's write of mapped
-        # values starts a run in which it is mapped.
+        is_older = {v: internals.call_run_operator("is_older", v.number, statistic) for v in vmaps}
+        # A statistic that the function has made is each sample's own, and the kernel's write of
+        # mapped values gives it a shadow.
         if any(level.number in mapped and not is_older[level] for level in vmaps):
             return None
         # A loop updates once for each sample even if the input is shared. jacrev's vmap, around a
@@ -207,12 +207,12 @@ def _normalize(
         else None
     )
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None
-    for running, values in zip(statistics, fresh, strict=True):
-        if running is not None:
+    for statistic, values in zip(statistics, fresh, strict=True):
+        if statistic is not None:
             counted = (
-                wrappers.plain(counter) if counter is not None and running is given[0] else None
+                wrappers.plain(counter) if counter is not None and statistic is given[0] else None
             )
-            _update(sharing, running, values, momentum, counted, is_cumulative)
+            _update(sharing, statistic, values, momentum, counted, is_cumulative)
     return result
 
 

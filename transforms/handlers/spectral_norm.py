@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..core import internals, levels, wrappers
-from . import buffers
+from ..runs import writes
 
 
 def normalize(
@@ -23,10 +23,9 @@ def normalize(
         return stock(input, *args, **kw)
     if out.shape != input.shape:
         return stock(input, *args, out=out, **kw)
-    result = stock(input, *args, **kw)
+    result = writes.as_in_the_first_run(out, stock(input, *args, **kw))
     if internals.maybe_get_level(out) < 0 and not wrappers.mapping_levels(result):
         # grad and jvp refuse a write into a tensor that they have only captured.
-        buffers.before_write(out)
         with levels.outside():
             return out.copy_(wrappers.plain(result))
     return out.copy_(result)

@@ -1,13 +1,11 @@
 """Handles reading and assigning Tensor.data under a transform."""
 
-import contextlib
-
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from ..autograd import attach
-from ..core import batch_dims, internals, levels, modes, rebinding, tracing, wrappers
+from ..core import batch_dims, internals, levels, rebinding, tracing, wrappers
 from ..core.memory import memory_of
 from ..core.subclasses import ORDINARY
 from ..core.type_names import Function
@@ -80,11 +78,11 @@ def set_data(stock: Function, tensor: Tensor, value: object = None) -> None:
     if _holds_already(tensor, value):
         return None
     level = internals.maybe_get_level(tensor)
-    if any(number > level for number in wrappers.mapping_levels(value)):
-        # If vmap's function has made the tensor, this write starts a run in which it is mapped.
-        with contextlib.suppress(RuntimeError), modes.without_derivatives():
-            tensor.copy_(value)
-    elif level > 0 and rebinding.can_rebind(tensor) and not _is_saved_outside(tensor):
+    # A tensor that vmap's function has made may become mapped. One from outside may not.
+    vmaps = [number for number in wrappers.mapping_levels(value) if number > level]
+    is_own = not any(internals.call_run_operator("is_older", number, tensor) for number in vmaps)
+    may_rebind = is_own and (level > 0 or vmaps) and rebinding.can_rebind(tensor)
+    if may_rebind and not _is_saved_outside(tensor):
         with torch.enable_grad():
             if not wrappers.is_inexact(tensor) or not attach.is_differentiated([tensor]):
                 return rebinding.rebind(tensor, value.detach())

@@ -1,278 +1,311 @@
-"""Runs a vmap's function again: with more of its tensors mapped, or on each group that agrees."""
+"""Runs a vmap's function on all samples, and then on each group that has left an earlier run."""
 
 import contextlib
+import dataclasses
 import functools
-import math
-import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core import internals, levels
-from ..core.generators import set_states
-from ..core.memory import memory_of
-from . import joining
-from .draws import Draws
-from .vmap_runs import Needs, Run, Write, is_nearly_a_loop
+from ..core import generators, internals, levels, memory, wrappers
+from ..core.type_names import Function, Kwargs, PyTree
+from . import draws, joining, views, writes
+from .answers import Line
+from .calls import Runner
+from .run import Group, LoopStarts, Run, is_nearly_a_loop
 
-Function = Callable[..., Any]
-
-#: From this size of a sample's results, computing a few samples twice costs less than copying all.
-_LARGE_RESULT_BYTES = 1 << 18
-_REMEMBERED_FUNCTIONS = 256
-
-#: By a function's code, and then by that of the functions which it captures.
-_remembered: dict[object, dict[object, Needs]] = {}
 #: By file, the warnings that Python's filters have seen.
-_registries: dict[str, Any] = {}
+_registries: dict[str, dict[Any, Any]] = {}
 
 
-def _code(f: Any) -> CodeType | type:
-    for _ in range(16):
-        if type(f) is functools.partial:
-            f = f.func
-        elif hasattr(f, "__code__") and hasattr(f, "__wrapped__"):
-            f = f.__wrapped__
-        else:
-            break
-    return getattr(f, "__code__", type(f))
+class Arguments(NamedTuple):
+    """Those of a vmap's function, flattened as _flat_vmap has them."""
+
+    in_dims: list[int | None]
+    leaves: list[Any]
+    spec: internals.TreeSpec
 
 
-def _captured(f: Any, depth: int = 3) -> tuple[object, ...]:
-    """Tells apart the functions that one helper, such as jacfwd's, runs for different callers."""
-    found: list[object] = []
-    for cell in (depth and getattr(f, "__closure__", None)) or ():
-        with contextlib.suppress(ValueError):
-            if callable(inner := cell.cell_contents):
-                found += _code(inner), *_captured(inner, depth - 1)
-    return tuple(found)
-
-
-class _Warned(threading.local):
-    #: None, unless a call is under way that may split several times.
-    lines: set[tuple[str, int]] | None = None
-
-
-_warned = _Warned()
+class _Warned:
+    #: None, unless a call is under way on this thread that may split several times.
+    lines: set[Line] | None = None
 
 
 @contextlib.contextmanager
-def _warning_once() -> Iterator[set[tuple[str, int]]]:
-    outer = _warned.lines
-    _warned.lines = set() if outer is None else outer
+def _warning_once() -> Iterator[set[Line]]:
+    warned = levels.state(0).part(_Warned)
+    outer = warned.lines
+    warned.lines = set() if outer is None else outer
     try:
-        yield _warned.lines
+        yield warned.lines
     finally:
-        _warned.lines = outer
+        warned.lines = outer
+
+
+def _report_loop(line: Line, warned: set[Line]) -> None:
+    file, number = line
+    what = f"{file}:{number} reads a value on which most of vmap's samples disagree"
+    if not internals.is_vmap_fallback_enabled():
+        raise RuntimeError(f"{what}, so they must run apart, but the vmap fallback is off")
+    if not warned:
+        warned.add(line)
+        message = f"There is a performance drop because {what}, so they run apart."
+        registry = _registries.setdefault(file, {})
+        warnings.warn_explicit(message, UserWarning, file, number, registry=registry)
+
+
+def _tensors_in(tree: object) -> list[Tensor]:
+    return [x for x in internals.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _gather(whole: Any, dim: int, batches: Sequence[Sequence[int]]) -> list[Any]:
+    """Returns a copy of each of those batches of samples."""
+    if not isinstance(whole, Tensor):
+        # A container that vmap takes as one leaf, such as a TensorDict, is indexed as a tensor is.
+        before = (slice(None),) * dim
+        return [whole[(*before, torch.tensor(rows, device="cpu"))] for rows in batches]
+    # The backward of each index_select fills a tensor of the whole size, so there is only one.
+    index = torch.tensor([row for rows in batches for row in rows], device=whole.device)
+    gathered = whole.index_select(dim, index)
+    if len(batches) == 1:
+        return [gathered]
+    # Autograd allows no write into the views that split returns.
+    return [part.clone() for part in gathered.split([len(rows) for rows in batches], dim)]
+
+
+@levels.with_exits
+def _run_in_a_level(runner: Runner, arguments: Arguments, kwargs: Kwargs) -> None:
+    level = internals.vmap_increment_nesting(runner.run.size, runner.run.randomness)
+    try:
+        in_dims, leaves, spec = arguments
+        runner(*internals.create_batched_inputs(in_dims, leaves, level, spec), **kwargs)
+    finally:
+        internals.vmap_decrement_nesting()
+
+
+class _Split:
+    """A call of vmap whose first run has not done for all samples."""
+
+    def __init__(
+        self, first: Runner, arguments: Arguments, kwargs: Kwargs, collectives: int
+    ) -> None:
+        self.func, self.first = first.func, first.run
+        self.arguments, self.kwargs, self.collectives = arguments, kwargs, collectives
+        self.first.is_split = True
+        #: The groups for the next round, and how many groups have no result yet.
+        self.waiting: list[Group] = []
+        self.unfinished = 1
+        self.results: list[joining.Result] = []
+        self.causes: set[str] = set()
+
+    def finish(self, first: Runner, out_dims: PyTree) -> Any:
+        with _warning_once() as self.warned:
+            if writes.Writes in self.first.parts:
+                mapped = _tensors_in([x for x, dim in self._pairs() if dim is not None])
+                writes.put_back_rows(self.first, set(map(memory.memory_of, mapped)))
+            self._take_over(first)
+            # A group is at most half of the run that it has left, so there are few rounds.
+            while groups := self.waiting:
+                self.waiting = []
+                self._run_round(groups)
+        if writes.Writes in self.first.parts:
+            writes.compare_overlapping_views(self.first)
+        causes = "".join(sorted(self.causes))
+        return joining.join(self.results, out_dims, self.first.randomness, causes)
+
+    def _pairs(self) -> Iterator[tuple[Any, int | None]]:
+        return zip(self.arguments.leaves, self.arguments.in_dims, strict=True)
+
+    def _run_round(self, groups: Sequence[Group]) -> None:
+        runs = [Run(len(group.batch()), self.first.randomness) for group in groups]
+        for run, group in zip(runs, groups, strict=True):
+            run.first, run.is_eventful = self.first, True
+            run.gives_views = self.first.part(views.Copies).needs_views
+            # A view of a shared tensor is not mapped as a gather is, so other values are read.
+            is_alike = run.gives_views == group.parent.gives_views
+            run.group = group if is_alike else dataclasses.replace(group, is_checked=False)
+        batches = [run.rows for run in runs]
+        mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
+        copies = {key: _gather(x, dim, batches)[::-1] for key, (x, dim) in mapped.items()}
+        for run in runs:
+            own = {key: parts.pop() for key, parts in copies.items()}
+            leaves = [own.get((id(x), dim), x) for x, dim in self._pairs()]
+            runner = Runner(self.func, run)
+            try:
+                _run_in_a_level(runner, self.arguments._replace(leaves=leaves), self.kwargs)
+            except Exception as error:
+                if not run.is_void:
+                    error.add_note(f"vmap raised this in a run of the samples {run.rows[:8]}.")
+                    raise
+            self._take_over(runner)
+            if writes.Writes in run.parts and not run.is_void:
+                for key, copy in own.items():
+                    self._write_back(run, *mapped[key], copy)
+
+    def _take_over(self, runner: Runner) -> None:
+        """Takes a finished run's result, and the groups that have left it."""
+        run = runner.run
+        if internals.count_collectives() != self.collectives:
+            raise RuntimeError(
+                "vmap: the samples must run apart, but the function calls a collective of "
+                "torch.distributed, which the other ranks would not call as often. Call it outside "
+                "vmap."
+            )
+        if writes.Writes in run.parts and not run.strayed_at:
+            writes.refuse_counts(run)
+            if not run.is_void:
+                writes.compare_with_earlier_runs(run)
+        if runner.result and not run.is_void:
+            self.results.append(runner.result)
+        runner.result = None
+        groups = [self._second_chance(run, run.strayed_at)] if run.strayed_at else run.waiting
+        self.waiting += groups
+        self.unfinished += len(groups) - 1
+        if partings := [group.parting for group in run.waiting if group.parting]:
+            self.causes.update(map(joining.cause, {p[:2]: p for p in partings}.values()))
+            if is_nearly_a_loop(len(self.results) + self.unfinished, self.first.size):
+                _report_loop(partings[-1].line, self.warned)
+        run.waiting.clear()
+
+    def _second_chance(self, run: Run, line: Line) -> Group:
+        """A smaller batch may just have rounded differently, which the old batch would not."""
+        if not run.group or run.group.has_parents_batch:
+            raise RuntimeError(
+                "vmap: the samples must run apart, but the function did not repeat itself when it "
+                f"ran again for some of them, at {line[0]}:{line[1]}. Its path depends on state "
+                "that it changes, or on random numbers that vmap cannot replay: those of NumPy, of "
+                "`random` or of a fused kernel, or more than 32 MiB of torch's. Draw them before "
+                "vmap, and pass them in."
+            )
+        return dataclasses.replace(run.group, has_parents_batch=True)
+
+    def _write_back(self, run: Run, whole: Any, dim: int, copy: Any) -> None:
+        """Passes on what a later run has written into its copy of an argument."""
+        written = {view[0]: write for view, write in run.part(writes.Writes).mapped.items()}
+        for x, part in zip(_tensors_in(whole), _tensors_in(copy), strict=True):
+            if not (write := written.get(memory.memory_of(part))):
+                continue
+            places = torch.tensor(run.places(), device=x.device)
+            rows = torch.tensor([run.rows[place] for place in run.places()], device=x.device)
+            is_new, new = memory.version_of(part) != 0, part.index_select(dim, places)
+            # A norm's kernel and NumPy leave the version alone, and NumPy may only have read.
+            if not is_new and joining.are_alike(new, x.index_select(dim, rows)):
+                continue
+            storage = memory.memory_of(x)
+            others = (y for y in _tensors_in(self.arguments.leaves) if y is not x)
+            if any(memory.memory_of(y) == storage for y in others):
+                raise RuntimeError(
+                    "vmap: the samples must run apart, but the function writes into an argument "
+                    "that shares its memory with another. Let it work on a clone."
+                )
+            with torch.set_grad_enabled(write.grad_mode):
+                has_derivative = write.grad_mode and writes.has_derivative(part)
+                target = x if has_derivative else x.data
+                target.index_copy_(dim, rows, new)
+            if not has_derivative and is_new and not x.is_inference():
+                torch.autograd.graph.increment_version(wrappers.plain(x))
+
+
+def run_all(
+    func: Function,
+    run: Run,
+    run_first: Callable[[Runner], Any],
+    arguments: Callable[[], Arguments],
+    out_dims: PyTree,
+    kwargs: Kwargs,
+) -> Any:
+    """Returns a vmap's result. `run_first` maps the runner over all samples, as stock vmap does."""
+    runner, collectives = Runner(func, run), internals.count_collectives()
+    try:
+        try:
+            result = run_first(runner)
+        except Exception:
+            # A void run may fail on values that it should never have had.
+            if not run.is_void or runner.result:
+                raise
+        else:
+            if not run.is_eventful:
+                return result
+            if not run.waiting:
+                if writes.Writes in run.parts:
+                    writes.refuse_counts(run)
+                return result
+            del result
+        return _Split(runner, arguments(), kwargs, collectives).finish(runner, out_dims)
+    finally:
+        if run.is_eventful:
+            for ending in run.endings:
+                ending()
+            run.release()
+
+
+class _Chunks:
+    """A call of vmap with chunk_size. It is kept in the state of the level around it."""
+
+    func: Function | None = None
+    #: With randomness="same", once a chunk has read a value: what all chunks have drawn, and the
+    #: default generator's state after the last one.
+    drawn: tuple[draws.Draws, LoopStarts, Tensor] | None = None
 
 
 def over_all_chunks(chunked_vmap: Function) -> Function:
+    """Decorates _chunked_vmap."""
+
     @functools.wraps(chunked_vmap)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return chunked_vmap(*args, **kwargs)
-        with _warning_once():
-            return chunked_vmap(*args, **kwargs)
+            return chunked_vmap(func, *args, **kwargs)
+        chunks = levels.state(levels.depth()).part(_Chunks)
+        outer, (chunks.func, chunks.drawn) = (chunks.func, chunks.drawn), (func, None)
+        try:
+            with _warning_once():
+                return chunked_vmap(func, *args, **kwargs)
+        finally:
+            chunks.func, chunks.drawn = outer
 
     return run
 
 
-class Call:
-    """A vmap whose first run was given up."""
+@contextlib.contextmanager
+def _drawing_as_other_chunks(func: Function, run: Run) -> Iterator[None]:
+    """Lets chunks that may take different paths share their random numbers as runs do.
 
-    def __init__(self, flat_vmap: Function, args: Sequence[Any], kwargs: Any, first: Run) -> None:
-        self.flat_vmap, self.args, self.kwargs = flat_vmap, args, kwargs
-        _, self.size, self.in_dims, self.inputs, _, self.out_dims, self.randomness = args
-        self.level, self.needs = first.level, first.needed()
-        #: The samples still to run, the fewest last, each with the draws that they have had.
-        self.pending: list[tuple[Sequence[int] | None, Draws]] = []
-        self.parts: list[joining.Part] = []
-        #: What the groups have left in the tensors that they share.
-        self.written: dict[Any, tuple[Write, Tensor]] = {}
-        #: Called once all groups have run.
-        self.effects: dict[Any, Callable[[], object]] = {}
-        self.causes: set[str] = set()
-        self.may_pad = True
+    Stock sets the generator back for each chunk. The last one may draw less than another has, and
+    then the next call would repeat numbers.
+    """
+    chunks = levels.state(levels.depth()).part(_Chunks)
+    if chunks.func is not func:
+        yield
+        return
+    if chunks.drawn:
+        run.parts[draws.Draws], run.parts[LoopStarts], state = chunks.drawn
+        generators.set_states({torch.device("cpu"): state})
+    shared = run.part(draws.Draws), run.part(LoopStarts)
+    yield
+    if chunks.drawn or (run.reads and shared[0].is_complete):
+        chunks.drawn = *shared, torch.get_rng_state()
 
-    def finish(self, run: Run) -> Any:
-        draws = run.draws
-        with _warning_once() as self.warned:
-            self._give_up(run)
-            try:
-                while self.pending:
-                    rows, earlier = self.pending.pop()
-                    if rows is not None:
-                        self._run_group(rows, earlier)
-                        continue
-                    set_states(earlier.starts)
-                    run = self._new_run()
-                    result = run(self.flat_vmap, self.args, self.kwargs)
-                    if not run.reason:
-                        return result
-                    draws = run.draws
-                    self._give_up(run)
-            finally:
-                set_states(draws.furthest if self.parts else {})
-        result = joining.join(self.parts, self.out_dims, self.size, "".join(sorted(self.causes)))
-        for write, value in self.written.values():
-            write.put(value)
-        for effect in self.effects.values():
-            effect()
-        return result
 
-    def _new_run(self) -> Run:
-        run = Run(self.level)
-        run.needs, run.free_bytes = self.needs, math.inf
-        return run
+def with_later_runs(flat_vmap: Function) -> Function:
+    """Decorates _flat_vmap."""
 
-    def _give_up(self, run: Run, rows: Sequence[int] | None = None, earlier: Any = None) -> None:
-        """`earlier` is what the run inherited."""
-        reason: Any = run.reason
-        run.reason = None
-        self._undo(run)
-        if self.randomness == "different" and reason.keys is not None:
-            was_recording, self.needs.records_draws = self.needs.records_draws, True
-            if was_recording:
-                run.draws.check_whole()
-            elif run.draws.has_drawn():
-                reason.keys = None
-        if reason.keys is None:
-            self.pending.append((rows, earlier or run.draws))
-            return
-        self.causes.add(joining.cause(reason.operator, *reason.line))
-        groups, keys = defaultdict(list), reason.keys.tolist()
-        for place, row in enumerate(rows or range(self.size)):
-            key = keys[row if len(keys) == self.size else place]
-            groups[bytes(key) if isinstance(key, list) else key].append(row)
-        self.may_pad &= len(groups) > 1
-        self.pending += [(g, run.draws) for g in sorted(groups.values(), key=len, reverse=True)]
-        if is_nearly_a_loop(len(self.parts) + len(self.pending), self.size):
-            self._report(*reason.line)
-
-    def _undo(self, run: Run) -> None:
-        run.undo_writes()
-        for undo in reversed(run.undos):
-            undo()
-
-    def _report(self, file: str, line: int) -> None:
-        what = f"{file}:{line} reads a value on which most of vmap's samples disagree"
-        if not internals.is_vmap_fallback_enabled():
-            raise RuntimeError(f"{what}, so they must run apart, but the vmap fallback is off")
-        if not self.warned:
-            self.warned.add((file, line))
-            message = f"There is a performance drop because {what}, so they run apart."
-            registry = _registries.setdefault(file, {})
-            warnings.warn_explicit(message, UserWarning, file, line, registry=registry)
-
-    def _is_worth_padding(self, rows: Sequence[int]) -> bool:
-        """Whether the last group should leave room in its results for the others'."""
-        if self.pending or not self.may_pad or 3 * len(rows) < 2 * self.size or not self.parts:
-            return False
-        first = self.parts[0]
-        size = sum(
-            y.nbytes for y in first.leaves if joining.is_ordinary(y) and isinstance(y, Tensor)
-        )
-        return size >= _LARGE_RESULT_BYTES * len(first.rows) and all(
-            map(joining.is_ordinary, first.leaves)
-        )
-
-    def _run_group(self, rows: Sequence[int], earlier: Draws) -> None:
-        run, taken = self._new_run(), rows
-        if is_padded := self._is_worth_padding(rows):
-            members = set(rows)
-            taken = [row if row in members else rows[0] for row in range(self.size)]
-        run.rows, run.call = taken, self
-        run.draws = earlier.for_group(taken, range(self.size) if is_padded else rows)
-        index = torch.tensor(taken, device="cpu")
-        copies = {
-            (id(x), dim): (x, dim, x.index_select(dim, index.to(x.device)))
-            for x, dim in zip(self.inputs, self.in_dims, strict=True)
-            if dim is not None
-        }
-        inputs = [
-            x if dim is None else copies[id(x), dim][2]
-            for x, dim in zip(self.inputs, self.in_dims, strict=True)
-        ]
-        func, _, _, _, *rest = self.args
-        result = run(self.flat_vmap, (func, len(taken), self.in_dims, inputs, *rest), self.kwargs)
-        if self.randomness == "same":
-            earlier.starts |= run.draws.starts
-        if run.reason:
-            self._give_up(run, rows, earlier)
-            return
-        has_effects = bool(run.writes or run.undos)
-        self.may_pad &= not has_effects
-        if is_padded and has_effects:
-            self._undo(run)
-            self.pending.append((rows, earlier))
-            return
-        self.parts.append(joining.Part.of(rows, result, is_padded))
-        if run.writes:
-            self._keep_writes(run, index, {memory_of(c[2]): c for c in copies.values()})
-
-    def _keep_writes(self, run: Run, index: Tensor, copies: dict[int, Any]) -> None:
-        """Each group must find the shared tensors as the call found them."""
-        for key, write in list(run.writes.items()):
-            if key[0] in copies:
-                del run.writes[key]
-                self._write_back(index, write.grad_mode, *copies[key[0]])
-                continue
-            value = write.read()
-            if not joining.are_alike(self.written.setdefault(key, (write, value))[1], value):
-                raise RuntimeError(
-                    "vmap: the samples write different values into a tensor that they share, of "
-                    f"shape {tuple(value.shape)}. Map it, or return the values."
-                )
-        run.undo_writes()
-
-    def _write_back(
-        self, index: Tensor, grad_mode: bool, x: Tensor, dim: int, copy: Tensor
-    ) -> None:
-        if any(
-            y is not x and isinstance(y, Tensor) and memory_of(y) == memory_of(x)
-            for y in self.inputs
-        ):
-            raise RuntimeError(
-                "vmap: the samples must run apart, but the function writes into an argument that "
-                "shares its memory with another. Let it work on a clone."
+    def run_eagerly(args: Sequence[Any], kwargs: Kwargs) -> Any:
+        func, size, in_dims, leaves, spec, out_dims, randomness = args
+        run = Run(size, randomness)
+        is_same = randomness == "same"
+        with _drawing_as_other_chunks(func, run) if is_same else contextlib.nullcontext():
+            return run_all(
+                func,
+                run,
+                lambda runner: flat_vmap(runner, *args[1:], **kwargs),
+                lambda: Arguments(in_dims, leaves, spec),
+                out_dims,
+                kwargs,
             )
 
-        def write() -> None:
-            with torch.set_grad_enabled(grad_mode):
-                x.index_copy_(dim, index.to(x.device), copy)
-
-        self.effects[id(copy)] = write
-
-
-def run_first(f: Function, args: Sequence[Any], kwargs: Any) -> tuple[Run, Any]:
-    """`f` maps args[0], the user's function. The result is of no use if the run has a `reason`."""
-    run = Run(levels.depth() + 1)
-    known = _remembered and _remembered.get(_code(args[0]))
-    if known and (needs := known.get(_captured(args[0]))):
-        run.needs = needs.copy()
-    try:
-        return run, run(f, args, kwargs)
-    except Exception:
-        # What it once needed may be the cause.
-        if known:
-            known.pop(_captured(args[0]), None)
-        raise
-
-
-def run_again(flat_vmap: Function, args: Sequence[Any], kwargs: Any, first: Run) -> Any:
-    result = Call(flat_vmap, args, kwargs, first).finish(first)
-    if len(_remembered) >= _REMEMBERED_FUNCTIONS:
-        _remembered.clear()
-    _remembered.setdefault(_code(args[0]), {})[_captured(args[0])] = first.needed()
-    return result
-
-
-def with_reruns(flat_vmap: Function) -> Function:
     @functools.wraps(flat_vmap)
     def run(*args: Any, **kwargs: Any) -> Any:
         # After a graph break in a try block, Dynamo leaves the whole frame to eager.
@@ -281,11 +314,9 @@ def with_reruns(flat_vmap: Function) -> Function:
             if torch.compiler.is_dynamo_compiling():
                 return flat_vmap(*args, **kwargs)
             compiler = internals.set_eval_frame(None)
-            first, result = run_first(flat_vmap, args, kwargs)
-            return run_again(flat_vmap, args, kwargs, first) if first.reason else result
+            return run_eagerly(args, kwargs)
         finally:
             if compiler is not None:
                 internals.set_eval_frame(compiler)
 
-    vars(run)["once"] = flat_vmap
     return run

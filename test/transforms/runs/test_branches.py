@@ -32,7 +32,7 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
-@pytest.mark.parametrize("groups,runs", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("groups,runs", [(1, 1), (2, 2)])
 def test_reads(read, groups, runs):
     ns = torch.tensor([[0, 0], [2, 1]])[torch.arange(12) % groups]
     xs, loss = torch.randn(12, 3), Counted(lambda x, n: (x * (1 + read(n))).sin().sum())
@@ -120,7 +120,7 @@ def test_results_that_cannot_be_stacked():
         vmap(lambda x: x[x > 0])(xs)
     with pytest.raises(RuntimeError, match="differ in structure"):
         vmap(lambda x: (x,) if x[0] > 0 else {"x": x})(xs)
-    with pytest.raises(ValueError, match="out_dim is None differs"):
+    with pytest.raises(ValueError, match="out_dim is None, differs"):
         vmap(lambda x: (x, bool(x[0] > 0)), out_dims=(0, None))(xs)
     assert vmap(lambda x: (x if x[0] > 0 else -x, "same"), out_dims=(0, None))(xs)[1] == "same"
 

@@ -155,16 +155,6 @@ def test_dropouts_gradient_has_the_mask_of_its_result(around):
     assert_close(gradients * xs, zs)
 
 
-def test_draws_that_cannot_be_repeated_raise():
-    def f(x):
-        torch.rand(())
-        torch.manual_seed(5)
-        return either(x + torch.rand(()))
-
-    with pytest.raises(RuntimeError, match="cannot be repeated"):
-        vmap(f, randomness="different")(torch.tensor([-3.0, 3]))
-
-
 def test_wishart():
     scales = torch.eye(2).expand(2000, 2, 2)
     draws = vmap(lambda s: D.Wishart(torch.tensor(5.0), s).rsample(), randomness="different")(

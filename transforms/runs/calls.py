@@ -1,0 +1,83 @@
+"""Calls the user's function for one run, inside the vmap's level."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..core import internals, levels, subclasses, wrappers
+from . import draws, joining, views, writes
+from .run import Run
+
+
+@functools.cache
+def _listen() -> None:
+    """Defines the operator for C++'s events. torch imports vmap too early to do that on import."""
+    importlib.import_module(".events", __package__)
+
+
+def _with_shadows(tensor: Tensor) -> Tensor:
+    found = wrappers.shadow_or_self(tensor)
+    if not subclasses.is_subclass(tensor):
+        return found
+    return subclasses.Identity.of(tensor).with_tensors(_with_shadows).given_to(found)
+
+
+class Runner:
+    """Stands for the user's function, as the argument of the code that starts a level."""
+
+    #: What the function has returned, if other runs are to follow or have gone before.
+    result: joining.Result | None = None
+
+    def __init__(self, func: Callable[..., Any], run: Run) -> None:
+        self.func, self.run = func, run
+
+    @property
+    def __name__(self) -> str:
+        """vmap's errors name the function."""
+        return str(internals.function_name(self.func))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        _listen()
+        run = self.run
+        run.level = internals.current_level()
+        state = levels.state(run.level)
+        state.run = run
+        try:
+            if run.group and run.group.has_parents_batch:
+                run.set_members(run.group.places)
+            returned = self.func(*args, **kwargs)
+            return self._finish(returned) if run.is_eventful else returned
+        finally:
+            state.run = None
+            if run.has_draws or run.has_shadows or run.members:
+                wrappers.runs_with_shadows.discard(run)
+                draws.collect(run, *internals.call_run_operator("end_run", run.level))
+
+    def _finish(self, returned: Any) -> Any:
+        run = self.run
+        if run.has_shadows:
+            returned = internals.tree_map_only(Tensor, _with_shadows, returned)
+        if views.Copies in run.parts:
+            run.part(views.Copies).check_all_returned(run)
+        if not run.waiting and not run.group:
+            return returned
+        if (group := run.group) and group.is_checked:
+            parting = group.parting
+            if parting and parting.question and parting.question not in run.answers:
+                run.stray(parting.line)
+            if run.has_draws:
+                draws.check_all_inherited(run)
+        with internals.DisableTorchFunctionSubclass():
+            self.result = joining.Result(run, returned)
+        if run.members is not None and (run.must_repeat or self._may_be_differentiated()):
+            # A rider's gradient is zero, but on its way back that may meet an infinity.
+            run.void_since(run.mark())
+        return returned
+
+    def _may_be_differentiated(self) -> bool:
+        written = self.run.part(writes.Writes).mapped.values()
+        has_graph = any(wrappers.is_recorded(w.target) and w.grad_mode for w in written)
+        return has_graph or bool(self.result and self.result.may_be_differentiated())
