@@ -67,3 +67,18 @@ def test_per_sample_gradients_of_parameters_in_a_tensordict():
     names, leaves = zip(*net.named_parameters(), strict=True)
     want = loop(lambda x: torch.autograd.grad(net(x).sin().sum(), leaves))(xs)
     assert_close(got, dict(zip(names, want, strict=True)))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_through_samples_that_disagree(dim):
+    def f(sample):
+        sample["a"].mul_(2)
+        y = sample["a"].sin() if sample["inner", "b"].sum() > 0 else sample["a"].cos()
+        return TensorDict(y=y, inner=sample["inner"], batch_size=sample.batch_size)
+
+    given = TensorDict(a=torch.randn(5, 6, 2), inner={"b": torch.randn(5, 6)}, batch_size=[5, 6])
+    twin = given.clone()
+    got, want = vmap(f, dim, dim)(given), torch.stack(list(map(f, twin.unbind(dim))), dim)
+    assert got.batch_size == want.batch_size
+    torch.testing.assert_close(got.to_dict(), want.to_dict())
+    torch.testing.assert_close(given.to_dict(), twin.to_dict())

@@ -1,9 +1,12 @@
 """cond, while_loop, scan and flex_attention."""
 
+import functools
+
 import pytest
 import torch
+from torch import nn
 from torch._higher_order_ops.scan import scan
-from torch.func import grad, vmap
+from torch.func import functional_call, grad, stack_module_state, vmap
 
 from helpers.oracles import assert_close, loop, normal, plain_grad
 from helpers.programs import Counted, check, two_orders
@@ -168,3 +171,88 @@ def test_a_write_into_the_result_of_an_inner_vmap():
     xs = torch.randn(6, 3, requires_grad=True)
     got = vmap(lambda x: torch.cond(x[0] > 0, way, torch.cos, (x,)))(xs)
     assert_close(got, (xs.sin() + 1).where(xs[:, :1] > 0, xs.cos()))
+
+
+def test_a_loop_in_a_way_ends_though_it_would_not_for_the_others():
+    def f(x):
+        doubled = lambda: while_loop(lambda v: v < 1, lambda v: (2 * v,), (x,))[0]  # noqa: E731
+        return torch.cond(x > 0, doubled, x.clone, ())
+
+    xs = torch.tensor([[0.1, 0, 0.3], [0, -1, 0]])
+    assert_close(vmap(vmap(f))(xs), torch.tensor([[1.6, 0, 1.2], [0, -1, 0]]))
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 3)])
+def test_statistics_count_only_the_samples_that_take_the_way(shape):
+    def f(norm, cond, repeat, x):
+        x = cond(x.sum() > 0, norm, torch.clone, (x,))
+        steps = (x[0, 0] > 0) + (x[0, 1] > 0).long()
+        return repeat(lambda i, x: i < steps, lambda i, x: (i + 1, norm(x)), (steps * 0, x))[1]
+
+    norm, twin, xs = nn.BatchNorm1d(2), nn.BatchNorm1d(2), torch.randn(6, 4, 2)
+    mapped = functools.partial(f, norm, torch.cond, while_loop)
+    for _ in shape:
+        mapped = vmap(mapped)
+    want = loop(functools.partial(f, twin, python_cond, python_while))(xs)
+    assert_close(mapped(xs.view(*shape, 4, 2)).view_as(xs), want)
+    assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_an_ensembles_statistics_too():
+    def f(cond, buffers, x):
+        return cond(x.sum() > 0, lambda: functional_call(norm, buffers, x), x.clone, ())
+
+    norm, xs = nn.BatchNorm1d(2), torch.randn(6, 4, 2)
+    ours, theirs = (stack_module_state([norm] * 6)[1] for _ in range(2))
+    vmap(functools.partial(f, torch.cond))(ours, xs)
+    for i, x in enumerate(xs):
+        f(python_cond, {name: buffer[i] for name, buffer in theirs.items()}, x)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_no_nan_comes_through_an_inner_transform(inside):
+    def f(cond, grad, w, x):
+        h = x @ w
+        slope = lambda: grad(lambda w: (w.sum() * h.log()).sin())(w)  # noqa: E731
+        return cond(h > 0, slope, lambda: x * w, ()).square().sum()
+
+    ours, plain = (
+        functools.partial(f, torch.cond, grad),
+        functools.partial(f, python_cond, plain_grad),
+    )
+    w, xs = torch.randn(3), torch.randn(8, 3)
+    want = loop(plain_grad(plain), (None, 0))(w, xs)
+    if inside:
+        assert_close(vmap(grad(ours), (None, 0))(w, xs), want)
+    else:
+        assert_close(grad(lambda w: vmap(ours, (None, 0))(w, xs).sum())(w), want.sum(0))
+
+
+def test_one_samples_infinite_gradient_stays_its_own():
+    f = lambda w, x: torch.cond(x >= 0, lambda: (w + x).sqrt(), lambda: w * x, ())  # noqa: E731
+    got = vmap(grad(f), (None, 0))(torch.zeros(()), torch.tensor([0.0, -2, 4]))
+    assert got.tolist() == [torch.inf, -2, 0.25]
+
+
+def test_only_those_who_take_a_way_see_its_exception():
+    def refuse(x):
+        raise KeyError
+
+    def f(x):
+        try:
+            return torch.cond(x > 0, refuse, torch.cos, (x,))
+        except KeyError:
+            return x
+
+    for xs in torch.tensor([[1.0, -1, -2], [1, -1, 2]]):
+        assert_close(vmap(f)(xs), xs.where(xs > 0, xs.cos()))
+
+
+def test_a_draw_in_a_way_is_kept_for_a_later_branch():
+    def f(x):
+        u = torch.cond(x > 0, lambda: torch.rand(()), lambda: -torch.rand(()), ())
+        return u, torch.tensor(int(u.abs() > 0.5) + 2 * int(x > 0))
+
+    u, kinds = vmap(f, randomness="different")(torch.randn(200))
+    assert torch.equal(kinds, (u.abs() > 0.5) + 2 * (u > 0)) and len(u.abs().unique()) == 200

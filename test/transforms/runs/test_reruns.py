@@ -1,6 +1,7 @@
 """Running a function again changes neither what it writes nor what it draws."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -111,7 +112,6 @@ def test_a_sample_keeps_the_draw_that_chose_its_branch(draw):
         return u, u + 1 if u > 0.5 else u - 1
 
     xs, generator = torch.zeros(64), torch.Generator()
-    # The second call remembers that it must record its draws.
     for seed in range(2):
         torch.manual_seed(seed), generator.manual_seed(seed)
         want = vmap(lambda x: draw(x, generator), randomness="different")(xs)
@@ -153,6 +153,57 @@ def test_dropouts_gradient_has_the_mask_of_its_result(around):
     xs = torch.randn(12, 6)
     gradients, zs = vmap(grad(loss, has_aux=True), randomness="different")(xs)
     assert_close(gradients * xs, zs)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 3])
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_no_number_comes_twice_in_any_thread(randomness, chunk_size):
+    others = []
+
+    def f(x):
+        first = torch.rand(())
+        if chunk_size is None:
+            (thread := threading.Thread(target=lambda: others.append(torch.rand(())))).start()
+            thread.join()
+        return first, torch.rand(3)[2] if x > 0 else first
+
+    mapped = vmap(f, randomness=randomness, chunk_size=chunk_size)
+    calls = [torch.cat(mapped(torch.tensor([1.0, -1, 1, -1, -1, -1]))) for _ in range(3)]
+    numbers = [*torch.cat([y.unique() for y in calls]).tolist(), *map(float, others)]
+    numbers += torch.rand(50).tolist()
+    assert len(set(numbers)) == len(numbers)
+    assert len(calls[0].unique()) == (2 if randomness == "same" else 8)
+
+
+def test_the_same_stream_for_parameters_that_differ_by_group():
+    def f(x):
+        mean = torch.full((3,), 5.0 if x > 0 else -5.0)
+        return torch.normal(mean, 1.0) - mean
+
+    ys = vmap(f, randomness="same")(torch.tensor([1.0, -1, -1]))
+    assert_close(ys, ys[:1].expand(3, 3))
+
+
+def test_a_draw_that_is_changed_in_place_or_made_inside_attention():
+    def f(x):
+        u = torch.rand(()).sub_(0.5)
+        y = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).sum()
+        return u, y, torch.tensor([float(bool(u > 0)), float(bool(y > 3))])
+
+    u, y, flags = vmap(f, randomness="different")(torch.ones(64, 1, 1, 3, 1))
+    assert torch.equal(flags > 0, torch.stack([u > 0, y > 3], 1)) and u.min() > -0.5
+
+
+def test_the_gradient_of_a_gamma_is_that_of_the_number_it_keeps():
+    def total(a):
+        ys = vmap(
+            lambda a: (y := torch._standard_gamma(a)) * (1 if y > 2 else -1), 0, 0, "different"
+        )(a)
+        return ys.abs().sum(), ys.abs()
+
+    a = torch.full((32,), 2.3)
+    slopes, ys = grad(total, has_aux=True)(a)
+    assert_close(slopes, torch._standard_gamma_grad(a, ys))
 
 
 def test_wishart():

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch.func import grad, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers.oracles import assert_close, loop, normal, plain_grad
-from helpers.programs import Counted, check, two_orders
+from helpers.programs import Counted, check, fallback_on, two_orders
 
 MAKERS = {
     "zeros": lambda w: torch.zeros(2, 3),
@@ -62,15 +63,67 @@ def test_a_tangent_that_is_not_mapped():
     assert_close(vmap(f, (0, None))(xs, v), 4 * xs * v)
 
 
-def test_the_next_call_runs_once_and_a_long_loop_few_times():
-    def f(x):
-        f.calls += 1
-        return sum(torch.zeros(n).add_(x).sum() for n in range(1, 60))
+def test_writes_need_no_second_run():
+    f = Counted(lambda x: sum(torch.zeros(n).add_(x).sum() for n in range(1, 60)))
+    assert_close(vmap(f)(torch.ones(2)), torch.full((2,), 1770.0))
+    assert f.calls == 1
 
-    for most in (10, 1):
-        f.calls = 0
-        assert_close(vmap(f)(torch.ones(2)), torch.full((2,), 1770.0))
-        assert f.calls <= most
+
+def through_an_alias(w, x):
+    h = w * 2
+    row = h[:2]
+    h.detach().add_(x.detach())
+    return (h.sin() + row.sum(),)
+
+
+def complex_parts(w, x):
+    z = torch.complex(w, w * 2)
+    mirrored = z.conj()
+    z.imag[1:] = x[:2]
+    return (torch.view_as_real(mirrored * z.flip(0)),)
+
+
+def reshaped_in_place(w, x):
+    table = torch.ones(2, 3) * w
+    table[0] = x
+    return (table.t_().unsqueeze_(0) * 1,)
+
+
+def read_back(w, x):
+    labels = torch.zeros(2, dtype=torch.long)
+    labels[0] = x.argmax()
+    return (w[labels[0]] * x * (1 + labels.tolist()[0]) * torch.tensor([labels[0]]),)
+
+
+@pytest.mark.parametrize("f", [through_an_alias, complex_parts, reshaped_in_place, read_back])
+@pytest.mark.parametrize("stack", ["vmap", "vmap vjp", "vjp vmap", "jvp vmap", "vmap vjp vmap"])
+def test_all_that_refers_to_the_tensor_follows_the_write(f, stack):
+    with fallback_on():
+        check(stack, f, normal(3), normal(3))
+
+
+def test_backward_from_a_sum_in_a_new_tensor():
+    def f(x):
+        x, total = x.clone().requires_grad_(), torch.zeros(())
+        for element in x:
+            total += element.square()
+        total.backward()
+        return x.grad
+
+    xs = torch.randn(4, 3)
+    assert_close(vmap(f)(xs), 2 * xs)
+
+
+def test_a_tensor_that_is_kept_has_no_old_values_to_show():
+    kept = []
+    vmap(lambda x: kept.append(torch.zeros(2).add_(x)) or x)(torch.ones(3, 2))
+    with pytest.raises(RuntimeError, match="no one value"):
+        kept[0] + 1
+
+
+def test_a_traced_write():
+    f, xs = vmap(lambda x: accumulate(torch.ones(3), x)), torch.randn(4, 3)
+    assert_close(make_fx(f)(xs)(xs + 1), f(xs + 1))
 
 
 def test_other_tensors_stay_unmapped():
