@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import generators, internals, levels
 from ..core.quick_trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from ..core.type_names import Function
 
-Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
 
 

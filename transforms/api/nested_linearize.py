@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..core import errors, internals, modes, subclasses, wrappers
 from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
-
-Function = Callable[..., object]
+from ..core.type_names import Function
 
 
 class _RefusingUnrecordedTangents(modes.Observer):

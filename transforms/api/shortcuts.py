@@ -6,7 +6,6 @@ function that they skip. The general code takes all other calls, and raises ever
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +14,9 @@ from torch import Tensor
 from ..core import internals, levels, quick_trees, subclasses, wrappers
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import Watched, is_stock
+from ..core.type_names import Function
 from ..runs import splitting
 from ..runs.run import Run
-
-Function = Callable[..., Any]
 
 #: Tests turn the shortcuts off, to compare them with the general code.
 enabled = True
