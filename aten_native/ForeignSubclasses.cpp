@@ -10,7 +10,7 @@ bool is_foreign_subclass(const Tensor& t) {
   if (!plain.key_set().has(DispatchKey::Python)) {
     return false;
   }
-  // Only Python can see the class. The answer comes from torch/_functorch/stock_forms.py.
+  // Only Python can see the class, so torch/_functorch/graphs/export/stock_forms.py answers.
   const auto ask = c10::Dispatcher::singleton().findSchema({"_vmap::runs_every_operator", ""});
   if (!ask) {
     return true;

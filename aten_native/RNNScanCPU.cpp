@@ -14,7 +14,7 @@
 #endif
 
 // The operators of NOTE [ RNN scan operators ] on the CPU. Their Meta kernels check the arguments.
-// What the fused kernels do not take goes step by step.
+// A call that the fused kernels do not support runs one time step at a time.
 
 namespace at::native {
 

@@ -12,7 +12,7 @@ using at::Tensor;
 
 namespace {
 
-// What stands at a masked place has no part in anything, and need not be finite.
+// Zeroes x where the attention weight is zero, since x may be infinite or NaN at a masked score.
 Tensor unmasked(const Tensor& P, const Tensor& x) {
   return at::where(P.eq(0), 0, x);
 }

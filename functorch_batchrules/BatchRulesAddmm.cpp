@@ -41,7 +41,7 @@ Tensor scaled_product(
 
   Tensor start = self;
   if (const auto factor = converted(beta, type); factor.equal(0)) {
-    // Its NaNs are ignored, and its gradient is zero.
+    // With beta=0, eager ignores NaN in `self`, and gives it a gradient of zero.
     start = at::where(at::zeros({}, self.options().dtype(kBool)), start, 0);
   } else if (!factor.equal(1)) {
     start = start * factor;

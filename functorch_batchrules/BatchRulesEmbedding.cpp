@@ -14,13 +14,13 @@ void check_index_type(const Tensor& t, const char* name) {
       " instead");
 }
 
-// Where each sample's part begins, if all stand end to end, lined up with `stacked`.
+// Returns each sample's offset in a concatenation of all, in a shape that broadcasts to `stacked`.
 Tensor starts(const Tensor& stacked, const c10::SymInt& length) {
   const auto each = at::arange(stacked.sym_size(0), stacked.options().dtype(kLong)) * length;
   return pad_rank(each, stacked.dim()).movedim(-1, 0);
 }
 
-// Indices into tables that stand end to end. One that is out of its own table leaves all of them.
+// Offsets ids into the concatenated tables. An id outside its own table ends up outside them all.
 Tensor shifted(const Tensor& ids, const c10::SymInt& rows) {
   return (ids + starts(ids, rows)).masked_fill(ids.lt(0) | ids.ge(rows), ids.sym_size(0) * rows);
 }
@@ -213,7 +213,7 @@ void dense_backward_of_empty_batch(const RuleCall& call) {
   torch::jit::push(*call.stack, with_batch_dim(as_tables, grad, indices));
 }
 
-// That holds a row for each index.
+// Returns the scratch memory for one sample, which is a row of the table for each index.
 int64_t elements_of_rows(TensorList tensors) {
   return tensors[2].numel() * tensors[1].size(-1);
 }

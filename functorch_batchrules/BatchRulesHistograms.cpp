@@ -7,7 +7,7 @@ namespace {
 using Range = std::optional<ArrayRef<double>>;
 using Weight = const std::optional<Tensor>&;
 
-// What is added on both sides of limits that coincide.
+// If min equals max, histogram and histc widen the range by this much on each side.
 constexpr double kHistogramMargin = 0.5, kHistcMargin = 1;
 
 // The limits of one coordinate's bins. By default they are those of each sample's own data.

@@ -43,7 +43,7 @@ Tensor max_unpool(const Tensor& self, const Tensor& indices, SymIntArrayRef outp
       .unflatten_symint(-1, output_size);
 }
 
-// Its stride and padding are only checked.
+// As in eager, stride and padding are checked, and have no effect on the result.
 Tensor max_unpool3d(
     const Tensor& self,
     const Tensor& indices,

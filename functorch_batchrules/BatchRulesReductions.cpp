@@ -134,7 +134,7 @@ front_mode::cov(const Tensor& self, int64_t correction, Optional fweights, Optio
   if ((!fweights && !aweights) || self.layout() != kStrided) {
     return native::cov(self, correction, fweights, aweights);
   }
-  // It still checks their shapes and types, on stand-ins.
+  // Stock's cov reads the weights' values, so it gets tensors of ones, to check shapes and dtypes.
   const auto ones = [](const Tensor& t) { return at::ones_symint(t.sym_sizes(), t.options()); };
   const auto weights = [&](Optional w) { return w ? std::optional(ones(*w)) : std::nullopt; };
   native::cov(

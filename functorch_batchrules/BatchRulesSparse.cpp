@@ -8,7 +8,7 @@
 namespace at::functorch {
 namespace {
 
-// Whether the innermost vmap maps it, but not its pattern.
+// Returns whether the innermost vmap maps a sparse tensor's values, but not its indices.
 bool has_one_pattern(const Tensor& t) {
   const auto* batched = maybeGetBatchedImpl(t);
   return is_mapped(t) && t.is_sparse() && batched->bdim() == t.dim() &&
