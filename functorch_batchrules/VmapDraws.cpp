@@ -20,16 +20,7 @@ constexpr int64_t kOverheadBytes = 512;
 thread_local bool is_repeating_draws = false, has_repeated_wrongly = false;
 thread_local int64_t recorded_draws = 0;
 
-enum class Kind {
-  // The result is noise, and its tensor arguments give no more than a shape.
-  Noise,
-  // The distribution has tensors as parameters.
-  Parametrized,
-  // The same, and how many numbers an element uses up depends on them.
-  Rejection,
-  // The operator draws inside its kernel, or not at all.
-  Other,
-};
+using Kind = Draw::Kind;
 
 Kind kind_of(const FunctionSchema& schema) {
   static const auto kinds = [] {
@@ -89,14 +80,14 @@ size_t hash_of(const OperatorHandle& op, ArrayRef<IValue> arguments, const Tenso
 
 } // namespace
 
-Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack) : run_(run), op_(op), stack_(stack) {
-  const auto kind = kind_of(op.schema());
-  if (kind == Kind::Other && !has_dropout(op.schema(), arguments_of(op, stack))) {
+Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack)
+    : run_(run), op_(op), stack_(stack), kind_(kind_of(op.schema())) {
+  if (kind_ == Kind::Other && !has_dropout(op.schema(), arguments_of(op, stack))) {
     return;
   }
   if (is_repeating_draws) {
     // The riders' parameters are no longer their own, which moves the members' numbers.
-    has_repeated_wrongly |= run.riders && kind == Kind::Rejection;
+    has_repeated_wrongly |= run.riders && kind_ == Kind::Rejection;
     return;
   }
   if (run.draws.mode == Mode::Unknown) {
@@ -106,15 +97,16 @@ Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack) : run_(run), op_(op
                                    : Mode::Kept;
   }
   is_watched_ = run.draws.mode != Mode::Ignored;
-  arguments_ = arguments_of(op, stack).vec();
+  const auto given = arguments_of(op, stack);
+  arguments_.assign(given.begin(), given.end());
   const bool is_same = getDynamicLayerStack().back().randomness() == RandomnessType::Same;
-  if (is_watched_ && is_same && (kind == Kind::Parametrized || kind == Kind::Rejection)) {
+  if (is_watched_ && is_same && (kind_ == Kind::Parametrized || kind_ == Kind::Rejection)) {
     state_ = generator_state(arguments_);
   }
 }
 
 bool Draw::is_composite() const {
-  return is_watched_ && kind_of(op_.schema()) == Kind::Other &&
+  return is_watched_ && kind_ == Kind::Other &&
       op_.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
 }
 
@@ -124,7 +116,7 @@ void Draw::finish() {
     return;
   }
   // The last result is the noise, also where it is the mask of native_dropout.
-  if (kind_of(op_.schema()) == Kind::Other ||
+  if (kind_ == Kind::Other ||
       plain(stack_->back().toTensor()).unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     draws.is_complete = false;
     return;
@@ -159,10 +151,11 @@ void Draw::keep(int64_t key, const Tensor& numbers) {
   if (!draws.is_complete) {
     return;
   }
-  const Outside outside(run_.level);
   if (is_mask && value.scalar_type() != kBool) {
+    const Outside outside(run_.level);
     value = value.to(kBool);
   } else if (op_.schema().is_mutable() && !state_.defined()) {
+    const Outside outside(run_.level);
     value = value.detach().clone();
   } else {
     draws.borrowed[memory_of(value)] = draws.values.size();

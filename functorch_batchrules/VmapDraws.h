@@ -18,6 +18,17 @@ namespace at::functorch::runs {
 // Follows one call of an operator that may draw.
 class Draw {
  public:
+  enum class Kind {
+    // The result is noise, and its tensor arguments give no more than a shape.
+    Noise,
+    // The distribution has tensors as parameters.
+    Parametrized,
+    // The same, and how many numbers an element uses up depends on them.
+    Rejection,
+    // The operator draws inside its kernel, or not at all.
+    Other,
+  };
+
   Draw(Run& run, const OperatorHandle& op, Stack* stack);
 
   // Whether the call should be expanded into its parts, so that the draw among them is seen.
@@ -32,7 +43,8 @@ class Draw {
   Run& run_;
   const OperatorHandle& op_;
   Stack* stack_;
-  Stack arguments_;
+  Kind kind_;
+  c10::SmallVector<IValue, 8> arguments_;
   bool is_watched_ = false;
   // With randomness="same", the generator's state before a draw that reads tensors.
   Tensor state_;

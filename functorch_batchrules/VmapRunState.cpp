@@ -46,6 +46,7 @@ Stack tell(const char* event, int64_t level, const Stack& details) {
     return {};
   }
   c10::impl::GenericList list(c10::AnyType::get());
+  list.reserve(details.size());
   for (const auto& detail : details) {
     list.push_back(detail);
   }

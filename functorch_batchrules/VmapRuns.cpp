@@ -370,14 +370,19 @@ int64_t change_riders(
   return run.epoch;
 }
 
-// Frees the run's tensors. Returns its kept draws, and whether those are all that it has drawn.
+// Frees the run's tensors. Returns its kept draws if they are wanted, and whether those are all
+// that it has drawn.
 std::tuple<std::vector<int64_t>, std::vector<Tensor>, std::vector<int64_t>, bool> end_run(
-    int64_t level) {
+    int64_t level,
+    bool wants_draws) {
   auto& run = run_at(level);
   drop_shadows(run);
   set_riders(run, std::nullopt);
   auto draws = std::exchange(run.draws, {});
   run.draws.mode = Draws::Mode::Ignored;
+  if (!wants_draws) {
+    return {};
+  }
   return {draws.keys, draws.values, draws.batch_dims, draws.is_complete};
 }
 
@@ -487,7 +492,7 @@ TORCH_LIBRARY_FRAGMENT(_vmap, m) {
       "-> int",
       change_riders);
   define("count_draws(int level) -> int", count_draws);
-  define("end_run(int level) -> (int[], Tensor[], int[], bool)", end_run);
+  define("end_run(int level, bool wants_draws) -> (int[], Tensor[], int[], bool)", end_run);
   define("is_older(int level, Tensor tensor) -> bool", is_older);
   define("read_value(Tensor tensor) -> Tensor", read_value);
   define("set_repeating_draws(bool is_repeating) -> (bool, bool)", set_repeating_draws);

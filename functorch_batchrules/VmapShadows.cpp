@@ -112,7 +112,8 @@ Tensor twin_on(const Tensor& memory, const Tensor& base, const Shadow& shadow, i
 Tensor late_twin(const Tensor& base, const Shadow& shadow, int64_t samples) {
   const auto scratch = [&](size_t bytes) {
     const Outside outside(1);
-    const auto count = static_cast<int64_t>(bytes) / shadow.memory.element_size() + 1;
+    const auto size = shadow.memory.element_size();
+    const auto count = (static_cast<int64_t>(bytes) + size - 1) / size;
     return at::zeros({count}, shadow.memory.options());
   };
   auto* original = plain(base).unsafeGetTensorImpl();

@@ -130,7 +130,9 @@ def for_vmap(general: Function) -> Function:
             func,
             Run(size, randomness),
             lambda runner: _map_once(runner, size, dims, args, randomness, kwargs),
-            lambda: splitting.Arguments(*internals.process_batched_inputs(in_dims, args, func)[1:]),
+            lambda: splitting.Arguments(
+                *internals.process_batched_inputs(in_dims, args, func)[1:], True
+            ),
             out_dims,
             kwargs,
         )

@@ -114,7 +114,7 @@ def count_collectives() -> int:
     """Returns how many collectives of torch.distributed this process has started."""
     module = sys.modules.get("torch.distributed.distributed_c10d")
     count = 0
-    for group in [*module._world.pg_map] if module else ():
+    for group in [*module._pg_map] if module else ():
         # Some back ends keep no count.
         with contextlib.suppress(RuntimeError):
             count += group._get_sequence_number_for_group()

@@ -15,7 +15,7 @@ from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.levels import VMAP, Level
 from ..core.memory import memory_of, version_of
 from ..runs import ways, writes
-from ..runs.run import Run, run_at, running
+from ..runs.run import Endings, Run, run_at, running
 from . import batch_counters
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
@@ -126,7 +126,8 @@ def _lasting_history(sharing: _Sharing, new: _History) -> _History | None:
         if not all(map(set(elements).isdisjoint, histories)):
             _refuse("updated again in part")
         histories[elements] = new
-        run.call().endings.append(functools.partial(new.apply_at_the_end, level.number))
+        ending = functools.partial(new.apply_at_the_end, level.number)
+        run.call().part(Endings).append(ending)
     elif histories[elements].version != new.version:
         _refuse("written to in between")
     return histories[elements]

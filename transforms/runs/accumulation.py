@@ -32,7 +32,7 @@ def adding_once(leaves: Sequence[Tensor]) -> Iterator[None]:
     spared: dict[int, Tensor] = {}
     for run in running():
         if run.way:
-            raise errors.RefusalError(
+            raise errors.refusal(
                 "vmap: a function of cond or while_loop calls backward(), which would add "
                 "gradients for all samples. Use torch.autograd.grad, or branch with `if`."
             )

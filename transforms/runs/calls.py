@@ -54,7 +54,10 @@ class Runner:
             state.run = None
             if run.has_draws or run.has_shadows or run.members:
                 wrappers.runs_with_shadows.discard(run)
-                draws.collect(run, *internals.call_run_operator("end_run", run.level))
+                is_needed = draws.may_be_needed(run)
+                kept = internals.call_run_operator("end_run", run.level, is_needed)
+                if is_needed:
+                    draws.collect(run, *kept)
 
     def _finish(self, returned: Any) -> Any:
         run = self.run
@@ -70,8 +73,7 @@ class Runner:
                 run.stray(parting.line)
             if run.has_draws:
                 draws.check_all_inherited(run)
-        with internals.DisableTorchFunctionSubclass():
-            self.result = joining.Result(run, returned)
+        self.result = joining.Result(run, returned)
         if run.members is not None and (run.must_repeat or self._may_be_differentiated()):
             # A rider's gradient is zero, but on its way back that may meet an infinity.
             run.void_since(run.mark())

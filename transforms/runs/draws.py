@@ -44,12 +44,15 @@ def at_first_draw(run: Run) -> list[bool]:
     return [inherits_any(run)]
 
 
+def may_be_needed(run: Run) -> bool:
+    """Whether another run may ask for the draws of this one, which has ended."""
+    return run.has_draws and (bool(run.waiting) or (run.randomness == "same" and run.is_eventful))
+
+
 def collect(
     run: Run, keys: list[int], values: list[Tensor], batch_dims: list[int], is_complete: bool
 ) -> None:
-    """Takes over what C++ has kept, at the end of a run."""
-    if not run.is_eventful:
-        return
+    """Takes over what C++ has kept."""
     draws = (run.call() if run.randomness == "same" else run).part(Draws)
     draws.is_complete &= is_complete
     for position, (key, *draw) in enumerate(zip(keys, values, batch_dims, strict=True)):

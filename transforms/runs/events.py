@@ -50,7 +50,7 @@ def _draw(run: Run, key: int, drawn: Tensor, name: str, overload: str, *values: 
 
 
 def _collective(run: Run) -> None:
-    raise errors.RefusalError(
+    raise errors.refusal(
         "vmap: the function calls a collective of torch.distributed after its samples have taken "
         "different paths, which those of the other ranks need not have. Call it outside vmap."
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import internals, levels, memory, subclasses, wrappers
-from ..core.internals import tree_flatten, tree_unflatten
+from ..core.quick_trees import tree_flatten, tree_unflatten
 from .run import Parting, Run
 
 #: From this size of a result, it pays to copy each element only once.
@@ -16,6 +16,7 @@ _LARGE_BYTES = 1 << 18
 #: From this many elements a sample, copying each is faster than index_copy_.
 _LONG_ROW = 1 << 14
 
+_LEAF = tree_flatten(None)[1]
 _READ = "a value was read, as by `if`, .item() or .tolist()"
 _CAUSES = {
     "": _READ,
@@ -51,7 +52,9 @@ class Result:
 
     def __init__(self, run: Run, returned: object) -> None:
         self.run = run
-        leaves, self.spec = tree_flatten(returned)
+        leaves, self.spec = (
+            ([returned], _LEAF) if type(returned) is Tensor else tree_flatten(returned)
+        )
         self.count = len(leaves)
         #: By a leaf's position: its tensor subclass, and the structure of its attributes, whose
         #: leaves follow those of the result.

@@ -6,11 +6,9 @@ See NOTE [ Runs of a vmap ] in VmapRunState.h, and "Runs of a vmap" in docs/arch
 from __future__ import annotations
 
 import contextlib
-import functools
 import marshal
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -43,8 +41,7 @@ class Parting(NamedTuple):
     answer: Answer | None = None
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Samples that have left a run, and wait for one of their own."""
 
     parent: Run
@@ -72,6 +69,10 @@ class Way(NamedTuple):
     #: The innermost level at that call, and the first epoch of the way or -1; see Riders in C++.
     depth: int
     epoch: int = -1
+
+
+class Endings(list[Callable[[], object]]):
+    """Of a first run: what is called once all runs of the call are over."""
 
 
 class LoopStarts(dict[Question, generators.States]):
@@ -111,35 +112,23 @@ class Run:
 
     def __init__(self, size: int, randomness: str) -> None:
         self.size, self.randomness = size, randomness
+        #: For each place in the batch, the number of that sample in the vmap's arguments.
+        self.rows: Sequence[int] = range(size)
+        #: The groups that have left it.
+        self.waiting: list[Group] = []
+        #: Each answer, after the number of those before it.
+        self.answers: dict[Question, tuple[int, Answer]] = {}
+        self.repeats: dict[tuple[int, Line | str], int] = {}
+        self.parts: dict[type, object] = {}
 
-    @functools.cached_property
-    def rows(self) -> Sequence[int]:
-        """For each place in the batch, the number of that sample in the vmap's arguments."""
-        if not self.group:
-            return range(self.size)
-        return [self.group.parent.rows[place] for place in self.group.batch()]
-
-    @functools.cached_property
-    def waiting(self) -> list[Group]:
-        return []
-
-    @functools.cached_property
-    def answers(self) -> dict[Question, tuple[int, Answer]]:
-        """Each answer, after the number of those before it."""
-        return {}
-
-    @functools.cached_property
-    def endings(self) -> list[Callable[[], object]]:
-        """Of a first run: what is called once all runs of the call are over."""
-        return []
-
-    @functools.cached_property
-    def _repeats(self) -> defaultdict[Hashable, int]:
-        return defaultdict(int)
-
-    @functools.cached_property
-    def parts(self) -> dict[type, object]:
-        return {}
+    @classmethod
+    def of(cls, group: Group) -> Run:
+        """Returns the later run of a group."""
+        parent, places = group.parent, group.batch()
+        run = cls(len(places), parent.randomness)
+        run.rows = [parent.rows[place] for place in places]
+        run.group, run.first, run.is_eventful = group, parent.call(), True
+        return run
 
     def part(self, kind: type[T]) -> T:
         """Returns this run's one instance of a class, in which a module keeps its own state."""
@@ -147,11 +136,6 @@ class Run:
         if kind not in self.parts:
             self.parts[kind] = kind()
         return self.parts[kind]  # type: ignore[return-value]
-
-    def release(self) -> None:
-        """Frees what the call has kept. Its runs refer to each other, so they would linger."""
-        for name in ("parts", "endings", "waiting"):
-            vars(self).pop(name, None)
 
     def call(self) -> Run:
         """Returns the first run, which holds the state of the whole call of vmap."""
@@ -166,8 +150,8 @@ class Run:
     def question(self, place: Line | str, counts: bool = True) -> Question:
         """Names the event that is happening at that place."""
         self.is_eventful = True
-        repeats = self._repeats[self.scope, place]
-        self._repeats[self.scope, place] += counts
+        repeats = self.repeats.get((self.scope, place), 0)
+        self.repeats[self.scope, place] = repeats + counts
         return Question(self.scope, place, repeats)
 
     def start_of_loop(self, now: generators.States) -> generators.States:

@@ -1,8 +1,8 @@
 """Runs a vmap's function on all samples, and then on each group that has left an earlier run."""
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import generators, internals, levels, memory, wrappers
+from ..core import generators, internals, levels, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
 from . import draws, joining, views, writes
 from .answers import Line
 from .calls import Runner
-from .run import Group, LoopStarts, Run, is_nearly_a_loop
+from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
 
 #: By file, the warnings that Python's filters have seen.
 _registries: dict[str, dict[Any, Any]] = {}
@@ -27,6 +27,19 @@ class Arguments(NamedTuple):
     in_dims: list[int | None]
     leaves: list[Any]
     spec: internals.TreeSpec
+    #: Whether all are ordinary, and no library has replaced the functions that wrap them.
+    are_ordinary: bool = False
+
+    def mapped(self, leaves: list[Any], level: int) -> Sequence[Any]:
+        """Returns the arguments of a run, given the leaves for its samples."""
+        if not self.are_ordinary:
+            found: Sequence[Any]
+            found = internals.create_batched_inputs(self.in_dims, leaves, level, self.spec)
+            return found
+        pairs = zip(leaves, self.in_dims, strict=True)
+        leaves = [x if dim is None else internals.add_batch_dim(x, dim, level) for x, dim in pairs]
+        is_flat = self.spec.num_nodes == len(leaves) + 1
+        return leaves if is_flat else quick_trees.tree_unflatten(leaves, self.spec)
 
 
 class _Warned:
@@ -72,16 +85,21 @@ def _gather(whole: Any, dim: int, batches: Sequence[Sequence[int]]) -> list[Any]
     gathered = whole.index_select(dim, index)
     if len(batches) == 1:
         return [gathered]
-    # Autograd allows no write into the views that split returns.
-    return [part.clone() for part in gathered.split([len(rows) for rows in batches], dim)]
+    sizes = [len(rows) for rows in batches]
+    # A run may write into its part. So each needs its own version counter, and autograd allows no
+    # write into the views that split returns.
+    if levels.depth() or writes.has_derivative(gathered) or internals.has_dual_level():
+        return [part.clone() for part in gathered.split(sizes, dim)]
+    return list(gathered.unsafe_split_with_sizes(sizes, dim))
 
 
 @levels.with_exits
-def _run_in_a_level(runner: Runner, arguments: Arguments, kwargs: Kwargs) -> None:
+def _run_in_a_level(
+    runner: Runner, arguments: Arguments, leaves: list[Any], kwargs: Kwargs
+) -> None:
     level = internals.vmap_increment_nesting(runner.run.size, runner.run.randomness)
     try:
-        in_dims, leaves, spec = arguments
-        runner(*internals.create_batched_inputs(in_dims, leaves, level, spec), **kwargs)
+        runner(*arguments.mapped(leaves, level), **kwargs)
     finally:
         internals.vmap_decrement_nesting()
 
@@ -120,30 +138,31 @@ class _Split:
         return zip(self.arguments.leaves, self.arguments.in_dims, strict=True)
 
     def _run_round(self, groups: Sequence[Group]) -> None:
-        runs = [Run(len(group.batch()), self.first.randomness) for group in groups]
-        for run, group in zip(runs, groups, strict=True):
-            run.first, run.is_eventful = self.first, True
-            run.gives_views = self.first.part(views.Copies).needs_views
-            # A view of a shared tensor is not mapped as a gather is, so other values are read.
-            is_alike = run.gives_views == group.parent.gives_views
-            run.group = group if is_alike else dataclasses.replace(group, is_checked=False)
+        runs, copies = list(map(Run.of, groups)), self.first.part(views.Copies)
         batches = [run.rows for run in runs]
+        # An argument that is passed twice stays one tensor.
         mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
-        copies = {key: _gather(x, dim, batches)[::-1] for key, (x, dim) in mapped.items()}
-        for run in runs:
-            own = {key: parts.pop() for key, parts in copies.items()}
-            leaves = [own.get((id(x), dim), x) for x, dim in self._pairs()]
+        parts = {key: _gather(x, dim, batches) for key, (x, dim) in mapped.items()}
+        columns = [parts.get((id(x), dim)) or itertools.repeat(x) for x, dim in self._pairs()]
+        for run, group, *leaves in zip(runs, groups, *columns, strict=False):
+            run.gives_views = copies.needs_views
+            if run.gives_views != group.parent.gives_views:
+                # A view of a shared tensor is not mapped as a gather is, so other values are read.
+                run.group = group._replace(is_checked=False)
             runner = Runner(self.func, run)
             try:
-                _run_in_a_level(runner, self.arguments._replace(leaves=leaves), self.kwargs)
+                _run_in_a_level(runner, self.arguments, leaves, self.kwargs)
             except Exception as error:
                 if not run.is_void:
                     error.add_note(f"vmap raised this in a run of the samples {run.rows[:8]}.")
                     raise
             self._take_over(runner)
             if writes.Writes in run.parts and not run.is_void:
-                for key, copy in own.items():
-                    self._write_back(run, *mapped[key], copy)
+                pairs = zip(self._pairs(), leaves, strict=True)
+                own = {id(copy): (x, dim, copy) for (x, dim), copy in pairs if dim is not None}
+                for x, dim, copy in own.values():
+                    self._write_back(run, x, dim, copy)
+            run.parts.pop(writes.Writes, None)
 
     def _take_over(self, runner: Runner) -> None:
         """Takes a finished run's result, and the groups that have left it."""
@@ -164,11 +183,14 @@ class _Split:
         groups = [self._second_chance(run, run.strayed_at)] if run.strayed_at else run.waiting
         self.waiting += groups
         self.unfinished += len(groups) - 1
-        if partings := [group.parting for group in run.waiting if group.parting]:
-            self.causes.update(map(joining.cause, {p[:2]: p for p in partings}.values()))
-            if is_nearly_a_loop(len(self.results) + self.unfinished, self.first.size):
-                _report_loop(partings[-1].line, self.warned)
-        run.waiting.clear()
+        if run.waiting:
+            self._explain([group.parting for group in run.waiting if group.parting])
+            run.waiting.clear()
+
+    def _explain(self, partings: Sequence[Parting]) -> None:
+        self.causes.update(map(joining.cause, {p[:2]: p for p in partings}.values()))
+        if partings and is_nearly_a_loop(len(self.results) + self.unfinished, self.first.size):
+            _report_loop(partings[-1].line, self.warned)
 
     def _second_chance(self, run: Run, line: Line) -> Group:
         """A smaller batch may just have rounded differently, which the old batch would not."""
@@ -180,7 +202,7 @@ class _Split:
                 "`random` or of a fused kernel, or more than 32 MiB of torch's. Draw them before "
                 "vmap, and pass them in."
             )
-        return dataclasses.replace(run.group, has_parents_batch=True)
+        return run.group._replace(has_parents_batch=True)
 
     def _write_back(self, run: Run, whole: Any, dim: int, copy: Any) -> None:
         """Passes on what a later run has written into its copy of an argument."""
@@ -236,10 +258,11 @@ def run_all(
             del result
         return _Split(runner, arguments(), kwargs, collectives).finish(runner, out_dims)
     finally:
-        if run.is_eventful:
-            for ending in run.endings:
+        if run.parts:
+            for ending in run.part(Endings):
                 ending()
-            run.release()
+            # The runs of a call refer to each other, so its tensors would linger.
+            run.parts.clear()
 
 
 class _Chunks:

@@ -111,7 +111,7 @@ def taken(runs: Sequence[Run]) -> Tensor | None:
     """
     ways = [run.way for run in running() if run.way]
     if any(not set(way.levels) <= {run.level for run in runs} for way in ways):
-        raise errors.RefusalError(
+        raise errors.refusal(
             "vmap: a way of cond or while_loop updates state that only some of the nested vmaps "
             "share. Branch with `if` instead."
         )
