@@ -48,28 +48,52 @@ Kind kind_of(const FunctionSchema& schema) {
   return has_plain_numbers ? Kind::Noise : found->second;
 }
 
-bool has_dropout(const FunctionSchema& schema, ArrayRef<IValue> arguments) {
-  const auto position = schema.argumentIndexWithName("dropout_p");
-  return position && arguments[*position].toDouble() > 0;
-}
-
-// The state of the call's generator, or of the default one on the device of its first tensor.
-Tensor generator_state(ArrayRef<IValue> arguments) {
-  const Outside outside(1);
-  std::optional<Device> device;
-  for (const auto& argument : arguments) {
-    if (argument.isGenerator()) {
-      return argument.toGenerator().get_state();
-    }
-    if (!device && argument.isTensor()) {
-      device = argument.toTensor().device();
+// For an operator of the kind Other: attention and recurrent kernels with dropout, and rrelu.
+bool draws_inside(const FunctionSchema& schema, ArrayRef<IValue> arguments) {
+  for (const char* name : {"train", "training"}) {
+    if (const auto flag = schema.argumentIndexWithName(name); flag && !arguments[*flag].toBool()) {
+      return false;
     }
   }
-  return device->is_meta() ? Tensor() : globalContext().defaultGenerator(*device).get_state();
+  for (const char* name : {"dropout", "dropout_p"}) {
+    if (const auto rate = schema.argumentIndexWithName(name)) {
+      return arguments[*rate].toDouble() > 0;
+    }
+  }
+  return schema.name().rfind("aten::rrelu", 0) == 0;
+}
+
+// The call's generator, or the default one of that device.
+Generator generator_of(ArrayRef<IValue> arguments, Device device) {
+  for (const auto& argument : arguments) {
+    if (argument.isGenerator()) {
+      return argument.toGenerator();
+    }
+  }
+  return globalContext().defaultGenerator(device.is_meta() ? kCPU : device);
+}
+
+Tensor generator_state(ArrayRef<IValue> arguments) {
+  const Outside outside(1);
+  const auto first = std::find_if(
+      arguments.begin(), arguments.end(), [](const IValue& v) { return v.isTensor(); });
+  return generator_of(arguments, first->toTensor().device()).get_state();
+}
+
+// Groups that seed the generator differently must not get each other's numbers.
+uint64_t seed_of(ArrayRef<IValue> arguments, Device device) {
+  try {
+    return generator_of(arguments, device).current_seed();
+  } catch (const c10::Error&) {
+    // A generator does not tell while a CUDA graph is captured, where no vmap can split.
+    return 0;
+  }
 }
 
 size_t hash_of(const OperatorHandle& op, ArrayRef<IValue> arguments, const Tensor& result) {
-  auto hash = c10::get_hash(std::hash<OperatorHandle>()(op), result.scalar_type(), result.sizes());
+  auto hash = c10::get_hash(
+      std::hash<OperatorHandle>()(op), result.scalar_type(), result.sizes(),
+      seed_of(arguments, result.device()));
   for (const auto& argument : arguments) {
     if (argument.isInt() || argument.isDouble() || argument.isBool()) {
       hash = c10::hash_combine(hash, IValue::hash(argument));
@@ -82,7 +106,7 @@ size_t hash_of(const OperatorHandle& op, ArrayRef<IValue> arguments, const Tenso
 
 Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack)
     : run_(run), op_(op), stack_(stack), kind_(kind_of(op.schema())) {
-  if (kind_ == Kind::Other && !has_dropout(op.schema(), arguments_of(op, stack))) {
+  if (kind_ == Kind::Other && !draws_inside(op.schema(), arguments_of(op, stack))) {
     return;
   }
   if (is_repeating_draws) {
@@ -106,7 +130,7 @@ Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack)
 }
 
 bool Draw::is_composite() const {
-  return is_watched_ && kind_ == Kind::Other &&
+  return is_watched_ && kind_ == Kind::Other && op_.schema().argumentIndexWithName("dropout_p") &&
       op_.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
 }
 
@@ -119,6 +143,7 @@ void Draw::finish() {
   if (kind_ == Kind::Other ||
       plain(stack_->back().toTensor()).unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     draws.is_complete = false;
+    tell("hidden_draw", run_.level, {});
     return;
   }
   const auto alike =

@@ -6,8 +6,8 @@
 // A sample whose branch depends on a random number must get that number again in its later run, or
 // the branch would be biased. Setting the generator back would repeat numbers for other threads. So
 // each run keeps what it draws, under a key that is the same in every run: the operator, its
-// options and shape, and how many such draws came before. A later run draws as usual, and Python
-// then puts its samples' earlier numbers in the place of the new ones.
+// options, shape and seed, and how many such draws came before. A later run draws as usual, and
+// Python then puts its samples' earlier numbers in the place of the new ones.
 //
 // Most runs are never followed by another, so the memory for this is bounded. Numbers beyond the
 // bound, and those that a fused kernel draws for itself, are not kept. If the samples' branches

@@ -14,10 +14,6 @@ namespace {
 
 thread_local int64_t runs_in_ways = 0;
 
-bool is_in_a_way(const Run& run) {
-  return run.riders && run.riders->way_depth > 0;
-}
-
 // For use outside the run's level: the mask of members, shaped to broadcast against a batch.
 Tensor members_beside(Run& run, const Tensor& batch, int64_t batch_dim) {
   auto& riders = *run.riders;
@@ -135,7 +131,7 @@ replace_stale_operands(Run& run, const OperatorHandle& op, Stack* stack) {
       const auto copy = is_stale(run, t) ? like_the_leader(run, t) : t;
       if (!copy.is_same(t)) {
         copies.push_back(memory_of(copy));
-        run.births[copies.back()] = {run.epoch, /*is_alike=*/true};
+        run.births[copies.back()] = {run.born++, run.epoch, /*is_alike=*/true};
       }
       return copy;
     });
@@ -149,6 +145,12 @@ bool is_from_outside_the_way(const Run& run, const Tensor& tensor) {
   }
   const auto birth = run.births.find(memory_of(tensor));
   return birth == run.births.end() || birth->second.epoch < run.riders->way_epoch;
+}
+
+void overwrite_riders(Run& run, const Tensor& target) {
+  const auto* batched = maybeGetBatchedImpl(target);
+  const Outside outside(run.level);
+  batched->value().copy_(like_the_leader(run, batched->value(), batched->bdim()));
 }
 
 RidersRows::RidersRows(Run& run, const Tensor& target) : level_(run.level) {

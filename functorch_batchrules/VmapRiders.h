@@ -7,7 +7,7 @@
 // in it as riders, whose results nobody uses. Their own values could make an operator raise or a
 // loop go on for ever, since they are on a path that they would not have taken. So they compute
 // copies of one member of the group, the leader: an operand from before the riders last changed is
-// replaced by a copy in which their rows are the leader's. No tensor is overwritten.
+// replaced by a copy in which their rows are the leader's.
 //
 // A way of cond, and a step of while_loop, has the samples that do not take it as riders for a
 // while. Their results do matter afterwards, so the way must leave no trace on them: their rows of
@@ -30,6 +30,13 @@ bool is_stale(const Run& run, const Tensor& tensor);
 // Replaces the stale operands whose values a call reads. Returns the memory of the replacements.
 c10::SmallVector<Memory, 4>
 replace_stale_operands(Run& run, const OperatorHandle& op, Stack* stack);
+
+inline bool is_in_a_way(const Run& run) {
+  return run.riders && run.riders->way_depth > 0;
+}
+
+// Gives the riders the leader's values in a tensor that a way has made, and is about to update.
+void overwrite_riders(Run& run, const Tensor& target);
 
 // Whether a way is running, and the tensor is from before it.
 bool is_from_outside_the_way(const Run& run, const Tensor& tensor);

@@ -12,10 +12,11 @@
 // each other group gets a run of its own afterwards. The package torch/_functorch/runs decides
 // that. The C++ side sees every operator of a run, and does what would be too slow in Python:
 //
-//   VmapRuns       notes which memory the run has made, and tells Python of the few calls that
-//   matter VmapRiders     makes the samples that have left the group compute copies of one that has
-//   not VmapShadows    lets a mapped value be written into an unmapped tensor that the run has made
-//   VmapDraws      keeps the random numbers that a later run will need again
+//   VmapRuns      notes which memory the run has made, and tells Python of the calls that matter
+//   VmapRiders    makes the samples that have left the group copy one that has not
+//   VmapShadows   lets a mapped value be written into an unmapped tensor that the run has made
+//   VmapCopies    makes x[i] at a mapped position behave as the view that it is in eager code
+//   VmapDraws     keeps the random numbers that a later run will need again
 //
 // This file has the state that they share.
 
@@ -23,12 +24,15 @@ namespace at::functorch::runs {
 
 using c10::OperatorHandle;
 using torch::jit::Stack;
+using Indices = c10::List<std::optional<Tensor>>;
 
 // The address of a StorageImpl, which is the same for all views of a tensor and all their wrappers.
 using Memory = const void*;
 
 // What a run knows of a storage that one of its operators has made.
 struct Birth {
+  // How many storages the run had made before.
+  int64_t number = 0;
   // The run's epoch at that time.
   int64_t epoch = 0;
   // Whether the riders' rows were copies of the leader's, in that epoch.
@@ -54,6 +58,22 @@ struct Shadow {
   int64_t period;
   // For each base of views of the original, its counterpart with the samples as first dimension.
   ska::flat_hash_map<const TensorImpl*, Tensor> twins;
+};
+
+// See NOTE [ Copies that stand for views ]
+struct Copy {
+  Tensor whole, source;
+  Indices indices;
+  // The storage of `whole` when it was gathered, and how many users that had.
+  Memory first_memory = nullptr;
+  size_t own_users = 0;
+};
+
+struct Copies {
+  // Each copy is listed under its own memory, and under that of its source.
+  ska::flat_hash_map<Memory, std::vector<std::shared_ptr<Copy>>> by_memory;
+  // Their number, now and after those that nobody held were last forgotten.
+  size_t count = 0, held = 0;
 };
 
 // See NOTE [ Draws of a run ]
@@ -82,9 +102,9 @@ struct Run {
   // Of the unmapped memory from outside: the running statistics that the samples have updated, and
   // all that they have read, any of which may turn out to be such a statistic.
   ska::flat_hash_set<Memory> statistics, read;
-  // The memory whose writes Python watches, and the number by which it knows each.
-  ska::flat_hash_map<Memory, int64_t> tags;
-  int64_t last_tag = 0;
+  // How many storages it has made, and the first of them that it has written since Python last
+  // asked, or -1 for an older one.
+  int64_t born = 0, oldest_written = 0;
 
   // It grows whenever the riders change.
   int64_t epoch = 0;
@@ -94,6 +114,7 @@ struct Run {
   // The size of all shadows, now and after those of dead tensors were last freed.
   size_t shadow_bytes = 0, live_shadow_bytes = 0;
 
+  Copies copies;
   Draws draws;
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/FrontArguments.h>
 #include <ATen/functorch/TensorWrapper.h>
+#include <ATen/functorch/VmapCopies.h>
 #include <ATen/functorch/VmapDraws.h>
 #include <ATen/functorch/VmapRiders.h>
 #include <ATen/functorch/VmapRuns.h>
@@ -23,17 +24,24 @@ constexpr const char* kStatisticIsRead =
     "vmap: running statistics that the samples share are both updated and read, so each sample "
     "would depend on those before it. Map the buffers too, or pass chunk_size=1.";
 
-// Whether what a call leaves in its target is worked out from what was there, as by add_.
+// Whether what a call leaves in its target is worked out from what was there, as by add_, so that
+// making the call twice is not the same as making it once.
 bool updates_its_target(const FunctionSchema& schema, ArrayRef<IValue> arguments, bool was_read) {
-  static const std::unordered_set<std::string> overwriting{
-      "aten::_index_put_impl_", "aten::copy_",           "aten::fill_",
-      "aten::index_copy_",      "aten::index_fill_",     "aten::index_put_",
-      "aten::masked_fill_",     "aten::masked_scatter_", "aten::put_",
-      "aten::resize_",          "aten::scatter_",        "aten::zero_",
-      "aten::bernoulli_",       "aten::exponential_",    "aten::normal_",
-      "aten::random_",          "aten::uniform_"};
+  // clang-format off
+  static const std::unordered_set<std::string_view> idempotent{
+      "abs_", "ceil_", "clamp_", "clamp_max_", "clamp_min_", "clip_", "embedding_renorm_", "floor_",
+      "nan_to_num_", "relu_", "renorm_", "round_", "sign_", "tril_", "triu_"};
+  static const std::unordered_set<std::string_view> overwriting{
+      "_index_put_impl_", "bernoulli_", "copy_", "exponential_", "fill_", "index_copy_",
+      "index_fill_", "index_put_", "masked_fill_", "masked_scatter_", "normal_", "put_", "random_",
+      "scatter_", "uniform_", "zero_"};
+  // clang-format on
+  const auto name = std::string_view(schema.name()).substr(schema.name().find("::") + 2);
+  if (idempotent.count(name)) {
+    return false;
+  }
   const auto accumulate = schema.argumentIndexWithName("accumulate");
-  if ((!overwriting.count(schema.name()) && !schema.arguments().back().is_out()) ||
+  if ((!overwriting.count(name) && !schema.arguments().back().is_out()) ||
       (accumulate && arguments[*accumulate].toBool()) || schema.argumentIndexWithName("reduce")) {
     return true;
   }
@@ -171,12 +179,13 @@ class Call {
     const Memory memory = memory_of(target);
     const bool reshapes = op_.hasTag(at::Tag::inplace_view);
     before_write_into_draw(run_, memory);
-    if (const auto tag = run_.tags.find(memory); tag != run_.tags.end()) {
-      tell("watched_write", level_, {tag->second});
-    }
-    if (!run_.births.count(memory)) {
-      const bool updates = updates_its_target(schema_, arguments(), run_.read.count(memory));
-      tell("outside_write", level_, {target, reshapes, updates});
+    const auto birth = run_.births.find(memory);
+    const bool is_old = birth == run_.births.end();
+    run_.oldest_written = std::min(run_.oldest_written, is_old ? -1 : birth->second.number);
+    if (is_old) {
+      const bool was_read = run_.read.count(memory);
+      const bool updates = updates_its_target(schema_, arguments(), was_read);
+      tell("outside_write", level_, {target, reshapes, updates, was_read});
     } else if (
         !reshapes && !is_mapped_at(target, level_) && !lacks_rule_for_out() &&
         (has_mapped_operand_ || draws_apart_ || is_from_outside_the_way(run_, target))) {
@@ -257,9 +266,14 @@ class Call {
     c10::SmallVector<Memory, 2> targets;
     each_target([&](const Tensor& target) {
       targets.push_back(memory_of(target));
-      if (is_mapped_at(target, level_) && is_from_outside_the_way(run_, target) &&
-          !op_.hasTag(at::Tag::inplace_view)) {
+      if (!is_in_a_way(run_) || !is_mapped_at(target, level_) || !is_strided(target) ||
+          op_.hasTag(at::Tag::inplace_view)) {
+        return;
+      }
+      if (is_from_outside_the_way(run_, target)) {
         kept.emplace_back(run_, target);
+      } else if (is_stale(run_, target)) {
+        overwrite_riders(run_, target);
       }
     });
     // The copies stay alive, so that no result can get the address of one.
@@ -294,10 +308,7 @@ class Call {
       if (std::find(given_.begin(), given_.end(), memory) == given_.end() ||
           (schema_.name() == std::string_view("aten::lift_fresh") && impl->has_storage() &&
            impl->unsafe_storage().resizable())) {
-        run_.births[memory] = {run_.epoch, is_alike_};
-        if (!run_.tags.empty()) {
-          run_.tags.erase(memory);
-        }
+        run_.births[memory] = {run_.born++, run_.epoch, is_alike_};
       }
     });
   }
@@ -376,6 +387,7 @@ std::tuple<std::vector<int64_t>, std::vector<Tensor>, std::vector<int64_t>, bool
     int64_t level,
     bool wants_draws) {
   auto& run = run_at(level);
+  drop_copies(run);
   drop_shadows(run);
   set_riders(run, std::nullopt);
   auto draws = std::exchange(run.draws, {});
@@ -394,13 +406,21 @@ void set_scope(int64_t level, int64_t scope) {
   run_at(level).draws.scope = scope;
 }
 
-// Returns the numbers by which the event "watched_write" will name the tensors' memory.
-std::vector<int64_t> watch_writes(int64_t level, TensorList tensors) {
+Tensor gather(int64_t level, const Tensor& source, const Indices& indices) {
+  return gather_as_view(run_at(level), source, indices);
+}
+
+// Returns how many storages the run has made, and the first that it has written since the last
+// call.
+std::tuple<int64_t, int64_t> count_births(int64_t level) {
   auto& run = run_at(level);
-  return c10::fmap(tensors, [&](const Tensor& tensor) {
-    auto& tag = run.tags[memory_of(shadow_or_self(tensor))];
-    return tag ? tag : (tag = ++run.last_tag);
-  });
+  return {run.born, std::exchange(run.oldest_written, run.born)};
+}
+
+// Returns the addresses of the shared storages from outside that the run has read.
+std::vector<int64_t> shared_reads(int64_t level) {
+  const auto& read = run_at(level).read;
+  return c10::fmap(read, [](Memory memory) { return reinterpret_cast<int64_t>(memory); });
 }
 
 // Returns the plain value of a tensor, for the group with which each vmap's run goes on.
@@ -443,10 +463,14 @@ void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
     return run(op, stack);
   }
   std::vector<Tensor> shadowed;
-  if (are_shadows_in_use()) {
-    use_shadows(op, stack, shadowed);
+  // The history is on the twin. The original may be a leaf that only reports requires_grad.
+  std::optional<AutoGradMode> no_grad;
+  if (are_shadows_in_use() && use_shadows(op, stack, shadowed)) {
+    no_grad.emplace(false);
   }
+  const WriteThrough writes(op, stack);
   watch_at_the_innermost_level(op, stack, run);
+  writes.finish();
   if (!shadowed.empty() && op.schema().is_mutable()) {
     std::for_each(shadowed.begin(), shadowed.end(), show_requires_grad);
   }
@@ -491,16 +515,19 @@ TORCH_LIBRARY_FRAGMENT(_vmap, m) {
       "change_riders(int level, Tensor? is_member, Tensor? leader, int way_depth, int way_epoch) "
       "-> int",
       change_riders);
+  define("count_births(int level) -> (int, int)", count_births);
   define("count_draws(int level) -> int", count_draws);
   define("end_run(int level, bool wants_draws) -> (int[], Tensor[], int[], bool)", end_run);
+  define("gather(int level, Tensor source, Tensor?[] indices) -> Tensor", gather);
+  define("is_gathered_copy(Tensor tensor) -> bool", is_gathered_copy);
   define("is_older(int level, Tensor tensor) -> bool", is_older);
   define("read_value(Tensor tensor) -> Tensor", read_value);
   define("set_repeating_draws(bool is_repeating) -> (bool, bool)", set_repeating_draws);
   define("set_scope(int level, int scope) -> ()", set_scope);
   define("shadow_or_self(Tensor tensor) -> Tensor", shadow_or_self);
+  define("shared_reads(int level) -> int[]", shared_reads);
   define("storage_users(Tensor tensor) -> int", storage_users);
   define("update_statistic(int level, Tensor tensor) -> bool", update_statistic);
-  define("watch_writes(int level, Tensor[] tensors) -> int[]", watch_writes);
 }
 
 } // namespace at::functorch

@@ -73,9 +73,10 @@ Tensor base_of(const Tensor& tensor) {
   return tensor.is_view() ? Tensor(tensor._base()) : tensor;
 }
 
-// The whole storage, unless outer vmaps map the base along its outermost dimensions in memory. Then
-// it is one of their samples. The backward of as_strided allocates all that a view spans, so each
-// of those samples should stay in one piece.
+// Returns how many bytes of the original are repeated for all samples before the next ones follow.
+// That is usually the whole storage. If an outer vmap maps the base, the storage has a piece for
+// each outer sample, and each piece is repeated by itself. Otherwise a view of the shadow would span
+// all outer samples, and the backward of as_strided allocates all that its view spans.
 int64_t period_of(const Tensor& base) {
   const auto whole = static_cast<int64_t>(plain(base).storage().nbytes());
   const auto sample = base.numel() * base.element_size();
@@ -107,8 +108,9 @@ Tensor twin_on(const Tensor& memory, const Tensor& base, const Shadow& shadow, i
   return with_wrappers_of(base, twin, 1);
 }
 
-// Returns a twin that continues the history of a base whose original is locked, and whose shadow
-// has newer values than it. So the copy that links the two runs on other memory.
+// Returns a twin for a base that is first used after the write, as `h` is after h.detach().add_(x).
+// twin.copy_(base) gives the twin the base's history, but would read the locked original and
+// overwrite the shadow. So for that one call both tensors are pointed at scratch memory.
 Tensor late_twin(const Tensor& base, const Shadow& shadow, int64_t samples) {
   const auto scratch = [&](size_t bytes) {
     const Outside outside(1);
@@ -203,6 +205,16 @@ Tensor on_shadow(const Tensor& tensor, const Run& run, Shadow& shadow) {
   return makeBatched(view, 0, run.level);
 }
 
+void detach_twin(const Tensor& tensor) {
+  for (Run* run : running()) {
+    if (const auto found = run->shadows.find(memory_of(tensor)); found != run->shadows.end()) {
+      auto& twin = found->second.twins.at(base_of(tensor).unsafeGetTensorImpl());
+      const Outside outside(run->level);
+      twin = twin.detach();
+    }
+  }
+}
+
 // Frees the shadows of dead tensors whenever the total has doubled, which takes linear time.
 void free_dead_shadows(Run& run) {
   if (run.shadow_bytes < 2 * run.live_shadow_bytes) {
@@ -223,15 +235,16 @@ void free_dead_shadows(Run& run) {
 // handed this call on.
 void inherit_births(Memory original, Memory shadow) {
   for (Run& run : runs_of_this_thread()) {
-    run.tags.erase(shadow);
     run.births.erase(shadow);
-    if (const auto birth = run.births.find(original); birth != run.births.end()) {
-      const auto epoch = birth->second.epoch;
-      run.births[shadow] = {epoch, /*is_alike=*/false};
+    if (const auto found = run.births.find(original); found != run.births.end()) {
+      const auto birth = found->second;
+      run.births[shadow] = {birth.number, birth.epoch, /*is_alike=*/false};
     }
-    if (const auto found = run.tags.find(original); found != run.tags.end()) {
-      const auto tag = found->second;
-      run.tags[shadow] = tag;
+    auto& copies = run.copies.by_memory;
+    if (const auto found = copies.find(original); found != copies.end()) {
+      auto list = std::move(found->second);
+      copies.erase(found);
+      copies[shadow] = std::move(list);
     }
   }
 }
@@ -295,28 +308,27 @@ Tensor shadow_or_self(const Tensor& tensor) {
   return tensor;
 }
 
-void use_shadows(const OperatorHandle& op, Stack* stack, std::vector<Tensor>& originals) {
+bool use_shadows(const OperatorHandle& op, Stack* stack, std::vector<Tensor>& originals) {
   const auto count = op.schema().arguments().size();
+  bool changes_original = false;
   for (const auto i : c10::irange(count)) {
-    // An operator such as unsqueeze_ must change the original, from which each view is worked out.
-    const bool changes_original = i == 0 && op.hasTag(at::Tag::inplace_view);
     replace_tensors(torch::jit::peek(*stack, i, count), [&](const Tensor& tensor) {
       const auto seen = shadow_or_self(tensor);
       if (seen.is_same(tensor)) {
         return tensor;
       }
-      if (!changes_original) {
+      if (i > 0 || !op.hasTag(at::Tag::inplace_view)) {
         originals.push_back(tensor);
         return seen;
       }
       if (op.schema().name() == "aten::detach_") {
-        Tensor twin = maybeGetBatchedImpl(seen)->value();
-        const Outside outside(maybeGetBatchedImpl(seen)->level());
-        twin.detach_();
+        detach_twin(tensor);
       }
+      changes_original = true;
       return tensor;
     });
   }
+  return changes_original;
 }
 
 void show_requires_grad(const Tensor& original) {

@@ -29,7 +29,9 @@ void drop_shadows(Run& run);
 Tensor shadow_or_self(const Tensor& tensor);
 
 // Applies shadow_or_self to the arguments of a call. Adds those that it replaces to `originals`.
-void use_shadows(const OperatorHandle& op, Stack* stack, std::vector<Tensor>& originals);
+// An operator such as unsqueeze_ gets the original, from whose shape each view is worked out. Then
+// this returns true.
+bool use_shadows(const OperatorHandle& op, Stack* stack, std::vector<Tensor>& originals);
 
 // Makes a replaced tensor report requires_grad, once a write has given its twin a history.
 void show_requires_grad(const Tensor& original);

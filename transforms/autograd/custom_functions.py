@@ -51,7 +51,7 @@ def _overrides(function: UsersFunction, name: str) -> bool:
 
 def _needs_plain_tensors(error: Exception | None) -> bool:
     """Whether a loop over plain tensors may cure the error, without hiding a refusal."""
-    is_refusal = errors.is_refusal(error) or "randomness error" in str(error)
+    is_refusal = (error and errors.is_refusal(error)) or "randomness error" in str(error)
     return not is_refusal and not isinstance(error, torch.OutOfMemoryError)
 
 

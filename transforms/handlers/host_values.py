@@ -1,6 +1,7 @@
 """Handles Tensor.numpy and tolist, which need a storage that a transform's wrappers lack."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,20 +16,21 @@ from ..runs.run import run_at
 def _memory_of_one_sample(tensor: Tensor) -> Tensor:
     """Returns a plain view of one sample. NumPy may write into it, so each sample runs alone."""
     inner, layout = batch_dims.peel(tensor, through_grad=True)
-    stack = levels.stack()
+    stack, run = levels.stack(), None
     for name in sorted((name for name in layout if name < 0), reverse=True):
         place = attempts.read_alone(stack[-name - 1])
-        if run := run_at(-name):
-            run.memory_reads += 1
-            if run.group:
-                writes.note_outside_levels(tensor, [run])
+        if (run := run_at(-name)) and run.group:
+            writes.note_outside_levels(tensor, [run])
         with levels.outside():
             inner = inner.detach().select(layout.index(name), place)
         layout.remove(name)
+    if run:
+        with levels.outside():
+            attempts.note_lent_memory(run, inner)
     return inner
 
 
-def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> object:
+def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> Any:
     """Calls stock's method on the plain value."""
     if shares_memory:
         inner = _memory_of_one_sample(tensor)
@@ -67,7 +69,11 @@ def numpy(stock: Function, tensor: Tensor, *, force: bool = False) -> object:
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
         )
-    return _on_the_host(stock, tensor, True, force=force)
+    array = _on_the_host(stock, tensor, True, force=force)
+    # A write through NumPy would not reach the tensor that x[i] has been gathered from.
+    if internals.call_run_operator("is_gathered_copy", tensor):
+        array.flags.writeable = False
+    return array
 
 
 def tolist(stock: Function, tensor: Tensor) -> object:

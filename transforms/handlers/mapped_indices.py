@@ -1,7 +1,7 @@
 """x[i], x[i:i + 3] and assignments to them, where i is a mapped integer with no dimensions.
 
 Eager code reads i, which would part the samples. Here the elements are gathered and scattered
-instead. runs/views.py watches for programs to which it matters that the result is a copy.
+instead. See NOTE [ Copies that stand for views ].
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..core import tracing, wrappers
 from ..runs import views
-from ..runs.run import Run, unchecked
 
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8
 
@@ -52,8 +51,7 @@ def _positions(window: slice, size: int) -> Tensor:
         for bound in (window.start, window.stop)
     )
     step = window.step or 1
-    with unchecked():
-        length = int((stop - start + step - 1).clamp(min=0) // step)
+    length = int((stop - start + step - 1).clamp(min=0) // step)
     positions: Tensor = start + torch.arange(0, length * step, step, device=start.device)
     return positions
 
@@ -74,12 +72,8 @@ class _Index(NamedTuple):
         front = list(range(len(self.dims)))
         return tensor if self.dims == front else tensor.movedim(self.dims, front)
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Returns a copy, with the windows' dimensions first."""
-        copy: Tensor = torch.ops.aten.index.Tensor(self.first(tensor), self.indices)
-        return copy
-
     def in_order(self, copy: Tensor) -> Tensor:
+        """Moves the windows' dimensions, which a gather puts first, to their places."""
         front = list(range(len(self.window_dims)))
         return copy if self.window_dims == front else copy.movedim(front, self.window_dims)
 
@@ -107,54 +101,42 @@ def _take_apart(tensor: Tensor, entries: tuple[Any, ...]) -> _Index:
     return _Index(dims, indices, window_dims, tuple(rest))
 
 
-def _mapped_parts(entries: tuple[Any, ...]) -> list[Tensor]:
-    """Returns the mapped numbers, flags and bounds of windows, or none under a compiler."""
-    found = [entry for entry in entries if _is_mapped_number(entry, (*_INTEGERS, torch.bool))]
-    found += [entry.start for entry in entries if _is_window(entry)]
-    return found if found and not tracing.is_being_compiled() else []
+def _is_ours(entries: tuple[Any, ...]) -> bool:
+    has_mapped = any(_is_mapped_number(entry) or _is_window(entry) for entry in entries)
+    return has_mapped and not tracing.is_being_compiled()
 
 
-def _must_read(run: Run | None, parts: list[Tensor]) -> bool:
-    """A flag decides the result's shape."""
-    return bool(run and run.gives_views) or any(part.dtype == torch.bool for part in parts)
-
-
-def _read(entries: tuple[Any, ...]) -> tuple[Any, ...]:
-    def read(entry: Any) -> Any:
-        if _is_window(entry):
-            return slice(entry.start.item(), entry.stop.item(), entry.step)
-        return entry.item() if _is_mapped_number(entry, (*_INTEGERS, torch.bool)) else entry
-
-    with unchecked():
-        return tuple(map(read, entries))
+def _with_flags_read(entries: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A mapped bool decides the result's shape, so it is read. Returns None if there is none."""
+    are_flags = [_is_mapped_number(entry, (torch.bool,)) for entry in entries]
+    if not any(are_flags) or tracing.is_being_compiled():
+        return None
+    return tuple(bool(x) if is_flag else x for x, is_flag in zip(entries, are_flags, strict=True))
 
 
 def get_item(tensor: Tensor, index: Any) -> Any:
     """Handles Tensor.__getitem__, or returns NotImplemented."""
     entries = index if isinstance(index, tuple) else (index,)
-    if not (parts := _mapped_parts(entries)):
+    if read := _with_flags_read(entries):
+        return tensor[read]
+    if not _is_ours(entries):
         return NotImplemented
-    if _must_read(run := views.run_of(parts), parts):
-        return tensor[_read(entries)]
     taken = _take_apart(tensor, entries)
-    copy = taken.gather(tensor)
-    if run:
-        run.part(views.Copies).add(run, copy, tensor, (id(tensor), id(index)))
+    copy = views.gather(taken.first(tensor), taken.indices)
     return taken.in_order(copy)[taken.rest] if taken.rest else copy
 
 
 def set_item(tensor: Tensor, index: Any, value: Any) -> Any:
     """Handles Tensor.__setitem__, or returns NotImplemented."""
     entries = index if isinstance(index, tuple) else (index,)
-    if not (parts := _mapped_parts(entries)):
-        return NotImplemented
-    if _must_read(run := views.run_of(parts), parts):
-        tensor[_read(entries)] = value
+    if read := _with_flags_read(entries):
+        tensor[read] = value
         return None
+    if not _is_ours(entries):
+        return NotImplemented
     taken = _take_apart(tensor, entries)
-    copies = run.part(views.Copies) if run else views.Copies()
-    with copies.assigning(run, value, (id(tensor), id(index))):
-        whole = taken.gather(tensor)
-        taken.in_order(whole)[taken.rest] = value
-        taken.first(tensor).index_put_(tuple(taken.indices), whole)
+    view = taken.first(tensor)
+    whole = torch.ops.aten.index.Tensor(view, taken.indices)
+    taken.in_order(whole)[taken.rest] = value
+    view.index_put_(tuple(taken.indices), whole)
     return None

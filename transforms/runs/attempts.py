@@ -7,11 +7,12 @@ much cheaper than running the whole mapped function for each sample.
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from ..core import batch_dims, internals, levels, wrappers
 from . import ways
-from .run import Mark, Run, is_nearly_a_loop, running, unchecked
+from .run import Run, is_nearly_a_loop, running, unchecked
 
 T = TypeVar("T")
 
@@ -32,35 +33,81 @@ def _run_apart(tensors: Sequence[Tensor]) -> bool:
     return before != [run.members for run in runs]
 
 
+class _Lent(list[tuple[Tensor, Tensor]]):
+    """The memory of samples that NumPy has been given during attempts, and copies of it."""
+
+    attempts = 0
+
+
+def note_lent_memory(run: Run, sample: Tensor) -> None:
+    """For use outside all levels. NumPy may write into it, and a loop would do that again."""
+    if _Lent in run.parts and (lent := run.part(_Lent)).attempts:
+        lent.append((sample, sample.clone()))
+
+
+class _Start:
+    """One run's state before an attempt."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.mark, self.updates = run, run.mark(), run.updates
+        self.lent = run.part(_Lent)
+        self.lent_before = len(self.lent)
+        self.births = internals.call_run_operator("count_births", run.level)
+
+    def has_parted(self) -> bool:
+        return self.run.members is not self.mark.members
+
+    def is_nearly_a_loop(self) -> bool:
+        groups = 1 + len(self.run.waiting) - self.mark.waiting
+        samples = self.run.size if self.mark.members is None else len(self.mark.members)
+        return groups == samples > 2 or is_nearly_a_loop(groups, samples)
+
+    def has_left_traces(self) -> bool:
+        """Whether the code has written into a tensor that it has not made."""
+        oldest_written = internals.call_run_operator("count_births", self.run.level)[1]
+        return bool(oldest_written < self.births[0] or self.run.updates > self.updates)
+
+    def can_go_back(self) -> bool:
+        """The samples that an error has parted must stay apart."""
+        partings = (group.parting for group in self.run.waiting[self.mark.waiting :])
+        return not self.run.is_void and all(p and p.operator != "error" for p in partings)
+
+
 class _Attempt:
     """Notes the state of the running vmaps, so that the samples which leave can be taken back."""
 
     def __init__(self) -> None:
-        self.starts = [(run, run.mark(), run.memory_reads) for run in running()]
+        self.starts = list(map(_Start, running()))
 
-    def _parted(self) -> list[tuple[Run, Mark, int]]:
-        return [start for start in self.starts if start[0].members is not start[1].members]
+    def run(self, f: Callable[[], T]) -> T:
+        for start in self.starts:
+            start.lent.attempts += 1
+        try:
+            with ways.Scopes().of(0):
+                return f()
+        finally:
+            self.lent = []
+            for start in self.starts:
+                start.lent.attempts -= 1
+                self.lent += start.lent[start.lent_before :]
+                del start.lent[start.lent_before :]
 
-    def has_read_memory(self) -> bool:
-        """Whether the code has handed the memory of one of several samples to NumPy."""
-        return any(run.memory_reads > reads for run, _, reads in self._parted())
-
-    def is_nearly_a_loop(self) -> bool:
-        for run, mark, _ in self._parted():
-            groups = 1 + len(run.waiting) - mark.waiting
-            samples = run.size if mark.members is None else len(mark.members)
-            if groups == samples > 2 or is_nearly_a_loop(groups, samples):
-                return True
-        return False
+    def wants_loop(self, for_speed: bool) -> bool:
+        parted = [start for start in self.starts if start.has_parted()]
+        is_slow = self.lent or (for_speed and any(start.is_nearly_a_loop() for start in parted))
+        return bool(parted and is_slow and not any(s.has_left_traces() for s in self.starts))
 
     def take_back(self) -> bool:
-        """Returns False, and leaves the samples apart, if an error has parted any."""
-        for run, mark, _ in self._parted():
-            partings = (group.parting for group in run.waiting[mark.waiting :])
-            if run.is_void or any(p is None or p.operator == "error" for p in partings):
-                return False
-        for run, mark, _ in self._parted():
-            run.go_back_to(mark)
+        """Returns False if it cannot."""
+        parted = [start for start in self.starts if start.has_parted()]
+        if not all(start.can_go_back() for start in parted):
+            return False
+        for start in parted:
+            start.run.go_back_to(start.mark)
+        with levels.outside():
+            for sample, before in reversed(self.lent):
+                if not torch.equal(sample, before):
+                    sample.data.copy_(before)
         return True
 
 
@@ -93,15 +140,13 @@ def batched_or_looped(
     """
     attempt = _Attempt()
     try:
-        with ways.Scopes().of(0):
-            result = batched()
+        result = attempt.run(batched)
     except (RuntimeError, TypeError) as error:
         if not may_loop(error):
             raise
         attempt.take_back()
     else:
-        wants_loop = attempt.has_read_memory() or (loops_for_speed and attempt.is_nearly_a_loop())
-        if not (wants_loop and may_loop(None) and attempt.take_back()):
+        if not (attempt.wants_loop(loops_for_speed) and may_loop(None) and attempt.take_back()):
             return result
     try:
         return looped()

@@ -8,8 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from ..core import internals, levels, subclasses, wrappers
-from . import draws, joining, views, writes
-from .run import Run
+from . import draws, joining, writes
+from .answers import Question
+from .run import Group, Run
+
+#: After so many runs that have missed a question, the function is taken to skip it for good.
+_MOST_MISSES = 4
 
 
 @functools.cache
@@ -23,6 +27,27 @@ def _with_shadows(tensor: Tensor) -> Tensor:
     if not subclasses.is_subclass(tensor):
         return found
     return subclasses.Identity.of(tensor).with_tensors(_with_shadows).given_to(found)
+
+
+class _Skipped(set[Question]):
+    """Of a first run: the questions that the function has asked once, and never asks again."""
+
+
+def _check_that_it_has_parted(run: Run, group: Group) -> None:
+    """A later run should come to the question at which its samples have parted from the others.
+
+    If it does not, either a flag now skips that question, as it would in a loop, or a coin does.
+    Only the coin will let a further run come to it.
+    """
+    if not group.parting or not (question := group.parting.question):
+        return
+    if question in run.answers:
+        if group.misses:
+            run.stray(group.parting.line)
+    elif group.misses == _MOST_MISSES:
+        run.call().part(_Skipped).add(question)
+    elif question not in run.call().part(_Skipped):
+        run.run_again(group._replace(misses=group.misses + 1))
 
 
 class Runner:
@@ -48,11 +73,13 @@ class Runner:
         try:
             if run.group and run.group.has_parents_batch:
                 run.set_members(run.group.places)
+            if run.group and writes.Writes in run.call().parts:
+                writes.before_later_run(run)
             returned = self.func(*args, **kwargs)
             return self._finish(returned) if run.is_eventful else returned
         finally:
             state.run = None
-            if run.has_draws or run.has_shadows or run.members:
+            if run.has_draws or run.has_shadows or run.has_copies or run.members:
                 wrappers.runs_with_shadows.discard(run)
                 is_needed = draws.may_be_needed(run)
                 kept = internals.call_run_operator("end_run", run.level, is_needed)
@@ -63,20 +90,20 @@ class Runner:
         run = self.run
         if run.has_shadows:
             returned = internals.tree_map_only(Tensor, _with_shadows, returned)
-        if views.Copies in run.parts:
-            run.part(views.Copies).check_all_returned(run)
         if not run.waiting and not run.group:
             return returned
-        if (group := run.group) and group.is_checked:
-            parting = group.parting
-            if parting and parting.question and parting.question not in run.answers:
-                run.stray(parting.line)
+        if not run.group:
+            run.part(writes.Writes).read = set(
+                internals.call_run_operator("shared_reads", run.level)
+            )
+        elif run.group.is_checked:
+            _check_that_it_has_parted(run, run.group)
             if run.has_draws:
                 draws.check_all_inherited(run)
         self.result = joining.Result(run, returned)
         if run.members is not None and (run.must_repeat or self._may_be_differentiated()):
             # A rider's gradient is zero, but on its way back that may meet an infinity.
-            run.void_since(run.mark())
+            run.repeat_for_members()
         return returned
 
     def _may_be_differentiated(self) -> bool:

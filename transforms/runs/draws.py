@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import internals, levels, modes, wrappers
+from ..core import errors, internals, levels, modes, wrappers
 from .answers import users_line
 from .out_arguments import by_schema
 from .run import Run, running
@@ -25,18 +25,25 @@ class _Draw(NamedTuple):
 
 
 class Draws:
-    """The draws of one run. With randomness="same", those of a first run stand for all its call."""
+    """The draws of one run."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[int, _Draw] = {}
+        #: The keys that this run has taken over from an earlier one.
+        self.inherited: set[int] = set()
+
+
+class SameDraws:
+    """With randomness="same": the draws of all runs of a call. The first run holds them."""
 
     def __init__(self) -> None:
         self.by_key: dict[int, _Draw] = {}
         self.is_complete = True
-        #: The keys that this run has taken over from the earlier one.
-        self.inherited: set[int] = set()
 
 
 def inherits_any(run: Run) -> bool:
     """Whether the run may get an earlier run's numbers."""
-    return bool(run.group or (Draws in run.parts and run.part(Draws).by_key))
+    return bool(run.group or (SameDraws in run.parts and run.part(SameDraws).by_key))
 
 
 def at_first_draw(run: Run) -> list[bool]:
@@ -53,15 +60,16 @@ def collect(
     run: Run, keys: list[int], values: list[Tensor], batch_dims: list[int], is_complete: bool
 ) -> None:
     """Takes over what C++ has kept."""
-    draws = (run.call() if run.randomness == "same" else run).part(Draws)
-    draws.is_complete &= is_complete
-    for position, (key, *draw) in enumerate(zip(keys, values, batch_dims, strict=True)):
-        draws.by_key.setdefault(key, _Draw(position, *draw))  # type: ignore[arg-type]
-
-
-def _earlier(run: Run, key: int) -> _Draw | None:
+    found = map(_Draw, range(len(keys)), values, batch_dims)
+    run.part(Draws).by_key = own = dict(zip(keys, found, strict=True))
     if run.randomness == "same":
-        return run.call().part(Draws).by_key.get(key)
+        shared = run.call().part(SameDraws)
+        shared.is_complete &= is_complete
+        for key, draw in own.items():
+            shared.by_key.setdefault(key, draw)
+
+
+def _before_parting(run: Run, key: int) -> _Draw | None:
     if not (group := run.group) or not (draw := group.parent.part(Draws).by_key.get(key)):
         return None
     return draw if draw.position < group.mark.draws else None
@@ -70,8 +78,19 @@ def _earlier(run: Run, key: int) -> _Draw | None:
 def check_all_inherited(run: Run) -> None:
     """If a later run has skipped one of several alike draws, the others have got wrong numbers."""
     inherited = run.part(Draws).inherited
-    if any(key + 1 not in inherited and _earlier(run, key + 1) for key in inherited):
+    # Alike draws have consecutive keys.
+    if any(key + 1 not in inherited and _before_parting(run, key + 1) for key in inherited):
         run.stray(users_line())
+
+
+def refuse_if_groups_differ(run: Run) -> None:
+    """Called for a draw that no earlier run has kept, which it may have made all the same."""
+    if run.randomness == "same" and run.group and not run.call().part(SameDraws).is_complete:
+        raise errors.refusal(
+            "vmap: the samples run apart, but randomness='same' cannot give each group the same "
+            "numbers, since they are too many, or rrelu or a fused kernel draws them. Draw before "
+            "vmap, and pass the numbers in."
+        )
 
 
 @contextlib.contextmanager
@@ -124,16 +143,12 @@ def replace(
     run: Run, key: int, drawn: Tensor, op: internals.OpOverload, values: Sequence[Any]
 ) -> list[Tensor]:
     """Puts earlier numbers in the place of `drawn`. Returns new results, or none if it writes."""
-    if not (draw := _earlier(run, key)):
-        if run.randomness == "same" and not run.call().part(Draws).is_complete:
-            raise RuntimeError(
-                "vmap: the samples run apart, but randomness='same' cannot give each group the "
-                "same numbers, since they are too many or a fused kernel draws them. Draw before "
-                "vmap, and pass the numbers in."
-            )
+    is_same = run.randomness == "same"
+    draw = run.call().part(SameDraws).by_key.get(key) if is_same else _before_parting(run, key)
+    if not draw:
+        refuse_if_groups_differ(run)
         return []
-    if run.randomness == "different":
-        run.part(Draws).inherited.add(key)
+    run.part(Draws).inherited.add(key)
     if draw.batch_dim == _STATE:
         return [_from_state(draw.value, op, values)]
     numbers = _numbers(run, draw)

@@ -64,10 +64,10 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "failed": _failed,
     "failed_check": _failed_check,
     "first_draw": draws.at_first_draw,
+    "hidden_draw": draws.refuse_if_groups_differ,
     "outside_write": writes.note,
     "read": _read,
     "shadow": _shadow,
-    "watched_write": lambda run, tag: run.part(views.Copies).before_write(run, tag),
 }
 
 

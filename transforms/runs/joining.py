@@ -117,6 +117,7 @@ def _is_large(value: Tensor) -> bool:
         type(value) is Tensor
         and value.layout == torch.strided
         and not value.requires_grad
+        and value.is_inference() == torch.is_inference_mode_enabled()
         and not internals.is_functorch_wrapped_tensor(value)
         and not internals.has_dual_level()
         and value.nbytes >= _LARGE_BYTES

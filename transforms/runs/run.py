@@ -54,6 +54,8 @@ class Group(NamedTuple):
     is_checked: bool = True
     #: Whether they get the parent's whole batch, with the others as riders. It rounds as before.
     has_parents_batch: bool = False
+    #: How many of their runs have never come to the question at which they parted.
+    misses: int = 0
 
     def batch(self) -> Sequence[int]:
         """Returns the places, in the parent's batch, of all the samples of their run."""
@@ -69,6 +71,10 @@ class Way(NamedTuple):
     #: The innermost level at that call, and the first epoch of the way or -1; see Riders in C++.
     depth: int
     epoch: int = -1
+
+
+class _Rounded(set[Question]):
+    """Of a first run: the questions whose answers are known to change only by rounding."""
 
 
 class Endings(list[Callable[[], object]]):
@@ -94,11 +100,9 @@ class Run:
     #: Whether anything has happened that the end of the run must look at.
     is_eventful = False
     #: Whether C++ keeps tensors for the run.
-    has_draws = has_shadows = False
-    #: How often it has read a mapped value, and how often given NumPy a sample's memory.
-    reads = memory_reads = 0
-    #: Whether it reads a mapped index, to give a view; see views.py.
-    gives_views = False
+    has_draws = has_shadows = has_copies = False
+    #: How often it has read a mapped value, and how often updated running statistics.
+    reads = updates = 0
     #: Whether its answers go unrecorded for now.
     is_unchecked = False
     #: Whether nothing that it computes will be used.
@@ -170,8 +174,15 @@ class Run:
         else:
             position, expected = group.parent.answers.get(question, (0, None))
             expected = expected if position < group.mark.answers else None
-        if expected is not None and not answers.are_alike(expected, answer):
-            self.stray(users_line())
+        if expected is None:
+            return
+        rounded = self.call().part(_Rounded)
+        if not answers.are_alike(expected, answer):
+            if question not in rounded:
+                self.stray(users_line())
+        elif group.has_parents_batch and answer and isinstance(answer[0], float | complex):
+            # No coin gives the same real number twice, so other groups need not prove it again.
+            rounded.add(question)
 
     def stray(self, line: Line) -> None:
         """Notes that this later run has not repeated the earlier one."""
@@ -226,8 +237,11 @@ class Run:
         self.set_members([place for place in self.places() if place not in gone])
 
     def _part_with_those_who_skip(self, way: Way) -> None:
-        """An inner vmap splits in a way. It would not in a later run of the samples that skip that
-        way, which could then not be compared with this one."""
+        """Parts with the riders of a way in which an inner vmap is splitting.
+
+        Their own run will skip the way, and so group the inner samples differently. From here on,
+        what this run reads says nothing on what theirs must read.
+        """
         with levels.outside(), internals.DisableTorchFunction():
             takes = way.is_taken.view(-1, self.size).any(0).tolist()
         skipping = [place for place in self.places() if not takes[place]]
@@ -241,13 +255,17 @@ class Run:
             self.answers.popitem()
         self.set_members(mark.members)
 
-    def void_since(self, mark: Mark) -> None:
-        """Lets the run finish for nothing. Those who were its members then will run again."""
+    def run_again(self, group: Group) -> None:
+        """Lets the run finish for nothing. That group runs in place of all its samples."""
         if not self.is_void:
-            places = list(range(self.size)) if mark.members is None else mark.members
+            self.waiting[:], self.is_void = [group], True
+
+    def repeat_for_members(self) -> None:
+        """At the end of the run: discards its results, and gives its members a run of their own."""
+        if not self.is_void:
             is_checked = not (self.group and self.group.has_parents_batch)
-            self.waiting[mark.waiting :] = [Group(self, places, mark, is_checked=is_checked)]
-            self.is_void = self.is_eventful = True
+            self.waiting.append(Group(self, list(self.places()), self.mark(), None, is_checked))
+            self.is_void = True
 
     def membership(self) -> Tensor:
         """For use outside all levels: a bool for each place in the batch."""

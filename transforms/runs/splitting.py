@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core import generators, internals, levels, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
-from . import draws, joining, views, writes
+from . import draws, joining, writes
 from .answers import Line
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
@@ -82,7 +82,9 @@ def _gather(whole: Any, dim: int, batches: Sequence[Sequence[int]]) -> list[Any]
         return [whole[(*before, torch.tensor(rows, device="cpu"))] for rows in batches]
     # The backward of each index_select fills a tensor of the whole size, so there is only one.
     index = torch.tensor([row for rows in batches for row in rows], device=whole.device)
-    gathered = whole.index_select(dim, index)
+    # The copy has its dimensions in the same order in memory, on which `view` depends.
+    order = sorted(range(whole.dim()), key=lambda d: (d != dim, -whole.stride(d)))
+    gathered = whole.permute(order).index_select(0, index).movedim(list(range(whole.dim())), order)
     if len(batches) == 1:
         return [gathered]
     sizes = [len(rows) for rows in batches]
@@ -138,17 +140,13 @@ class _Split:
         return zip(self.arguments.leaves, self.arguments.in_dims, strict=True)
 
     def _run_round(self, groups: Sequence[Group]) -> None:
-        runs, copies = list(map(Run.of, groups)), self.first.part(views.Copies)
+        runs = list(map(Run.of, groups))
         batches = [run.rows for run in runs]
         # An argument that is passed twice stays one tensor.
         mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
         parts = {key: _gather(x, dim, batches) for key, (x, dim) in mapped.items()}
         columns = [parts.get((id(x), dim)) or itertools.repeat(x) for x, dim in self._pairs()]
-        for run, group, *leaves in zip(runs, groups, *columns, strict=False):
-            run.gives_views = copies.needs_views
-            if run.gives_views != group.parent.gives_views:
-                # A view of a shared tensor is not mapped as a gather is, so other values are read.
-                run.group = group._replace(is_checked=False)
+        for run, *leaves in zip(runs, *columns, strict=False):
             runner = Runner(self.func, run)
             try:
                 _run_in_a_level(runner, self.arguments, leaves, self.kwargs)
@@ -173,7 +171,7 @@ class _Split:
                 "torch.distributed, which the other ranks would not call as often. Call it outside "
                 "vmap."
             )
-        if writes.Writes in run.parts and not run.strayed_at:
+        if writes.Writes in run.parts and not (run.is_void and run.group):
             writes.refuse_counts(run)
             if not run.is_void:
                 writes.compare_with_earlier_runs(run)
@@ -194,13 +192,13 @@ class _Split:
 
     def _second_chance(self, run: Run, line: Line) -> Group:
         """A smaller batch may just have rounded differently, which the old batch would not."""
-        if not run.group or run.group.has_parents_batch:
+        if not run.group or run.group.has_parents_batch or run.group.misses:
             raise RuntimeError(
                 "vmap: the samples must run apart, but the function did not repeat itself when it "
                 f"ran again for some of them, at {line[0]}:{line[1]}. Its path depends on state "
                 "that it changes, or on random numbers that vmap cannot replay: those of NumPy, of "
-                "`random` or of a fused kernel, or more than 32 MiB of torch's. Draw them before "
-                "vmap, and pass them in."
+                "`random` or of a fused kernel or rrelu, or over 32 MiB of torch's. Draw them "
+                "before vmap, and pass them in."
             )
         return run.group._replace(has_parents_batch=True)
 
@@ -242,20 +240,12 @@ def run_all(
     """Returns a vmap's result. `run_first` maps the runner over all samples, as stock vmap does."""
     runner, collectives = Runner(func, run), internals.count_collectives()
     try:
-        try:
-            result = run_first(runner)
-        except Exception:
-            # A void run may fail on values that it should never have had.
-            if not run.is_void or runner.result:
-                raise
-        else:
-            if not run.is_eventful:
-                return result
-            if not run.waiting:
-                if writes.Writes in run.parts:
-                    writes.refuse_counts(run)
-                return result
-            del result
+        result = run_first(runner)
+        if not run.waiting:
+            if writes.Writes in run.parts:
+                writes.refuse_counts(run)
+            return result
+        del result
         return _Split(runner, arguments(), kwargs, collectives).finish(runner, out_dims)
     finally:
         if run.parts:
@@ -271,7 +261,7 @@ class _Chunks:
     func: Function | None = None
     #: With randomness="same", once a chunk has read a value: what all chunks have drawn, and the
     #: default generator's state after the last one.
-    drawn: tuple[draws.Draws, LoopStarts, Tensor] | None = None
+    drawn: tuple[draws.SameDraws, LoopStarts, Tensor] | None = None
 
 
 def over_all_chunks(chunked_vmap: Function) -> Function:
@@ -304,9 +294,9 @@ def _drawing_as_other_chunks(func: Function, run: Run) -> Iterator[None]:
         yield
         return
     if chunks.drawn:
-        run.parts[draws.Draws], run.parts[LoopStarts], state = chunks.drawn
+        run.parts[draws.SameDraws], run.parts[LoopStarts], state = chunks.drawn
         generators.set_states({torch.device("cpu"): state})
-    shared = run.part(draws.Draws), run.part(LoopStarts)
+    shared = run.part(draws.SameDraws), run.part(LoopStarts)
     yield
     if chunks.drawn or (run.reads and shared[0].is_complete):
         chunks.drawn = *shared, torch.get_rng_state()

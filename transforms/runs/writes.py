@@ -46,7 +46,12 @@ class Writes:
         self.reset: set[int] = set()
         #: Of a first run: what each shared view has held after a run.
         self.left: dict[View, tuple[Tensor, Tensor]] = {}
-        #: Of a first run: see `as_in_the_first_run`.
+        #: Of a first run: the shared storages that it has read, and the early writes that later
+        #: runs have turned out to repeat after reading the old value.
+        self.read: set[int] = set()
+        self.repeated: set[View] = set()
+        #: Of a first run: the steps that `as_in_the_first_run` has seen, and their buffers'
+        #: storages. Writes into those are not checked.
         self.iterates: dict[object, Tensor] = {}
         self.iterated: set[int] = set()
 
@@ -67,7 +72,28 @@ def has_derivative(tensor: Tensor) -> bool:
     return wrappers.is_recorded(tensor) or wrappers.has_tangent(tensor)
 
 
-def note(run: Run, target: Tensor, reshapes: bool = False, is_update: bool = False) -> None:
+def _restore(write: _Write) -> None:
+    if write.before is not None:
+        with modes.without_derivatives():
+            write.target.data.copy_(write.before)
+
+
+def before_later_run(run: Run) -> None:
+    """Takes back the first run's updates that this one is known to read and then make again."""
+    first = run.call().part(Writes)
+    with levels.outside(1):
+        for view in reversed(first.early):
+            if view in first.repeated:
+                _restore(first.early[view])
+
+
+def note(
+    run: Run,
+    target: Tensor,
+    reshapes: bool = False,
+    is_update: bool = False,
+    was_read: bool = False,
+) -> None:
     """Called before a write into a tensor from outside the run."""
     writes, first = run.part(Writes), run.call().part(Writes)
     with levels.down_to(run.level - 1):
@@ -86,11 +112,14 @@ def note(run: Run, target: Tensor, reshapes: bool = False, is_update: bool = Fal
         table[key] = write = _Write(target, dim, None, is_update, torch.is_grad_enabled())
         if run.group and table is writes.early:
             # This repeats a write of the first run, and must not add to it.
-            if is_update and (before := first.early[view].before) is not None:
-                with modes.without_derivatives():
-                    target.data.copy_(before)
+            write.before = first.early[view].before
+            if view not in first.repeated and is_update and write.before is not None:
+                _restore(write)
+                if was_read:
+                    first.repeated.add(view)
+                    run.run_again(run.group)
         elif is_late and dim is None:
-            write.before = target.detach().clone() if is_update else None
+            write.before = target.detach().clone() if is_update or view[0] in first.read else None
         elif not run.group and not reshapes and (is_update or dim is not None):
             writes.free_bytes -= 0 if run.members else size
             write.before = target.clone() if writes.free_bytes >= 0 or run.members else None
@@ -145,9 +174,16 @@ def put_back_rows(run: Run, arguments: set[int]) -> None:
 
 
 def refuse_counts(run: Run) -> None:
-    """Raises if a run has counted for some samples. It counted once, and a loop does for each."""
-    for write in run.part(Writes).late.values():
-        if write.is_update and not are_alike(write.before, write.target):
+    """Raises if some samples have counted, or have changed what the first run has read.
+
+    They did so once and after the others, where a loop does it for each and in its order.
+    """
+    writes = run.part(Writes)
+    for view, write in writes.late.items():
+        # A clean-up may take back what the run has done before the samples parted.
+        early = writes.early.get(view)
+        starts = [w.before for w in (write, early) if w and w.before is not None]
+        if write.before is not None and not any(are_alike(x, write.target) for x in starts):
             raise RuntimeError(
                 "vmap: after the samples have taken different paths, the function updates a "
                 f"tensor that they share, of shape {tuple(write.target.shape)}. That would count "
