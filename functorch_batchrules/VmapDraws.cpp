@@ -36,6 +36,7 @@ Kind kind_of(const FunctionSchema& schema) {
          "randperm", "uniform"});
     add(Kind::Parametrized, {"bernoulli", "multinomial", "normal"});
     add(Kind::Rejection, {"_sample_dirichlet", "_standard_gamma", "binomial", "poisson"});
+    table["aten::rrelu"] = table["aten::rrelu_with_noise"] = Kind::Rejection;
     return table;
   }();
   const auto found = kinds.find(schema.name());
@@ -48,12 +49,10 @@ Kind kind_of(const FunctionSchema& schema) {
   return has_plain_numbers ? Kind::Noise : found->second;
 }
 
-// For an operator of the kind Other: attention and recurrent kernels with dropout, and rrelu.
+// For an operator of the kind Other: attention and recurrent kernels with dropout, and rrelu_.
 bool draws_inside(const FunctionSchema& schema, ArrayRef<IValue> arguments) {
-  for (const char* name : {"train", "training"}) {
-    if (const auto flag = schema.argumentIndexWithName(name); flag && !arguments[*flag].toBool()) {
-      return false;
-    }
+  if (const auto flag = schema.argumentIndexWithName("train"); flag && !arguments[*flag].toBool()) {
+    return false;
   }
   for (const char* name : {"dropout", "dropout_p"}) {
     if (const auto rate = schema.argumentIndexWithName(name)) {
@@ -106,6 +105,10 @@ size_t hash_of(const OperatorHandle& op, ArrayRef<IValue> arguments, const Tenso
 
 Draw::Draw(Run& run, const OperatorHandle& op, Stack* stack)
     : run_(run), op_(op), stack_(stack), kind_(kind_of(op.schema())) {
+  if (const auto flag = op.schema().argumentIndexWithName("training");
+      flag && !arguments_of(op, stack)[*flag].toBool()) {
+    return;
+  }
   if (kind_ == Kind::Other && !draws_inside(op.schema(), arguments_of(op, stack))) {
     return;
   }

@@ -2,13 +2,13 @@
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/FrontArguments.h>
+#include <ATen/functorch/FrontResults.h>
 #include <ATen/functorch/TensorWrapper.h>
 #include <ATen/functorch/VmapCopies.h>
 #include <ATen/functorch/VmapDraws.h>
 #include <ATen/functorch/VmapRiders.h>
 #include <ATen/functorch/VmapRuns.h>
 #include <ATen/functorch/VmapShadows.h>
-#include <ATen/functorch/ZeroTangents.h>
 #include <torch/library.h>
 
 #include <unordered_set>
@@ -352,7 +352,7 @@ void watch_at_the_innermost_level(const OperatorHandle& op, Stack* stack, BoxedF
       recorded.emplace();
     }
     run(op, stack);
-    return kind == TransformType::Jvp ? drop_zero_tangents(op, stack) : void();
+    return finish_results(op, stack);
   }
   if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
           c10::autocast_dispatch_keyset)) {

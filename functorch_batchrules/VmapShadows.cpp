@@ -75,8 +75,8 @@ Tensor base_of(const Tensor& tensor) {
 
 // Returns how many bytes of the original are repeated for all samples before the next ones follow.
 // That is usually the whole storage. If an outer vmap maps the base, the storage has a piece for
-// each outer sample, and each piece is repeated by itself. Otherwise a view of the shadow would span
-// all outer samples, and the backward of as_strided allocates all that its view spans.
+// each outer sample, and each piece is repeated by itself. Otherwise a view of the shadow would
+// span all outer samples, and the backward of as_strided allocates all that its view spans.
 int64_t period_of(const Tensor& base) {
   const auto whole = static_cast<int64_t>(plain(base).storage().nbytes());
   const auto sample = base.numel() * base.element_size();

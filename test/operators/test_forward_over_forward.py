@@ -53,3 +53,9 @@ def test_second_derivatives_over_forward_mode(name):
     calls = samples(database()[name], torch.float64, 3, lambda call: call.varied)
     compared = [call for call in calls if is_compared(call)]
     assert compared or any(is_compared(tamed(call, k)) for call in calls for k in call.varied)
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.grad])
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.grad])
+def test_detach_in_place_reaches_every_level(outer, inner):
+    assert outer(inner(lambda x: (x * x).detach_() * x))(torch.tensor(2.0)) == 0

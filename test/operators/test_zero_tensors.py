@@ -42,3 +42,11 @@ def test_a_mapped_product_with_a_constant_has_its_tangent(op, shape):
     constant, x, t = torch.randn(shape), torch.full((4, *shape), torch.inf), torch.randn(4, *shape)
     got = torch.vmap(lambda x, t: torch.func.jvp(lambda x: op(constant, x), (x,), (t,))[1])(x, t)
     assert_close(got, torch.stack([op(constant, row) for row in t]), 1e-5)
+
+
+@pytest.mark.parametrize("write", [lambda y: y.mul_(2), lambda y: y[:2].add_(1).sin_()])
+def test_an_in_place_operator_after_a_tangent_of_zero(write):
+    f, x, ones = lambda z: write(z * 0.4), torch.randn(3), torch.ones(3)
+    got = torch.func.jvp(lambda z: torch.func.jvp(f, (z,), (ones,))[1], (x,), (ones,))[1]
+    slope = lambda z: torch.autograd.functional.jvp(f, z, ones, create_graph=True)[1]  # noqa: E731
+    torch.testing.assert_close(got, torch.autograd.functional.jvp(slope, x, ones)[1])

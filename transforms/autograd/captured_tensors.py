@@ -52,7 +52,7 @@ def find(holders: Iterable[object]) -> list[Tensor]:
             seen[id(x)] = x
             if not issubclass(type(x), Tensor):
                 held += _held_by(x)
-            elif internals.is_functorch_wrapped_tensor(x):
+            elif internals.is_functorch_wrapped_tensor(wrappers.shadow_or_self(x)):
                 found.append(x)
         frontier = held
     return found

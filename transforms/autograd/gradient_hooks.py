@@ -39,17 +39,20 @@ class _WithCaptured:
 
     def __init__(self, hook: Hook, tensor: Tensor) -> None:
         self.hook: Hook = given_weights.with_those_in_force(hook)
-        self.captured: list[Tensor] = []
+        #: Each such tensor, and the mapped one that it stands for, which may be its shadow.
+        self.captured: list[tuple[Tensor, Tensor]] = []
         if wrappers.mapping_levels(tensor):
             found = captured_tensors.find([hook, *captured_tensors.globals_of(hook)])
-            self.captured = captured_tensors.needing_substitutes(found, [tensor])
+            found = captured_tensors.needing_substitutes(found, [tensor])
+            self.captured = [(x, wrappers.shadow_or_self(x)) for x in found]
         #: By the number of a vmap in the forward, that of the vmap which now runs in its place.
         self.numbers: dict[int, int] = {}
 
     def __call__(self, gradient: Tensor) -> Tensor | None:
-        if not self.captured or all(old == new for old, new in self.numbers.items()):
+        is_renumbered = any(old != new for old, new in self.numbers.items())
+        if not any(is_renumbered or x is not mapped for x, mapped in self.captured):
             return self.hook(gradient)
-        pairs = [(x, captured_tensors.renumbered(x, self.numbers)) for x in self.captured]
+        pairs = [(x, captured_tensors.renumbered(y, self.numbers)) for x, y in self.captured]
         with nested_passes.Substitution(pairs) as mode:
             return mode.substitute(self.hook(gradient))  # type: ignore[no-any-return]
 

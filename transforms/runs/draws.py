@@ -88,7 +88,7 @@ def refuse_if_groups_differ(run: Run) -> None:
     if run.randomness == "same" and run.group and not run.call().part(SameDraws).is_complete:
         raise errors.refusal(
             "vmap: the samples run apart, but randomness='same' cannot give each group the same "
-            "numbers, since they are too many, or rrelu or a fused kernel draws them. Draw before "
+            "numbers, since they are too many, or a fused kernel draws them. Draw before "
             "vmap, and pass the numbers in."
         )
 
@@ -152,7 +152,7 @@ def replace(
     if draw.batch_dim == _STATE:
         return [_from_state(draw.value, op, values)]
     numbers = _numbers(run, draw)
-    # These two have derivatives that depend on the numbers.
+    # These have derivatives that depend on the numbers.
     if op.name() == "aten::native_dropout":
         x, rate, is_training = values
         scale = 1 if is_training is False else 0 if rate == 1 else 1 / (1 - rate)
@@ -160,6 +160,12 @@ def replace(
     if op.name() == "aten::_standard_gamma":
         fixed = values[0].detach()
         return [numbers + (values[0] - fixed) * internals.standard_gamma_grad(fixed, numbers)]
+    if op.name().startswith("aten::rrelu"):
+        fixed = values[0].detach()
+        slopes = (numbers / fixed).where(fixed != 0, sum(values[-4:-2]) / 2)
+        if op.name() == "aten::rrelu_with_noise":
+            values[1].copy_(slopes)
+        return [values[0] * slopes]
     with modes.without_derivatives():
         drawn.copy_(numbers)
     return []

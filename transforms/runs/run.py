@@ -111,6 +111,8 @@ class Run:
     must_repeat = False
     #: The line at which it has given another answer than the earlier run.
     strayed_at: Line | None = None
+    #: That question, if its answer is a real number.
+    strayed_number: Question | None = None
     #: Of a first run: whether later ones follow.
     is_split = False
 
@@ -177,17 +179,18 @@ class Run:
         if expected is None:
             return
         rounded = self.call().part(_Rounded)
+        is_real = bool(answer) and isinstance(answer[0], float | complex)
         if not answers.are_alike(expected, answer):
             if question not in rounded:
-                self.stray(users_line())
-        elif group.has_parents_batch and answer and isinstance(answer[0], float | complex):
+                self.stray(users_line(), question if is_real else None)
+        elif group.has_parents_batch and is_real:
             # No coin gives the same real number twice, so other groups need not prove it again.
             rounded.add(question)
 
-    def stray(self, line: Line) -> None:
+    def stray(self, line: Line, number: Question | None = None) -> None:
         """Notes that this later run has not repeated the earlier one."""
         if not self.is_void:
-            self.strayed_at, self.is_void = line, True
+            self.strayed_at, self.strayed_number, self.is_void = line, number, True
             self.waiting.clear()
 
     def answer(self, question: Question, answer: Answer) -> None:

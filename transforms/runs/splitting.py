@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import generators, internals, levels, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
 from . import draws, joining, writes
-from .answers import Line
+from .answers import Line, Question
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
 
@@ -120,6 +120,8 @@ class _Split:
         self.unfinished = 1
         self.results: list[joining.Result] = []
         self.causes: set[str] = set()
+        #: The real numbers for which a group will get the old batch in the next round.
+        self.being_proved: set[Question] = set()
 
     def finish(self, first: Runner, out_dims: PyTree) -> Any:
         with _warning_once() as self.warned:
@@ -141,6 +143,7 @@ class _Split:
 
     def _run_round(self, groups: Sequence[Group]) -> None:
         runs = list(map(Run.of, groups))
+        self.being_proved.clear()
         batches = [run.rows for run in runs]
         # An argument that is passed twice stays one tensor.
         mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
@@ -197,9 +200,12 @@ class _Split:
                 "vmap: the samples must run apart, but the function did not repeat itself when it "
                 f"ran again for some of them, at {line[0]}:{line[1]}. Its path depends on state "
                 "that it changes, or on random numbers that vmap cannot replay: those of NumPy, of "
-                "`random` or of a fused kernel or rrelu, or over 32 MiB of torch's. Draw them "
+                "`random` or of a fused kernel, or over 32 MiB of torch's. Draw them "
                 "before vmap, and pass them in."
             )
+        if run.strayed_number in self.being_proved:
+            return run.group
+        self.being_proved.update([run.strayed_number] if run.strayed_number else [])
         return run.group._replace(has_parents_batch=True)
 
     def _write_back(self, run: Run, whole: Any, dim: int, copy: Any) -> None:

@@ -184,6 +184,8 @@ def refuse_counts(run: Run) -> None:
         early = writes.early.get(view)
         starts = [w.before for w in (write, early) if w and w.before is not None]
         if write.before is not None and not any(are_alike(x, write.target) for x in starts):
+            if not write.is_update:
+                _refuse_disagreement(write.target, write.before)
             raise RuntimeError(
                 "vmap: after the samples have taken different paths, the function updates a "
                 f"tensor that they share, of shape {tuple(write.target.shape)}. That would count "

@@ -256,3 +256,13 @@ def test_a_draw_in_a_way_is_kept_for_a_later_branch():
 
     u, kinds = vmap(f, randomness="different")(torch.randn(200))
     assert torch.equal(kinds, (u.abs() > 0.5) + 2 * (u > 0)) and len(u.abs().unique()) == 200
+
+
+def test_no_nan_comes_through_a_write_into_a_lookup():
+    def total(cond, over, xs):
+        way = lambda x: x[torch.tensor([0, 1])].log_()  # noqa: E731
+        return over(lambda x: cond(x.min() > 0, way, torch.sin, (x,)))(xs).sum()
+
+    xs = torch.tensor([[1.0, 2], [0, -1], [3, 4]])
+    want = plain_grad(functools.partial(total, python_cond, loop))(xs)
+    assert_close(grad(functools.partial(total, torch.cond, vmap))(xs), want)

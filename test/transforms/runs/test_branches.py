@@ -226,10 +226,49 @@ def read_after_a_write(x, n):
     return row
 
 
-@pytest.mark.parametrize("f", [write_through, read_after_a_write])
+def halve_the_largest(x, n):
+    x = x.flatten() * 1
+    for _ in range(3):
+        x[x.argmax()].mul_(0.5)
+    return x
+
+
+def write_through_two(x, n):
+    table = torch.zeros(3, 3)
+    row, position = table[n], n.clone()
+    column = table.T[position]
+    position.zero_()
+    row[2 - n].add_(x[0, 0])
+    return table + row + column[:, None] * x
+
+
+def write_without_history(x, n):
+    x = x * 2
+    x[n].data.clamp_(-1, 1)
+    return x
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        write_through,
+        read_after_a_write,
+        halve_the_largest,
+        write_through_two,
+        write_without_history,
+    ],
+)
 def test_a_mapped_index_still_gives_a_view(f):
     xs, ns = torch.randn(9, 3, 3), torch.arange(9) % 3
-    assert_close(vmap(f)(xs, ns), loop(f)(xs, ns))
+    counted = Counted(f)
+    assert_close(vmap(counted)(xs, ns), loop(f)(xs, ns))
+    assert counted.calls == 1
+    nested = vmap(vmap(f, (0, None)), (None, 0))(xs, ns)
+    assert_close(nested, loop(loop(f, (0, None)), (None, 0))(xs, ns))
+    loss = lambda x, n: f(x, n).sin().sum()  # noqa: E731
+    want = loop(plain_grad(loss))(xs, ns)
+    assert_close(vmap(grad(loss))(xs, ns), want)
+    assert_close(grad(lambda xs: vmap(loss)(xs, ns).sum())(xs), want)
 
 
 def test_bad_indices_raise():

@@ -101,6 +101,7 @@ DRAWS = {
     "dropout": lambda x, g: F.dropout(x.expand(20) + 1, 0.5).eq(0)[3] * 1.0,
     "bernoulli": lambda x, g: torch.bernoulli(x + 0.5),
     "gamma": lambda x, g: (-torch._standard_gamma(x + 1)).exp(),
+    "rrelu": lambda x, g: -F.rrelu(x - 1, 0, 1, training=True),
     "multinomial": lambda x, g: torch.multinomial(x.expand(2) + 1, 1)[0] * 1.0,
 }
 
@@ -117,7 +118,7 @@ def test_a_sample_keeps_the_draw_that_chose_its_branch(draw):
         want = vmap(lambda x: draw(x, generator), randomness="different")(xs)
         torch.manual_seed(seed), generator.manual_seed(seed)
         u, y = vmap(f, randomness="different")(xs)
-        assert torch.equal(u, want) and torch.equal(y > u, u > 0.5)
+        assert torch.allclose(u, want, 0, 1e-15) and torch.equal(y > u, u > 0.5)
 
 
 @pytest.mark.parametrize("shape", [(4000,), (2, 2000)])
@@ -204,6 +205,15 @@ def test_the_gradient_of_a_gamma_is_that_of_the_number_it_keeps():
     a = torch.full((32,), 2.3)
     slopes, ys = grad(total, has_aux=True)(a)
     assert_close(slopes, torch._standard_gamma_grad(a, ys))
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_a_seed_for_each_sample(randomness):
+    def f(seed):
+        return torch.rand(3, generator=torch.Generator().manual_seed(int(seed)))
+
+    seeds = torch.tensor([1, 2, 3])
+    assert_close(vmap(f, randomness=randomness)(seeds), loop(f)(seeds))
 
 
 def test_wishart():

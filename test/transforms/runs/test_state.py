@@ -214,3 +214,97 @@ def test_a_collective_in_a_call_that_splits_raises(tmp_path):
         assert torch.equal(torch.vmap(either)(xs), xs.abs())
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+def shift_and_back(w, x):
+    w.add_(1)
+    y = either(x) * w
+    w.sub_(1)
+    return y
+
+
+def swap_and_back(w, x):
+    old = w.clone()
+    w.copy_(torch.ones(3))
+    y = either(x) * w
+    w.copy_(old)
+    return y
+
+
+def clamp_late(w, x):
+    return either(x) * w.clamp_(max=1)
+
+
+@pytest.mark.parametrize("f", [shift_and_back, swap_and_back, clamp_late])
+def test_writes_into_a_shared_tensor_that_every_sample_leaves_alike(f):
+    xs, (w, twin) = of_both_signs(3), torch.tensor([[0.5, 1.5, 2]] * 2).unbind()
+    assert_close((vmap(f, (None, 0))(w, xs), w), (loop(f, (None, 0))(twin, xs), twin))
+
+
+def test_a_counter_that_is_read_first_has_one_value_in_all_runs():
+    def f(x):
+        y = x * step
+        step.add_(1)
+        return either(y)
+
+    step, xs = torch.ones(()), of_both_signs(3)
+    assert_close(vmap(f)(xs), loop(either)(xs))
+    assert step == 2
+
+
+def test_a_flag_that_some_set_and_others_have_read_raises():
+    scale = torch.ones(())
+    with pytest.raises(RuntimeError, match="a tensor that they share"):
+        vmap(lambda x: x * (scale.fill_(2) if x > 0 else scale))(of_both_signs())
+
+
+def test_a_one_time_check_may_part_the_samples():
+    seen = []
+
+    def f(x):
+        if not seen:
+            seen.append(bool(x > 0))
+        return x * 2
+
+    xs = of_both_signs()
+    assert_close(vmap(f)(xs), xs * 2)
+
+
+def test_a_coin_that_guards_a_branch_raises():
+    coins = random.Random(0)
+    with pytest.raises(RuntimeError, match="did not repeat itself"):
+        for _ in range(50):
+            vmap(lambda x: either(x) if coins.random() < 0.5 else x)(of_both_signs())
+
+
+def test_a_number_that_rounds_differently_is_proved_so_once():
+    sizes = []
+
+    def f(x):
+        sizes.append(torch._C._functorch.get_unwrapped(x).numel())
+        return x + 1e-30 * (x * sizes[-1]).item()
+
+    xs = torch.rand(40)
+    with fallback_on():
+        assert_close(vmap(f)(xs), xs)
+    assert sum(sizes) <= 4 * 40
+
+
+def test_a_later_run_has_the_strides_of_the_arguments():
+    xs = of_both_signs(2, 3).mT
+    assert_close(vmap(lambda x: either(x.T.view(-1)))(xs), loop(either)(xs.mT.flatten(1)))
+
+
+def test_a_function_with_effects_is_not_run_twice():
+    class Adding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            state["total"] += x
+            return x * x.sum().item()
+
+    def f(x):
+        return Adding.apply(x, state := {"total": torch.zeros(3)}), state["total"]
+
+    xs = of_both_signs(3)
+    with fallback_on():
+        assert_close(vmap(f)(xs), loop(f)(xs))

@@ -89,13 +89,21 @@ def reshaped_in_place(w, x):
     return (table.t_().unsqueeze_(0) * 1,)
 
 
+def detached_in_place(w, x):
+    table = torch.zeros(3)
+    table[:2] = (x * w)[:2]
+    return (table.detach_().unsqueeze_(0) * w,)
+
+
 def read_back(w, x):
     labels = torch.zeros(2, dtype=torch.long)
     labels[0] = x.argmax()
     return (w[labels[0]] * x * (1 + labels.tolist()[0]) * torch.tensor([labels[0]]),)
 
 
-@pytest.mark.parametrize("f", [through_an_alias, complex_parts, reshaped_in_place, read_back])
+@pytest.mark.parametrize(
+    "f", [through_an_alias, complex_parts, reshaped_in_place, detached_in_place, read_back]
+)
 @pytest.mark.parametrize("stack", ["vmap", "vmap vjp", "vjp vmap", "jvp vmap", "vmap vjp vmap"])
 def test_all_that_refers_to_the_tensor_follows_the_write(f, stack):
     with fallback_on():
@@ -220,3 +228,15 @@ def test_data_that_is_assigned_after_a_use_is_refused():
 
     with pytest.raises(RuntimeError, match=r"`\.data`"):
         torch.func.grad(f)(torch.randn(3))
+
+
+def test_a_hook_that_holds_the_tensor_after_the_vmap():
+    def f(x, n):
+        mask, y = torch.zeros(3), x * 2
+        mask[n] = 1
+        y.register_hook(lambda g: g * mask)
+        return y.sum()
+
+    xs, ns = torch.randn(3, 3, requires_grad=True), torch.arange(3)
+    vmap(f)(xs, ns).sum().backward()
+    assert_close(xs.grad, 2 * torch.eye(3))
