@@ -1,13 +1,29 @@
 import contextlib
+import importlib
 import os
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
+
+def _use_the_wheels_modules():
+    folder = Path(__file__).parents[1] / "transforms"
+    for file in sorted(folder.glob("*/**/*.py")):
+        name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        module = importlib.import_module(f"torch._functorch.{name}")
+        sys.modules[f"torch_batchrules.transforms.{name}"] = module
+
+
 # BATCHRULES_TEST_STOCK=1 leaves the overlay off, to see which tests fail without it.
 if not os.environ.get("BATCHRULES_TEST_STOCK"):
-    import torch_batchrules  # noqa: F401
+    import torch_batchrules
+
+    # Tests import our modules by the overlay's names. A patched torch runs its own copies.
+    if not torch_batchrules.registrations:
+        _use_the_wheels_modules()
 
 # tools/check_gpu.sh runs no property test, and does not ask for hypothesis.
 with contextlib.suppress(ImportError):

@@ -18,12 +18,17 @@ from ..core import internals, levels, tracing, wrappers
 from ..core.internals import tree_leaves, tree_map, tree_map_only
 from ..core.type_names import Function, PyTree
 from ..runs import ways
-from ..runs.run import unchecked
+from ..runs.run import running, unchecked
 
 
 def is_traced() -> bool:
     """Whether a graph is being made, which must keep both ways."""
     return tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack())
+
+
+def _note_use() -> None:
+    for run in running():
+        run.uses_control_flow = True
 
 
 def _read(predicate: Tensor) -> bool:
@@ -90,6 +95,7 @@ def cond(
     is_valid = isinstance(pred, Tensor) and pred.numel() == 1 and isinstance(operands, tuple | list)
     if not is_valid or is_traced():
         return stock(pred, true_fn, false_fn, operands)
+    _note_use()
     pred, scopes, results = _as_flag(pred), ways.Scopes(), {}
     # Samples may leave the run during a way, so the others vote again after each.
     while not isinstance(sides := _vote(pred), bool) and len(results) < 2:
@@ -116,6 +122,7 @@ def while_loop(stock: Function, cond_fn: Function, body_fn: Function, carried_in
         state = tuple(body_fn(*state))
         return state, _as_flag(cond_fn(*state))
 
+    _note_use()
     state = tree_map_only(Tensor, torch.clone, tuple(carried_inputs))
     goes: Any = _as_flag(cond_fn(*state))
     scopes = ways.Scopes()
@@ -149,6 +156,7 @@ def scan(stock: Any, combine_fn: Any, init: Any, xs: Any, **options: Any) -> Any
     lengths = {x.size(dim) if isinstance(x, Tensor) else 0 for x in leaves}
     if len(lengths) != 1 or 0 in lengths or options.keys() - {"dim", "reverse"} or is_traced():
         return stock(combine_fn, init, xs, **options)
+    _note_use()
     dim %= leaves[0].dim()
     along_dim, as_given = _scan_layout(stock) if dim or reverse else (False, True)
     slices = {id(x): x.unbind(dim) for x in leaves}

@@ -33,7 +33,7 @@ class _Sharing:
         self.is_taken = ways.taken(self.runs)
         parts: list[Any] = []
         for run in self.runs:
-            run.updates += 1
+            run.effects += 1
             parts += [run.call().part(_Histories).began], run.rows
         #: For each sample, a key that sorts as the loop's calls do. It has, for each vmap, when
         #: that was called and the sample's number; and then the time.

@@ -36,6 +36,7 @@ def adding_once(leaves: Sequence[Tensor]) -> Iterator[None]:
                 "vmap: a function of cond or while_loop calls backward(), which would add "
                 "gradients for all samples. Use torch.autograd.grad, or branch with `if`."
             )
+        run.effects += 1
         question = run.question("backward")
         is_repeated = _has_added(run, question)
         if not is_repeated and run.members is None and not run.is_void:

@@ -49,7 +49,7 @@ class _Start:
     """One run's state before an attempt."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.mark, self.updates = run, run.mark(), run.updates
+        self.run, self.mark, self.effects = run, run.mark(), run.effects
         self.lent = run.part(_Lent)
         self.lent_before = len(self.lent)
         self.births = internals.call_run_operator("count_births", run.level)
@@ -65,7 +65,7 @@ class _Start:
     def has_left_traces(self) -> bool:
         """Whether the code has written into a tensor that it has not made."""
         oldest_written = internals.call_run_operator("count_births", self.run.level)[1]
-        return bool(oldest_written < self.births[0] or self.run.updates > self.updates)
+        return bool(oldest_written < self.births[0] or self.run.effects > self.effects)
 
     def can_go_back(self) -> bool:
         """The samples that an error has parted must stay apart."""

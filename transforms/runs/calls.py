@@ -100,7 +100,9 @@ class Runner:
             _check_that_it_has_parted(run, run.group)
             if run.has_draws:
                 draws.check_all_inherited(run)
-        self.result = joining.Result(run, returned)
+        self.result = joining.Result(returned, run.level, run.rows, run.members)
+        if not run.group:
+            self.result.find_own_memory()
         if run.members is not None and (run.must_repeat or self._may_be_differentiated()):
             # A rider's gradient is zero, but on its way back that may meet an infinity.
             run.repeat_for_members()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import internals, levels, memory, subclasses, wrappers
 from ..core.quick_trees import tree_flatten, tree_unflatten
-from .run import Parting, Run
+from .run import Parting
 
 #: From this size of a result, it pays to copy each element only once.
 _LARGE_BYTES = 1 << 18
@@ -50,8 +50,12 @@ class Result:
     """What a run has returned. It is taken apart inside the vmap, where a container such as a
     TensorDict does not yet have the size of the batch."""
 
-    def __init__(self, run: Run, returned: object) -> None:
-        self.run = run
+    def __init__(
+        self, returned: object, level: int, batch: Sequence[int], members: list[int] | None = None
+    ) -> None:
+        """`batch` has the numbers of the run's samples, and `members` the places of those kept."""
+        self.level, self.members = level, members
+        self.rows = batch if members is None else [batch[place] for place in members]
         leaves, self.spec = (
             ([returned], _LEAF) if type(returned) is Tensor else tree_flatten(returned)
         )
@@ -66,19 +70,17 @@ class Result:
                 self.classes[i], leaves[i] = (kind, spec), Tensor.as_subclass(leaves[i], Tensor)
                 leaves += more
         self.leaves = [
-            Leaf(*internals.unwrap_batched(y, run.level)) if isinstance(y, Tensor) else Leaf(y)
+            Leaf(*internals.unwrap_batched(y, level)) if isinstance(y, Tensor) else Leaf(y)
             for y in leaves
         ]
-        if not run.group:
-            self._find_own_memory()
 
-    def _find_own_memory(self) -> None:
+    def find_own_memory(self) -> None:
         """The first run's results have a row for every sample, so the others can be put there."""
         users = Counter(memory.memory_of(y) for y, *_ in self.leaves if isinstance(y, Tensor))
         for i, (y, dim, _) in enumerate(self.leaves):
             if dim is not None and _is_large(y) and users[memory.memory_of(y)] == 1:
                 is_dense = y.untyped_storage().nbytes() == y.nbytes and 0 not in y.stride()
-                is_older = internals.call_run_operator("is_older", self.run.level, y)
+                is_older = internals.call_run_operator("is_older", self.level, y)
                 self.leaves[i] = Leaf(y, dim, is_dense and not is_older)
 
     def may_be_differentiated(self) -> bool:
@@ -88,18 +90,13 @@ class Result:
         has_tangents = internals.has_dual_level() and torch.is_grad_enabled()
         return any(has_tangents or wrappers.is_recorded(y) for y in tensors)
 
-    def rows(self) -> Sequence[int]:
-        """Returns the numbers of the samples that it is for."""
-        run = self.run
-        return run.rows if run.members is None else [run.rows[place] for place in run.members]
-
     def batch(self, position: int) -> Tensor:
         """Returns a leaf for those samples, which are its first dimension."""
         value, dim, _ = self.leaves[position]
         if dim is None:
-            return value.expand(len(self.run.places()), *value.shape)  # type: ignore[no-any-return]
+            return value.expand(len(self.rows), *value.shape)  # type: ignore[no-any-return]
         batch: Tensor = value.movedim(dim, 0) if dim else value
-        members = self.run.members
+        members = self.members
         return batch if members is None else batch.index_select(0, _index(members, batch))
 
     def put_together(self, *leaves: Any) -> Any:
@@ -164,7 +161,7 @@ def _stack(results: Sequence[Result], position: int, order: Tensor, causes: str)
         with internals.vmap_level(1, "error"):
             into = model.new_empty(len(order), *model.shape[1:])
     for result, batch in zip(others, batches, strict=True):
-        _copy_rows(into, result.rows(), batch)
+        _copy_rows(into, result.rows, batch)
     return into
 
 
@@ -179,7 +176,7 @@ def join(results: Sequence[Result], out_dims: Any, randomness: str, causes: str)
             )
     is_alone = first.spec.is_leaf() and isinstance(out_dims, tuple)
     dims = out_dims if is_alone else internals.broadcast_to_and_flatten(out_dims, first.spec)
-    rows = [row for result in results for row in result.rows()]
+    rows = [row for result in results for row in result.rows]
     order = torch.tensor(rows, device="cpu").argsort()
     leaves, in_dims = [], list[int | None]()
     for i, (value, *_) in enumerate(first.leaves):

@@ -101,8 +101,10 @@ class Run:
     is_eventful = False
     #: Whether C++ keeps tensors for the run.
     has_draws = has_shadows = has_copies = False
-    #: How often it has read a mapped value, and how often updated running statistics.
-    reads = updates = 0
+    #: How often it has read a mapped value, and how often changed a tensor from outside.
+    reads = effects = 0
+    #: Outside a transform, torch compiles cond and its relatives, and refuses more.
+    uses_control_flow = False
     #: Whether its answers go unrecorded for now.
     is_unchecked = False
     #: Whether nothing that it computes will be used.

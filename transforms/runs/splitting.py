@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core import generators, internals, levels, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
-from . import draws, joining, writes
+from . import draws, joining, plain_loop, writes
 from .answers import Line, Question
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
@@ -38,6 +38,9 @@ class Arguments(NamedTuple):
             return found
         pairs = zip(leaves, self.in_dims, strict=True)
         leaves = [x if dim is None else internals.add_batch_dim(x, dim, level) for x, dim in pairs]
+        return self.unflattened(leaves)
+
+    def unflattened(self, leaves: Sequence[Any]) -> Sequence[Any]:
         is_flat = self.spec.num_nodes == len(leaves) + 1
         return leaves if is_flat else quick_trees.tree_unflatten(leaves, self.spec)
 
@@ -120,6 +123,7 @@ class _Split:
         self.unfinished = 1
         self.results: list[joining.Result] = []
         self.causes: set[str] = set()
+        self.may_loop = plain_loop.suits(self.first, arguments.leaves, arguments.in_dims)
         #: The real numbers for which a group will get the old batch in the next round.
         self.being_proved: set[Question] = set()
 
@@ -130,9 +134,11 @@ class _Split:
                 writes.put_back_rows(self.first, set(map(memory.memory_of, mapped)))
             self._take_over(first)
             # A group is at most half of the run that it has left, so there are few rounds.
-            while groups := self.waiting:
+            while (groups := self.waiting) and not self._is_plain_loop():
                 self.waiting = []
                 self._run_round(groups)
+        if self._is_plain_loop():
+            self._loop_plainly()
         if writes.Writes in self.first.parts:
             writes.compare_overlapping_views(self.first)
         causes = "".join(sorted(self.causes))
@@ -140,6 +146,28 @@ class _Split:
 
     def _pairs(self) -> Iterator[tuple[Any, int | None]]:
         return zip(self.arguments.leaves, self.arguments.in_dims, strict=True)
+
+    def _is_nearly_a_loop(self) -> bool:
+        return is_nearly_a_loop(len(self.results) + self.unfinished, self.first.size)
+
+    def _is_plain_loop(self) -> bool:
+        return self.may_loop and self.unfinished > 0 and self._is_nearly_a_loop()
+
+    def _loop_plainly(self) -> None:
+        in_dims, leaves, *_ = self.arguments
+        self.results.clear()
+        for row, sample in enumerate(plain_loop.samples(leaves, in_dims, self.first.size)):
+            returned = self.func(*self.arguments.unflattened(sample), **self.kwargs)
+            self.results.append(joining.Result(returned, self.first.level, [row]))
+        self._refuse_collectives()
+
+    def _refuse_collectives(self) -> None:
+        if internals.count_collectives() != self.collectives:
+            raise RuntimeError(
+                "vmap: the samples must run apart, but the function calls a collective of "
+                "torch.distributed, which the other ranks would not call as often. Call it outside "
+                "vmap."
+            )
 
     def _run_round(self, groups: Sequence[Group]) -> None:
         runs = list(map(Run.of, groups))
@@ -168,12 +196,8 @@ class _Split:
     def _take_over(self, runner: Runner) -> None:
         """Takes a finished run's result, and the groups that have left it."""
         run = runner.run
-        if internals.count_collectives() != self.collectives:
-            raise RuntimeError(
-                "vmap: the samples must run apart, but the function calls a collective of "
-                "torch.distributed, which the other ranks would not call as often. Call it outside "
-                "vmap."
-            )
+        self._refuse_collectives()
+        self.may_loop &= plain_loop.leaves_no_trace(run)
         if writes.Writes in run.parts and not (run.is_void and run.group):
             writes.refuse_counts(run)
             if not run.is_void:
@@ -190,7 +214,7 @@ class _Split:
 
     def _explain(self, partings: Sequence[Parting]) -> None:
         self.causes.update(map(joining.cause, {p[:2]: p for p in partings}.values()))
-        if partings and is_nearly_a_loop(len(self.results) + self.unfinished, self.first.size):
+        if partings and self._is_nearly_a_loop():
             _report_loop(partings[-1].line, self.warned)
 
     def _second_chance(self, run: Run, line: Line) -> Group:

@@ -81,9 +81,9 @@ def _restore(write: _Write) -> None:
 def before_later_run(run: Run) -> None:
     """Takes back the first run's updates that this one is known to read and then make again."""
     first = run.call().part(Writes)
-    with levels.outside(1):
-        for view in reversed(first.early):
-            if view in first.repeated:
+    for view in reversed(first.early) if first.repeated else ():
+        if view in first.repeated:
+            with levels.outside(1):
                 _restore(first.early[view])
 
 
@@ -96,6 +96,7 @@ def note(
 ) -> None:
     """Called before a write into a tensor from outside the run."""
     writes, first = run.part(Writes), run.call().part(Writes)
+    run.effects += 1
     with levels.down_to(run.level - 1):
         target, dim = internals.unwrap_batched(target, run.level)
         view, inner = _view_of(target), wrappers.plain(target)
@@ -145,6 +146,7 @@ def as_in_the_first_run(target: Tensor, value: Tensor) -> Tensor:
     for run in running():
         first = run.call().part(Writes)
         first.iterated.add(storage)
+        run.effects += 1
         step = run.question(f"write into {storage}")
         if step in first.iterates:
             value = first.iterates[step]

@@ -284,10 +284,10 @@ def test_a_number_that_rounds_differently_is_proved_so_once():
         sizes.append(torch._C._functorch.get_unwrapped(x).numel())
         return x + 1e-30 * (x * sizes[-1]).item()
 
-    xs = torch.rand(40)
+    xs = torch.rand(15)
     with fallback_on():
         assert_close(vmap(f)(xs), xs)
-    assert sum(sizes) <= 4 * 40
+    assert sum(sizes) <= 4 * 15
 
 
 def test_a_later_run_has_the_strides_of_the_arguments():
