@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core import internals, levels, quick_trees, subclasses, wrappers
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import Watched, is_stock
-from ..core.type_names import Function
+from ..core.type_names import Function, PyTree
 from ..runs import splitting
 from ..runs.run import Run
 
@@ -126,16 +126,16 @@ def for_vmap(general: Function) -> Function:
         if not is_loaded:
             internals.lazy_load_decompositions()
             is_loaded = True
-        return splitting.run_all(
-            func,
-            Run(size, randomness),
-            lambda runner: _map_once(runner, size, dims, args, randomness, kwargs),
-            lambda: splitting.Arguments(
-                *internals.process_batched_inputs(in_dims, args, func)[1:], True
-            ),
-            out_dims,
-            kwargs,
-        )
+
+        def run_first(runner: Function) -> PyTree:
+            return _map_once(runner, size, dims, args, randomness, kwargs)
+
+        def flattened() -> splitting.Arguments:
+            _, flat_dims, leaves, spec = internals.process_batched_inputs(in_dims, args, func)
+            return splitting.Arguments(flat_dims, leaves, spec, are_ordinary=True)
+
+        first = Run(size, randomness)
+        return splitting.run_all(func, first, run_first, flattened, out_dims, kwargs)
 
     return run
 

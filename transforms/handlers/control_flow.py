@@ -96,7 +96,7 @@ def cond(
     if not is_valid or is_traced():
         return stock(pred, true_fn, false_fn, operands)
     _note_use()
-    pred, scopes, results = _as_flag(pred), ways.Scopes(), {}
+    pred, scopes, results = _as_flag(pred), ways.Scopes(), dict[bool, PyTree]()
     # Samples may leave the run during a way, so the others vote again after each.
     while not isinstance(sides := _vote(pred), bool) and len(results) < 2:
         way = not results

@@ -81,7 +81,7 @@ class _Index(NamedTuple):
 def _take_apart(tensor: Tensor, entries: tuple[Any, ...]) -> _Index:
     if (spare := tensor.dim() - sum(map(_span, entries))) < 0:
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
-    dims, indices, window_dims, rest = [], list[Tensor](), list[int](), list[Any]()
+    dims, indices, window_dims, rest = list[int](), list[Tensor](), list[int](), list[Any]()
     dim = 0
     for entry in entries:
         if _is_window(entry):

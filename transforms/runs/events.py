@@ -1,7 +1,7 @@
 """Receives the events of NOTE [ Runs of a vmap ] from C++. Importing this module starts that."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,9 +14,8 @@ from .run import Run, run_at
 
 def _operator(name: str, overload: str) -> internals.OpOverload:
     space, _, packet = name.partition("::")
-    found: internals.OpOverload
-    found = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
-    return found
+    overloads = getattr(getattr(torch.ops, space), packet)
+    return cast(internals.OpOverload, getattr(overloads, overload or "default"))
 
 
 def _read(run: Run, value: Tensor | complex) -> None:

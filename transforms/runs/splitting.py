@@ -33,9 +33,7 @@ class Arguments(NamedTuple):
     def mapped(self, leaves: list[Any], level: int) -> Sequence[Any]:
         """Returns the arguments of a run, given the leaves for its samples."""
         if not self.are_ordinary:
-            found: Sequence[Any]
-            found = internals.create_batched_inputs(self.in_dims, leaves, level, self.spec)
-            return found
+            return list(internals.create_batched_inputs(self.in_dims, leaves, level, self.spec))
         pairs = zip(leaves, self.in_dims, strict=True)
         leaves = [x if dim is None else internals.add_batch_dim(x, dim, level) for x, dim in pairs]
         return self.unflattened(leaves)
@@ -86,7 +84,7 @@ def _gather(whole: Any, dim: int, batches: Sequence[Sequence[int]]) -> list[Any]
     # The backward of each index_select fills a tensor of the whole size, so there is only one.
     index = torch.tensor([row for rows in batches for row in rows], device=whole.device)
     # The copy has its dimensions in the same order in memory, on which `view` depends.
-    order = sorted(range(whole.dim()), key=lambda d: (d != dim, -whole.stride(d)))
+    order = sorted(range(whole.dim()), key=lambda d: (d != dim, -whole.stride()[d]))
     gathered = whole.permute(order).index_select(0, index).movedim(list(range(whole.dim())), order)
     if len(batches) == 1:
         return [gathered]
@@ -176,7 +174,9 @@ class _Split:
         # An argument that is passed twice stays one tensor.
         mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
         parts = {key: _gather(x, dim, batches) for key, (x, dim) in mapped.items()}
-        columns = [parts.get((id(x), dim)) or itertools.repeat(x) for x, dim in self._pairs()]
+        columns = [
+            itertools.repeat(x) if dim is None else parts[id(x), dim] for x, dim in self._pairs()
+        ]
         for run, *leaves in zip(runs, *columns, strict=False):
             runner = Runner(self.func, run)
             try:

@@ -1,6 +1,7 @@
 """x[i] and narrow at a mapped position, as gathers. See NOTE [ Copies that stand for views ]."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,13 +16,10 @@ def gather(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     number = levels.depth()
     while number and not levels.run_at(number):
         number -= 1
-    copy: Tensor
-    if run := run_at(number):
-        run.has_copies = True
-        copy = internals.call_run_operator("gather", number, source, indices)
-    else:
-        copy = torch.ops.aten.index.Tensor(source, indices)
-    return copy
+    if not (run := run_at(number)):
+        return cast(Tensor, torch.ops.aten.index.Tensor(source, indices))
+    run.has_copies = True
+    return cast(Tensor, internals.call_run_operator("gather", number, source, indices))
 
 
 def narrow(tensor: Tensor, dim: int, start: Tensor, length: int) -> list[Tensor]:

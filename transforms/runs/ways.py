@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core import batch_dims, errors, internals, levels, wrappers
 from ..core.type_names import PyTree
-from .run import Run, Way, run_at, running
+from .run import Run, Way, running
 
 
 class Takers(NamedTuple):
@@ -40,7 +40,7 @@ def vote(predicate: Tensor) -> tuple[Takers | None, Takers | None] | None:
     for run in reversed(running()):
         if run.level in numbers and run.way:
             numbers |= set(run.way.levels)
-    runs = [run for number in sorted(numbers) if (run := run_at(number))]
+    runs = [run for run in running() if run.level in numbers]
     if len(runs) < len(numbers):
         return None
     for run in runs:
