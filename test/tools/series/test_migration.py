@@ -109,3 +109,9 @@ def test_a_patch_among_ours_has_no_such_excuse(project):
     project.replace("patches/add-new.patch", "Pending\n", "Pending\nDepends-On: mend-a\n")
     add_history(project, 'formerly_pending = ["mend-a", "add-new"]')
     assert "which is not for upstream" in project.tool("patchset", "check", fails=True)
+
+
+def test_a_new_patch_goes_below_the_last_comment_of_the_series(project):
+    project.replace("patches/series", "add-new.patch\n", "add-new.patch\n# Yours:\n")
+    add_users_patch(project, "mend-a")
+    assert project.patches()["series"].endswith(b"add-new.patch\n# Yours:\nmine.patch\n")

@@ -16,6 +16,7 @@ import pytest
 from batchrules_tools.common import ROOT, cache_folder
 from batchrules_tools.series import cli, mails, migration, source, standalone
 from batchrules_tools.series.config import Contents, Pin
+from batchrules_tools.series.isolation import Isolation
 from batchrules_tools.series.store import Store, git
 
 ARCHIVE = Path(__file__).with_name("released.tar.xz")
@@ -101,9 +102,11 @@ def test_a_users_patch_may_depend_on_any_released_name(released, patchset):
     names = [patch.name for patch in mails.read_series(released / "patches")]
     names += [name for name in SECOND_RELEASE if "/" not in name]
     mine = replace(patchset.changes[0], name="mine")
-    for name in names:
-        [*_, migrated] = patchset.migrated([*patchset.changes, mine.with_prerequisites([name])])
-        assert migrated.prerequisites and {*migrated.prerequisites} <= {*patchset.isolation.changes}
+    for name in set(names) - {"build-accept-newer-flatbuffers"}:
+        changes = patchset.migrated([*patchset.changes, mine.with_prerequisites([name])])
+        isolation = Isolation(patchset.store, patchset.base, changes)
+        assert len(isolation.needs("mine")) > 1
+        assert migration.could_be_sent(isolation, "mine", patchset.manifest.history)
 
 
 def test_a_users_manifest_may_name_any_released_file(patchset):

@@ -27,7 +27,7 @@ def test_no_patch_is_too_long_to_review(patchset):
 
 def test_the_fork_only_patches_come_last_and_say_why(patchset):
     listing = (patchset.folder / "series").read_text().partition("# Your own patches")[0]
-    *for_upstream, fork_only = map(mails.listed_files, listing.split("\n\n# "))
+    *for_upstream, fork_only = map(mails.listed_files, listing.strip().split("\n\n"))
     statuses = {f"{change.name}.patch": change.status_in_full for change in patchset.changes}
     assert len(for_upstream) == 2
     assert not any("Inappropriate" in statuses[file] for part in for_upstream for file in part)

@@ -8,7 +8,7 @@ from datetime import date
 from functools import cache, cached_property
 from pathlib import Path
 
-from ..common import ROOT, Command, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
+from ..common import ROOT, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
 from ..common.venvs import STOCK_TORCH, clean_environment, stock_venv
 from ..series import allow_list, drift
 from ..series.patchset import Patchset
@@ -69,7 +69,7 @@ class Nightly:
 
     def run_tests(self, stage: str, *options: str, on_wheel: bool = True) -> str:
         wheel = ["--wheel", str(self.wheel_file())] if on_wheel else []
-        command: Command = [ROOT / "tools/test.sh", *wheel, *options]
+        command = [str(ROOT / "tools/test.sh"), *wheel, *options]
         return junit.summarize_run(command, self.out / f"junit/{stage}-tests.xml")
 
     def suite(self) -> str:

@@ -145,8 +145,10 @@ def series_files(folder: Path, old: list[Patch], new: list[Patch]) -> dict[str, 
             pending += line + "\n"
             if file := _listed(line):
                 blocks[file], pending = pending, ""
-        listing = "".join(blocks.get(p.file, p.file + "\n") for p in new)
-        files["series"] = listing + pending if blocks else pending + listing
+        lines = [blocks.get(p.file, p.file + "\n") for p in new]
+        # Comments at the end stay above the patches that are appended.
+        end = max((i + 1 for i, p in enumerate(new) if p.file in blocks), default=0)
+        files["series"] = "".join([*lines[:end], pending, *lines[end:]])
     return files | dict.fromkeys(sorted({p.file for p in old} - files.keys()))
 
 

@@ -68,4 +68,7 @@ def could_be_sent(isolation: Isolation, name: str, history: History) -> bool:
     """
     names, formerly_pending = list(isolation.changes), set(history.formerly_pending)
     is_after_ours = formerly_pending.isdisjoint(names[names.index(name) :])
-    return is_after_ours and formerly_pending.issuperset(isolation.fork_only(name))
+    # What those prerequisites need in turn may be newer than any release, and does not count.
+    needed = [isolation.changes[n] for n in isolation.needs(name)]
+    named = {n for change in needed if change.is_for_upstream for n in change.prerequisites}
+    return is_after_ours and named.intersection(isolation.fork_only(name)) <= formerly_pending
