@@ -91,7 +91,7 @@ def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
         if not is_recorded and all(forward_ad.unpack_dual(x).tangent is None for x in inputs):
             return kernel(keys, *args, **kwargs)
         with internals.below_autograd():
-            result = op.redispatch(keys & internals.keys_after_autograd(), *args, **kwargs)
+            result = op.redispatch(keys & internals.AFTER_AUTOGRAD, *args, **kwargs)
         derivative, outputs, constants = _derivative(op, info, args, kwargs, result)
         results, spec = tree_flatten(result, _is_leaf)
         if outputs:

@@ -99,5 +99,6 @@ def retain_grad(stock: Function, tensor: Tensor) -> None:
 
 def noted() -> list[tuple[Tensor, Layout, Tensor]]:
     """Returns each mapped tensor that awaits a `.grad`, after its batch and that batch's layout."""
-    entries = (entry for state in levels.states() for entry in state.part(_MappedLeaves).values())
+    states = map(levels.state, range(1, levels.depth() + 1))
+    entries = (entry for state in states for entry in state.part(_MappedLeaves).values())
     return [(batch, layout, t) for batch, layout, alive in entries if (t := alive()) is not None]

@@ -13,6 +13,7 @@ import torch
 
 from .internals import backend_setting
 
+#: These give the names in torch._C of each setting's getter and setter. A release may lack some.
 _ATTENTION_KERNELS = "cudnn", "flash", "math", "mem_efficient", "overrideable"
 _FLAGS = [
     "blas_preferred_backend",
@@ -26,11 +27,6 @@ _FLAGS = [
     "mkldnn_enabled",
     "nnpack_enabled",
     "sdp_priority_order",
-]
-#: The names in torch._C of each setting's getter and setter. A release may lack some.
-_NAMES = [
-    *((f"get_{n}_sdp_enabled", f"set_sdp_use_{n}") for n in _ATTENTION_KERNELS),
-    *((f"get_{name}", f"set_{name}") for name in _FLAGS),
 ]
 #: Newer releases keep the precision of float32 for each backend and kind of operator.
 _PRECISIONS = [(b, op) for b in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
@@ -58,12 +54,14 @@ def _accessors() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
         (torch.get_default_dtype, torch.set_default_dtype),
         (_get_deterministic, _set_deterministic),
     ]
-    names = [*_NAMES]
+    names = [(f"get_{n}_sdp_enabled", f"set_sdp_use_{n}") for n in _ATTENTION_KERNELS]
+    flags = [*_FLAGS]
     if getter := backend_setting("get_fp32_precision_getter"):
         setter = backend_setting("set_fp32_precision_setter")
         found += [[functools.partial(f, *key) for f in (getter, setter)] for key in _PRECISIONS]
     else:
-        names += [(f"get_{name}", f"set_{name}") for name in _OLDER_PRECISIONS]
+        flags += _OLDER_PRECISIONS
+    names += [(f"get_{name}", f"set_{name}") for name in flags]
     pairs = [(backend_setting(get), backend_setting(set_to)) for get, set_to in names]
     return found + [pair for pair in pairs if pair[0]]
 

@@ -1,55 +1,41 @@
-"""Reads and sets the states of random number generators, also under a transform."""
+"""Reads and sets the states of the devices' default generators, also under a transform."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from . import internals, levels
+from . import levels
 
-#: A device stands for its default generator.
-Source = torch.Generator | torch.device
-States = dict[Source, Tensor]
+States = dict[torch.device, Tensor]
 
 _CPU = torch.device("cpu")
 
 
-def canonical(source: Source) -> Source:
-    """Returns one key for all the ways to name a generator, such as "cuda" and "cuda:0"."""
-    if isinstance(source, torch.Generator):
-        is_default = internals.address(source) == internals.address(torch.default_generator)
-        return _CPU if is_default else source
-    return source if source.type in ("cpu", "meta") else torch.empty(0, device=source).device
-
-
-def get_state(source: Source) -> Tensor:
-    if isinstance(source, torch.Generator):
-        return source.get_state()
-    if source.type in ("cpu", "meta"):
+def _get_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
         return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(source).get_rng_state(source)
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
 def set_states(states: States) -> None:
     # The setters copy the state, and a transform would put that copy in a wrapper.
     with levels.outside():
-        for source, state in states.items():
-            if isinstance(source, torch.Generator):
-                source.set_state(state)
-            elif source.type == "cpu":
+        for device, state in states.items():
+            if device.type == "cpu":
                 torch.set_rng_state(state)
-            elif source.type != "meta":
-                torch.get_device_module(source).set_rng_state(state, source)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
 
 
 def default_states(tensors: Iterable[Tensor]) -> States:
     """Returns the states of the default generators of the CPU and of the tensors' devices."""
     devices = {_CPU, *(t.device for t in tensors if not t.is_meta)}
-    return {device: get_state(device) for device in devices}
+    return {device: _get_state(device) for device in devices}
 
 
 def has_drawn(since: States) -> bool:
     """Whether any of the generators has left the given state."""
     with levels.outside():
-        return not all(torch.equal(state, get_state(source)) for source, state in since.items())
+        return not all(torch.equal(state, _get_state(device)) for device, state in since.items())

@@ -177,6 +177,7 @@ def run_engine(*args: Any) -> tuple[Tensor | None, ...]:
 # Modes and the dispatcher.
 _MODES = "torch.utils._python_dispatch"
 DispatchKey = torch._C.DispatchKey
+AFTER_AUTOGRAD: torch.DispatchKeySet = _C._after_autograd_keyset
 DisableTorchFunction = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 disable_autocast: Callable[[], Context] = _late("torch._C", "_DisableAutocast")
@@ -229,10 +230,6 @@ fill_defaults = _late("torch._library.utils", "fill_defaults")
 #: The functions that register_autograd has given a custom operator.
 backward_of: Callable[[object], Callable[..., Any] | None] = attrgetter("_backward_fn")
 setup_context_of: Callable[[object], Callable[..., Any] | None] = attrgetter("_setup_context_fn")
-
-
-def keys_after_autograd() -> torch.DispatchKeySet:
-    return torch._C._after_autograd_keyset
 
 
 def check_linalg_errors(info: Tensor, message: str) -> None:

@@ -109,11 +109,6 @@ def run_at(number: int) -> Any:
     return found and found.run
 
 
-def states() -> list[State]:
-    """Returns the states of the running levels, the outermost first."""
-    return [state(number) for number in range(1, depth() + 1)]
-
-
 def at_exit(number: int, callback: Callable[[], object]) -> None:
     """Calls `callback` once that level has ended, even by an error. The last added runs first."""
     state(number).exits.append(callback)
