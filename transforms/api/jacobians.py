@@ -15,8 +15,7 @@ Argnums = int | tuple[int, ...]
 
 def _chosen(argnums: Argnums, args: tuple[object, ...]) -> list[int]:
     """Returns the positions of the differentiated arguments, or raises torch's own error."""
-    places = tuple(range(len(args)))
-    return list(internals.slice_argnums(places, argnums))
+    return list(internals.slice_argnums(tuple(range(len(args))), argnums))
 
 
 def beside_complex_constants(jacobian: Callable[..., Function]) -> Callable[..., Function]:
@@ -84,9 +83,8 @@ def _in_chunks(
 
         if has_same_randomness:
             generators.set_states(states)
-        chunk, aux = jacfwd(moved)(
-            torch.zeros(width, dtype=primals[0].dtype, device=primals[0].device)
-        )
+        zero = torch.zeros(width, dtype=primals[0].dtype, device=primals[0].device)
+        chunk, aux = jacfwd(moved)(zero)
         chunks.append(chunk)
 
     def joined(*columns: Tensor) -> object:

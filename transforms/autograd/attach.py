@@ -42,7 +42,7 @@ class Derivative:
     only_once: str = ""
     #: Whether `backward` runs a user's code, which need not be linear and may use autograd itself.
     is_users: bool = False
-    #: The positions in `saved` that be written to before the backward, as buffers are.
+    #: The positions in `saved` that may be written to before the backward, as buffers are.
     may_change: Collection[int] = ()
 
 

@@ -204,9 +204,8 @@ class Tape(TorchFunctionMode):
         has_tensors = any(isinstance(x, Tensor) for x in leaves)
         # The default device matters only to a call with no tensor.
         for mode in internals.function_modes():
-            if not (internals.is_default_device_mode(mode) and has_tensors) and not isinstance(
-                mode, modes.Observer
-            ):
+            is_irrelevant = has_tensors and internals.is_default_device_mode(mode)
+            if not is_irrelevant and not isinstance(mode, modes.Observer):
                 return False
         return _dispatch_modes() == self.outer_modes and all(
             not subclasses.is_subclass(x) if isinstance(x, Tensor) else _is_immutable(x)
@@ -243,15 +242,13 @@ class Tape(TorchFunctionMode):
         drawn = None
         if generators.has_drawn(states):
             drawn = states, self._read((made or written)[0].new_zeros(()))
-        devices = filter(
-            torch.amp.is_autocast_available, {"cpu", *(x.device.type for x in tensors)}
-        )
+        kinds = {"cpu", *(x.device.type for x in tensors)}
+        devices = filter(torch.amp.is_autocast_available, kinds)
         autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
         flags = torch.is_grad_enabled(), internals.is_fwd_grad_enabled(), autocast
         results = list(map(self._add, made))
-        self.steps.append(
-            _Step(f, leaves, spec, results, *flags, backend_settings.current(), drawn)
-        )
+        settings = backend_settings.current()
+        self.steps.append(_Step(f, leaves, spec, results, *flags, settings, drawn))
         return result
 
     def as_one_step(self, f: Function, *args: object) -> Any:

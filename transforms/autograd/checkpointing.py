@@ -70,12 +70,9 @@ def _recomputed(
 
 
 def _may_tape() -> bool:
-    if (
-        not enabled
-        or checkpoint_tape.recording()
-        or not torch.is_grad_enabled()
-        or tracing.is_being_compiled()
-    ):
+    if not enabled or not torch.is_grad_enabled():
+        return False
+    if checkpoint_tape.recording() or tracing.is_being_compiled():
         return False
     # Samples that run apart are handed the numbers that they drew before, which no replay draws.
     return draws.may_repeat()

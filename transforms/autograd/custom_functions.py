@@ -170,8 +170,7 @@ class _Call:
         self, args: Args, kwargs: Kwargs, stock: Function | None = None
     ) -> tuple[Context, list[Any]]:
         """Runs the user's forward and setup_context, and notes what the results are like."""
-        ctx = Context(self.needs)
-        ctx.belongs_to(self.function)
+        ctx = Context(self.needs, self.function)
         if not _overrides(self.function, "setup_context"):
             result = self.function.forward(ctx, *args, **kwargs)
         else:
@@ -317,11 +316,6 @@ class _Call:
         tensors = dict(zip(self.saved, saved, strict=False))
         return self.records[0 if self.choice is None else int(tensors[self.choice])], tensors
 
-    def call(self, method: Function, context: internals.Context, given: Sequence[object]) -> Any:
-        with context as ctx:
-            ctx.belongs_to(self.function)
-            return method(ctx, *given)
-
     def run_backward(
         self, backward: Function, saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]
     ) -> Tensors:
@@ -330,8 +324,9 @@ class _Call:
         needs = tuple(map(bool, spread(wanted[: len(self.inputs)], self.inputs, len(self.args))))
         given = spread(seeds, self.outputs, len(self.results))
         given = materialized(given, self.results) if record.materialize_grads else given
-        with self.as_in_the_forward(tensors), linearity_probes.noticing_reads():
-            found = self.call(backward, record.context(tensors, needs), given)
+        context = record.context(tensors, needs, self.function)
+        with self.as_in_the_forward(tensors), linearity_probes.noticing_reads(), context as ctx:
+            found = backward(ctx, *given)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(self.args) or any(g is not None for g in found[len(self.args) :]):
             raise RuntimeError(
@@ -352,8 +347,9 @@ class _Call:
         given = materialized(given, self.args) if record.materialize_grads else given
         for k in self.dirty.values():
             given[k] = given[k] if given[k] is None else given[k].clone()
-        with self.as_in_the_forward(tensors):
-            found = self.call(self.function.jvp, record.context(tensors, self.needs, True), given)
+        context = record.context(tensors, self.needs, self.function, for_forward=True)
+        with self.as_in_the_forward(tensors), context as ctx:
+            found = self.function.jvp(ctx, *given)
         return [(found if isinstance(found, tuple) else (found,))[i] for i in self.outputs]
 
     def mapped_or_looped(
@@ -504,7 +500,7 @@ def _suits_stock(function: UsersFunction, args: Args) -> bool:
     if not can_map and any(level.kind == VMAP for level in levels.stack()):
         return False
     # A backward that reaches a module or a closure needs `as_in_the_forward`.
-    if given_weights.are_in_force() or any(map(callable, tree_leaves(args))):
+    if given_weights.running_calls() or any(map(callable, tree_leaves(args))):
         return False
     # Stock's takes the batch apart, riders and all.
     if any(run.has_riders() for run in running()):

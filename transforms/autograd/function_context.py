@@ -27,18 +27,15 @@ class Context:
         *("_forward_cls", "non_differentiable", "saved_for_forward", "saved_tensors"),
     )
 
-    def __init__(self, needs_input_grad: PyTree) -> None:
+    def __init__(self, needs_input_grad: PyTree, function: type | None = None) -> None:
         self.needs_input_grad = needs_input_grad
-        self._forward_cls: type | None = None
+        #: Libraries look for the Function under this name.
+        self._forward_cls = function
         self.materialize_grads = True
         self.saved_tensors: Tensors = ()
         self.saved_for_forward: Tensors = ()
         self.dirty_tensors: Sequence[Tensor] = ()
         self.non_differentiable: Sequence[Tensor] = ()
-
-    def belongs_to(self, function: type) -> None:
-        """Names the Function under the attribute in which libraries look for it."""
-        self._forward_cls = function
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         for i, tensor in enumerate(tensors):
@@ -136,14 +133,18 @@ class Record:
 
     @contextlib.contextmanager
     def context(
-        self, tensors: dict[int, Tensor], needs: PyTree, for_forward: bool = False
+        self,
+        tensors: dict[int, Tensor],
+        needs: PyTree,
+        function: type | None = None,
+        for_forward: bool = False,
     ) -> Iterator[Context]:
         """Yields a ctx with the given tensors. The user's own containers hold them meanwhile."""
 
         def filled(value: PyTree) -> PyTree:
             return _replaced(value, Place, lambda place: place.filled(tensors))
 
-        ctx = Context(needs)
+        ctx = Context(needs, function)
         vars(ctx).update({name: filled(value) for name, value in self.attributes.items()})
         ctx.saved_tensors = filled(self.for_forward if for_forward else self.for_backward)
         vars(ctx).update(self.containers)

@@ -28,11 +28,6 @@ def running_calls() -> _Calls:
     return levels.state(0).part(_Calls)
 
 
-def are_in_force() -> bool:
-    """Whether a functional_call is running."""
-    return bool(running_calls())
-
-
 def in_force() -> Weights:
     """Returns the weights that the running functional_calls have put into their modules."""
     if len(running_calls()) == 1:

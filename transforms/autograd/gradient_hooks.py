@@ -88,12 +88,8 @@ def register_hook(stock: Function, tensor: Tensor, hook: Hook) -> object:
         return stock(tensor, hook)
     nested_passes.refuse_recomputed([tensor])
     owner = batch_dims.peel(tensor)[0]
-    if (
-        owner is not tensor
-        and owner.requires_grad
-        and owner.is_leaf
-        and rebinding.can_rebind(tensor)
-    ):
+    is_mapped_leaf = owner is not tensor and owner.requires_grad and owner.is_leaf
+    if is_mapped_leaf and rebinding.can_rebind(tensor):
         # The batch may be the caller's argument to vmap, which must not keep the hook.
         rebinding.rebind(tensor, tensor.view_as(tensor))
         owner = batch_dims.peel(tensor)[0]
@@ -106,14 +102,11 @@ def register_hook(stock: Function, tensor: Tensor, hook: Hook) -> object:
             hook = _for_each_sample(hook, level, internals.maybe_get_bdim(inner), users.numbers)
         elif inner.requires_grad and (inner is owner or not inner.is_leaf):
             # In a loop too, all samples would add to the one gradient of a leaf.
-            count = math.prod(
-                v.size for v in sharing if v.number > internals.maybe_get_level(inner)
-            )
-            is_summed = count > 1 and not inner.is_leaf
+            number = internals.maybe_get_level(inner)
+            count = math.prod(v.size for v in sharing if v.number > number)
+            own = _for_summed_gradient(hook, count) if count > 1 and not inner.is_leaf else hook
             with internals.DisableTorchFunctionSubclass():
-                handles.append(
-                    stock(inner, _for_summed_gradient(hook, count) if is_summed else hook)
-                )
+                handles.append(stock(inner, own))
     return _Handles(handles) if len(handles) > 1 else handles[0] if handles else stock(owner, hook)
 
 

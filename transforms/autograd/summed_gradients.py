@@ -102,9 +102,8 @@ def _by_calling_again(
         plain = (each[which] for each in probes.of_each)
         try:
             with modes.without_derivatives():
-                ys = backward(
-                    [g if g is None else _in_wrappers_of(g, next(plain)) for g in gradients]
-                )
+                given = [g if g is None else _in_wrappers_of(g, next(plain)) for g in gradients]
+                ys = backward(given)
         except (AssertionError, ArithmeticError, ValueError):
             # A check of the gradient's range says nothing on whether the code is linear.
             ys = None
