@@ -135,36 +135,32 @@ def _convolutional(*channels: int) -> Any:
     return arrays
 
 
-def _clipped(model: str, summary: str, weights: Any, samples: int, rows: int, **data: Any) -> Case:
+def _clipped(
+    model: str, summary: str, weights: Any, mapped: Any, integers: Any, samples: int, rows: int
+) -> Case:
     products = _multiplications({k: v for k, v in weights.items() if k != "table"})
     return Case(
         "clipped_gradients",
         f"the sum of {samples} clipped gradients of {summary}",
         weights,
-        data.pop("mapped", {}),
+        mapped,
         samples,
         options={"model": model},
         flops=6 * products * rows * samples,
         vmapped=False,
         tolerance=1e-3,
-        integers=data,
+        integers=integers,
     )
 
 
-def _m1() -> Case:
-    data = {"mapped": {"x": ((784,), 1)}, "y": ((), range(10))}
-    return _clipped("perceptron", "an MLP", _perceptron(784, 512, 512, 10), 128, 1, **data)
-
-
-def _m3() -> Case:
-    weights = _encoder(2, 256, 1024) | _linear("head", 256, 8192) | {"table": ((8192, 256), 1)}
-    data = dict.fromkeys("xy", ((32,), range(8192)))
-    return _clipped("decoder", "a language model", weights, 32, 32, **data)
-
-
+_MLP = _perceptron(784, 512, 512, 10)
+_DECODER = _encoder(2, 256, 1024) | _linear("head", 256, 8192) | {"table": ((8192, 256), 1)}
+_TOKENS = dict.fromkeys("xy", ((32,), range(8192)))
 _CNN = _convolutional(3, 16, 16, 32, 32, 64, 64)
 MODELS = {
-    "M1": _m1(),
+    "M1": _clipped(
+        "perceptron", "an MLP", _MLP, {"x": ((784,), 1)}, {"y": ((), range(10))}, 128, 1
+    ),
     "M2": Case(
         "image_gradients",
         "64 per-sample gradients of a residual CNN",
@@ -174,7 +170,7 @@ MODELS = {
         tolerance=1e-2,
         integers={"y": ((1,), range(10))},
     ),
-    "M3": _m3(),
+    "M3": _clipped("decoder", "a language model", _DECODER, {}, _TOKENS, 32, 32),
     "M4": Case(
         "physics_informed",
         "the gradient of a loss on 1024 Laplacians in 16 dimensions",

@@ -33,6 +33,8 @@ T = TypeVar("T")
 #: The attributes in which a recurrent layer keeps the weights of its last call.
 RNN_WEIGHT_CACHES = "_flat_weights", "_flat_weight_refs"
 
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
 # Dynamo
 
 
@@ -164,10 +166,6 @@ def python_dispatcher() -> AbstractContextManager[object]:
 
 def excluding(key: torch.DispatchKey) -> AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key))
-
-
-def is_any_autocast_enabled() -> bool:
-    return torch._C._is_any_autocast_enabled()
 
 
 def is_fake_tensor(value: object) -> TypeGuard[torch._subclasses.FakeTensor]:

@@ -22,13 +22,7 @@ from .captured_state import Description, Unknown
 from .double_backward import is_differentiated_twice, refusing_derivatives
 
 if TYPE_CHECKING:
-    from ..compiler_internals import (
-        AutogradFunctionVariable,
-        OutputGraph,
-        TensorVariable,
-        Translator,
-        Variable,
-    )
+    from ..compiler_internals import OutputGraph, TensorVariable, Translator, Variable
 
 _LITERALS = bool, int, float, complex, str, type(None), torch.dtype, torch.device
 
@@ -86,7 +80,7 @@ def as_one_call(call_apply: Callable[..., Variable]) -> Callable[..., Variable]:
 
     @functools.wraps(call_apply)
     def run(
-        variable: AutogradFunctionVariable,
+        variable: compiler_internals.AutogradFunctionVariable,
         tx: Translator,
         args: Sequence[Variable],
         kwargs: dict[str, Variable],

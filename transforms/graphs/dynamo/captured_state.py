@@ -176,9 +176,8 @@ def _attribute(owner: object, name: str) -> object:
     # A type that is written in C, as threading.local is, may keep the real value elsewhere.
     if not hasattr(type(found), "__get__"):
         return getattr(owner, name)
-    if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
-        return getattr(owner, name)
-    return getattr(owner, name) if isinstance(found, binds) else found
+    is_field = isinstance(owner, tuple) and name in getattr(owner, "_fields", ())
+    return getattr(owner, name) if is_field or isinstance(found, binds) else found
 
 
 def _function_class(value: object) -> type | None:

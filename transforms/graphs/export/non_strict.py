@@ -65,16 +65,13 @@ def _call_as_aten_calls(
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     results: list[object] = []
 
-    def call(*given: Tensor) -> T:
+    def flat(*given: Tensor) -> list[Tensor]:
         remaining = iter(given)
         new_leaves = [next(remaining) if isinstance(x, Tensor) else x for x in leaves]
-        new_args, new_kwargs = tree_unflatten(new_leaves, spec)
-        return f(*new_args, **new_kwargs)
-
-    def flat(*given: Tensor) -> list[Tensor]:
         detaching = _DetachingWithoutGrad()  # type: ignore[no-untyped-call]
         with detaching if torch.is_grad_enabled() else contextlib.nullcontext():
-            results.append(call(*given))
+            new_args, new_kwargs = tree_unflatten(new_leaves, spec)
+            results.append(f(*new_args, **new_kwargs))
         return [y for y in internals.tree_leaves(results) if isinstance(y, Tensor)]
 
     with _hidden_from_export():

@@ -17,19 +17,8 @@ from torch import fx
 from ..aliasing import Aliasing
 from ..nodes import arguments_of, aten_name, dense_value, shape_of
 from ..sizes import hint, numel_hint, same
-from . import cancellation
-from .algebra import (
-    Deferred,
-    Factor,
-    Factored,
-    Index,
-    Piece,
-    Product,
-    Step,
-    SumOver,
-    Unsupported,
-    finest,
-)
+from . import algebra, cancellation
+from .algebra import Deferred, Factor, Factored, Index, Piece, Product, Step, SumOver, Unsupported
 from .contraction import MEMORY_COST, count, plan_einsum
 from .embeddings import RESHAPES, stacked_tables
 
@@ -50,7 +39,7 @@ def _is_real(node: object) -> bool:
 
 def _is_large(value: Factored) -> bool:
     """Returns whether the tensor, if written out, would be much larger than its factors."""
-    in_factors = sum(count(finest(f.indices)) for term in value.terms for f in term.factors)
+    in_factors = sum(count(algebra.finest(f.indices)) for term in value.terms for f in term.factors)
     return numel_hint(value.shape) * len(value.terms) > 2 * in_factors * len(value.pieces)
 
 
