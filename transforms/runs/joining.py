@@ -16,7 +16,7 @@ _LARGE_BYTES = 1 << 18
 #: From this many elements a sample, copying each is faster than index_copy_.
 _LONG_ROW = 1 << 14
 
-_LEAF = tree_flatten(None)[1]
+_LEAF = internals.tree_flatten(None)[1]
 _READ = "a value was read, as by `if`, .item() or .tolist()"
 _CAUSES = {
     "": _READ,
