@@ -200,6 +200,7 @@ DIVERTED: list[tuple[str, Handler]] = [
     ("torch.distributions.gamma:_standard_gamma", sampling.standard_gamma),
     ("torch.nn:Module.__getattr__", _stand_ins.read_attribute),
     ("torch.nn:Module._apply", conversions.convert),
+    ("torch.nn:Module.register_parameter", conversions.register_parameter),
     ("torch.nn:MultiheadAttention.forward", transformer_layers.attention),
     ("torch.nn:TransformerEncoder.forward", transformer_layers.encoder),
     ("torch.nn:TransformerEncoderLayer.forward", transformer_layers.encoder_layer),

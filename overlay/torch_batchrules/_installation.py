@@ -99,6 +99,9 @@ class _FunctionHook:
     def _prepare_replacement(self, target: Target) -> Step:
         """Wraps what cannot change in place: a pybind11 method, a cache, or a library's rewrite."""
         value = target.value
+        if target.is_foreign():
+            # A handler stands for torch's function, and would skip what the library's does instead.
+            self.handler = None
         if isinstance(value, classmethod | staticmethod):
             return functools.partial(target.replace, type(value)(self._around(value.__func__)[0]))
         stock = getattr(target.owner, target.name)

@@ -7,7 +7,7 @@ stock's function, which then sees only what it gets right.
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -274,7 +274,8 @@ def set_requires_grad(set: Callable[[Tensor, object], None], tensor: Tensor, val
 def _as_tuple(tensors: Any) -> tuple[Any, ...]:
     if isinstance(tensors, dict):
         return tuple(tensors.values())
-    return tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
+    is_one = isinstance(tensors, Tensor | torch.autograd.graph.GradientEdge)
+    return (tensors,) if is_one or not isinstance(tensors, Iterable) else tuple(tensors)
 
 
 def backward(

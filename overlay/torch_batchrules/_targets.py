@@ -7,19 +7,30 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ClassMethodDescriptorType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 
 import torch
 
 #: A search below another library's wrappers gives up after looking at this many objects.
 _MOST_OBJECTS = 2000
+#: Where autocast and no_grad make their wrappers, which other libraries put around torch's code.
+_PUBLIC_DECORATORS = "torch.amp.autocast_mode", "torch.utils._contextlib"
 
 
 def _is_torchs(value: object) -> bool:
     """Asks the function's globals, since functools.wraps copies `__module__`."""
     if type(value) is not FunctionType:
         return False
-    return str(value.__globals__.get("__name__")).partition(".")[0] == "torch"
+    module = str(value.__globals__.get("__name__"))
+    return module.partition(".")[0] == "torch" and module not in _PUBLIC_DECORATORS
 
 
 def _held_by(wrapper: object) -> Iterator[object]:
@@ -82,13 +93,22 @@ class Target:
         for value in queue:
             if self._is_original(value):
                 return value  # type: ignore[return-value]
-            # A hook below one of torch's own decorators or a cache would miss calls.
+            # A cache, or a decorator of torch's, may answer a call without the function below.
             is_barrier = _is_torchs(value) or type(value) is functools._lru_cache_wrapper
             if not is_barrier and id(value) not in seen and len(queue) < _MOST_OBJECTS:
                 seen.add(id(value))
                 queue += _held_by(value)
-        # The wrapper may call the original under a new name, such as `self._old_forward`.
-        return next(filter(self._is_original, vars(self.owner).values()), None)
+        # The original may be under a new name, in a base class, or be put back later by mock.patch.
+        functions = filter(_is_torchs, gc.get_objects() if self.is_foreign() else ())
+        everywhere = (f for f in functions if f.__module__.startswith(self.module))
+        return next(filter(self._is_original, [*vars(self.owner).values(), *everywhere]), None)
+
+    def is_foreign(self) -> bool:
+        """Whether another library has put an object of its own in the target's place."""
+        value = getattr(self.value, "__func__", self.value)
+        in_c = BuiltinFunctionType, MethodDescriptorType, ClassMethodDescriptorType
+        others = GetSetDescriptorType, WrapperDescriptorType, functools._lru_cache_wrapper
+        return not _is_torchs(value) and type(value) not in (*in_c, *others)
 
     def _is_original(self, value: object) -> bool:
         return _is_torchs(value) and getattr(value, "__qualname__", None) == self.path

@@ -150,3 +150,28 @@ def test_attributes_of_a_module():
     for module in (net, nn.Sequential.__new__(nn.Sequential)):
         with pytest.raises(AttributeError, match=r"^'Sequential' object has no attribute 'other'$"):
             _ = module.other
+
+
+@on_stock
+@pytest.mark.parametrize(
+    "before",
+    [
+        "Layer.forward = lambda self, x: x + self.linear2(self.linear1(x))",
+        "class Kept: forward = Layer.forward\nLayer.forward = lambda s, x: Kept.forward(s, x) + x",
+        "Layer.forward = torch.autocast('cpu', enabled=False)(Layer.forward)",
+        "with mock.patch.object(Layer, 'forward'): import torch_batchrules",
+    ],
+    ids=["rewritten", "hidden", "decorated", "mocked"],
+)
+def test_a_forward_that_a_library_has_replaced_is_followed(before):
+    script = f"""
+import torch
+from unittest import mock
+Layer = torch.nn.TransformerEncoderLayer
+{before}
+import torch_batchrules
+layer, x = Layer(4, 2, 8, batch_first=True).eval(), torch.randn(2, 1, 3, 4)
+with torch.no_grad(), torch.autocast("cpu", enabled={"autocast" in before}):
+    torch.testing.assert_close(torch.vmap(layer)(x), torch.stack([layer(row) for row in x]))
+"""
+    run_python("-c", script)

@@ -6,7 +6,8 @@ captured tensors are looked for, and others are substituted for them while the u
 """
 
 import gc
-from collections import OrderedDict
+import itertools
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -23,10 +24,14 @@ _DEAD_ENDS = (str, int, float, type, ModuleType, CodeType, FrameType)
 _COMMON = {dict, OrderedDict, list, set, tuple, bool, type(None)}
 
 
-def _held_by(holder: object) -> list[object]:
+def _held_by(holder: Any) -> list[object]:
     if type(holder) is FunctionType:
         cells = gc.get_referents(*holder.__closure__ or ())
         return [*cells, holder.__defaults__, holder.__kwdefaults__]
+    # A hook may well name a long log, which must not be read on every call.
+    if type(holder) in (list, tuple, dict, set, deque) and len(holder) > _WIDTH:
+        items = holder.values() if type(holder) is dict else holder
+        return list(itertools.islice(items, _WIDTH))
     return gc.get_referents(holder)
 
 
@@ -59,7 +64,7 @@ def find(holders: Iterable[object]) -> list[Tensor]:
 
 
 def _fits(tensor: Tensor, stack: list[Level]) -> bool:
-    """Whether its batch dims are those of running vmaps. One from an earlier vmap seldom fits."""
+    """Whether its batch dims have the sizes of the running vmaps, and so are not an ended one's."""
     sizes = {level.number: level.size for level in stack if level.kind == VMAP}
     return all(
         sizes.get(internals.maybe_get_level(t))
@@ -79,13 +84,15 @@ def needing_substitutes(captured: list[Tensor], inputs: list[Tensor]) -> list[Te
     forward = forward or ([0] if internals.has_dual_level() else [])
     reverse = [level.number for level in stack if level.kind == GRAD]
     reverse += [0] if any(wrappers.plain(x).requires_grad for x in inputs) else []
-    never = [len(stack)]
+    # No wrapper is above the innermost level, so this stands in where a list is empty.
+    innermost = [len(stack)]
 
     def needs_one(tensor: Tensor) -> bool:
-        # A jvp calls the backward at once, while the levels inside it are alive but out of reach.
-        if internals.maybe_get_level(wrappers.without_dead(tensor)) > min(forward + never):
+        # A jvp gets its tangent from the user's backward, with the levels inside it switched off.
+        # A wrapper of one of those cannot be read then.
+        if internals.maybe_get_level(wrappers.without_dead(tensor)) > min(forward + innermost):
             return True
-        return max(wrappers.mapping_levels(tensor), default=0) > min(reverse + never)
+        return max(wrappers.mapping_levels(tensor), default=0) > min(reverse + innermost)
 
     return [x for x in captured if needs_one(x) and _fits(x, stack)]
 

@@ -43,6 +43,17 @@ def plain(tensor: Tensor) -> Tensor:
     return [*layers(tensor)][-1]
 
 
+def wrapped_like(model: Tensor, inner: Tensor) -> Tensor:
+    """Puts new wrappers, like the live ones of `model`, around a plain tensor of its shape."""
+    for wrapper in reversed([*layers(model)][:-1]):
+        level = internals.maybe_get_level(wrapper)
+        if internals.is_batchedtensor(wrapper):
+            inner = internals.add_batch_dim(inner, internals.maybe_get_bdim(wrapper), level)
+        elif level > 0:
+            inner = internals.wrap_for_grad(inner, level)
+    return inner
+
+
 def without_dead(tensor: Tensor) -> Tensor:
     """Takes off the outer wrappers whose grad or jvp has ended."""
     while internals.is_dead_tensor_wrapper(tensor):

@@ -1,6 +1,5 @@
 """Handles Tensor.numpy and tolist, which need a storage that a transform's wrappers lack."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -36,6 +35,8 @@ def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs:
         inner = _memory_of_one_sample(tensor)
     else:
         inner = internals.call_run_operator("read_value", tensor)
+    if internals.is_functorch_wrapped_tensor(inner):
+        raise RuntimeError("Under functionalize a tensor has no memory for Python to read.")
     with levels.outside(), internals.DisableTorchFunction():
         return stock(inner.detach(), **kwargs)
 
@@ -45,7 +46,9 @@ def _is_no_grad_the_functions_own() -> bool:
     if internals.current_graph_task_id() != -1:
         # The autograd engine has turned it off, for a backward whose tangents still matter.
         return False
-    inside = itertools.dropwhile(lambda level: level.kind != levels.JVP, levels.stack())
+    stack = levels.stack()
+    jvps = [level.number for level in stack if level.kind == levels.JVP]
+    inside = stack[jvps[-1] - 1 :] if jvps else []
     return any(
         level.kind == levels.GRAD or levels.state(level.number).began_with_grad for level in inside
     )

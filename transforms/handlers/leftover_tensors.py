@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, internals, levels, wrappers
+from ..core import internals, levels, wrappers
 from ..core.subclasses import Identity
 from ..core.type_names import Function
 
@@ -60,12 +60,14 @@ def copying_through_wrappers(deepcopy: Function) -> Function:
                 "deepcopy would cut a tensor off from the transform that differentiates it. Use "
                 "clone() to keep its derivative, or detach() it first."
             )
-        inner, layout = batch_dims.peel(live, through_grad=True)
         with levels.outside():
-            copied = copy.deepcopy(inner, memo)
-        if internals.are_transforms_active():
-            # An operator puts on the wrappers of grad and jvp, without which they refuse a write.
-            copied = batch_dims.wrap(copied, layout).clone()
+            copied = copy.deepcopy(wrappers.plain(live), memo)
+        if wrappers.mapping_levels(live):
+            copied = wrappers.wrapped_like(live, copied)
+        elif internals.are_transforms_active():
+            # As for torch.tensor, this gives it wrappers of grad and jvp that allow a write. A
+            # clone would no longer share its storage with the other copies of this deepcopy.
+            copied = torch.ops.aten.lift_fresh.default(copied)
         identity = Identity.of(self)
         if identity == Identity(Tensor, {}):
             return copied

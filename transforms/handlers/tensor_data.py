@@ -18,18 +18,12 @@ _UNCHANGED = attach.Derivative(
 
 def get_data(stock: Function, tensor: Tensor) -> object:
     """Returns a tensor on the same memory, with its own version and no derivative at any level."""
-    *outer, inner = wrappers.layers(tensor)
-    if not outer or has_torch_function_unary(tensor) or tracing.is_being_compiled():
+    inner = wrappers.plain(tensor)
+    if inner is tensor or has_torch_function_unary(tensor) or tracing.is_being_compiled():
         return stock(tensor)
     with levels.outside(), internals.DisableTorchFunction():
         data = stock(inner)
-    for wrapper in reversed(outer):
-        level = internals.maybe_get_level(wrapper)
-        if internals.is_batchedtensor(wrapper):
-            data = internals.add_batch_dim(data, internals.maybe_get_bdim(wrapper), level)
-        elif level > 0:
-            data = internals.wrap_for_grad(data, level)
-    return data
+    return wrappers.wrapped_like(tensor, data)
 
 
 def _is_saved_outside(tensor: Tensor) -> bool:

@@ -58,18 +58,17 @@ for _key in "FuncTorchDynamicLayerFrontMode", "CompositeImplicitAutograd":
     _library.impl("suit_fused_kernels", lambda x: torch.empty(int(_suit_fused_kernels(x))), _key)
 
 
+def _may_be_fused(x: Tensor) -> bool:
+    """Makes the checks that eager makes before it looks at a layer's parts, which may be any."""
+    return internals.is_attention_fastpath_enabled() and x.dim() == 3
+
+
 def _allows_fast_path(x: Tensor, *modules: nn.Module) -> bool:
-    """Checks what all three fast paths need. The kernel reads the weights of `modules`."""
+    """Makes the other checks of all three fast paths. The kernel reads the weights of `modules`."""
     names = "in_proj_weight", "in_proj_bias", "weight", "bias"
     weights = [getattr(module, name, None) for module in modules for name in names]
     tensors = [x, *(weight for weight in weights if weight is not None)]
-    if not (
-        internals.is_attention_fastpath_enabled()
-        and x.dim() == 3
-        and not x.is_nested
-        and not torch.is_autocast_enabled()
-        and not _has_torch_function(tensors)
-    ):
+    if x.is_nested or torch.is_autocast_enabled() or _has_torch_function(tensors):
         return False
     if torch.compiler.is_dynamo_compiling():
         return bool(torch.ops._vmap.suit_fused_kernels(tensors).numel())
@@ -128,6 +127,7 @@ def attention(
         and not self.training
         and all(mask.dtype == torch.bool for mask in masks)
         and query is key is value
+        and _may_be_fused(query)
         and _is_fusable(self)
         and self.bias_k is None
         and not self.add_zero_attn
@@ -197,6 +197,7 @@ def encoder_layer(
     """Handles TransformerEncoderLayer.forward."""
     if not (
         not self.training
+        and _may_be_fused(src)
         and _are_masks(src_mask, src_key_padding_mask)
         and _is_fusable(self.self_attn)
         and self.activation_relu_or_gelu
@@ -226,6 +227,7 @@ def encoder(
     if not (
         given is not None
         and mask is None
+        and _may_be_fused(src)
         and getattr(self, "use_nested_tensor", False)
         and not self.layers[0].training
         and _are_masks(given)

@@ -253,3 +253,14 @@ def test_forward_mode_over_a_backward_written_in_python(stack, layer):
         return f
 
     check(stack, force(layer), normal(3), normal(3), oracle=force(F.softplus))
+
+
+@pytest.mark.parametrize("collection", [iter, set])
+def test_backward_takes_any_iterable_of_inputs(collection):
+    def slope(x):
+        x = x.detach().requires_grad_()
+        torch.autograd.backward(x.sin().sum(), inputs=collection([x]))
+        return x.grad
+
+    x = normal(2, 3)
+    assert_close(vmap(slope)(x), loop(slope)(x))

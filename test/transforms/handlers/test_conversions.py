@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.func import functional_call, grad, vmap
+from torch.func import functional_call, grad, jacfwd, vmap
 
 from helpers.oracles import assert_close, loop, normal, plain_grad
 from helpers.programs import check, is_plain, mlp, two_orders, with_weights
@@ -98,3 +98,33 @@ def test_data_that_is_converted_by_hand_to_its_own_dtype():
 
     want = loop(plain_grad(loss), (None, 0))(weight.detach(), xs)
     assert_close(vmap(grad(loss), (None, 0))(weight.detach(), xs), want)
+
+
+@pytest.mark.parametrize("transform", [grad, jacfwd])
+def test_a_layer_that_a_forward_builds_can_be_trained_later(transform):
+    model, x = nn.Module(), normal(3)
+
+    def forward(x):
+        if not hasattr(model, "head"):
+            model.head = nn.Linear(3, 1, dtype=torch.float32).to(x.dtype)
+        return model.head(x).sum()
+
+    transform(forward)(x)
+    forward(x).backward()
+    assert isinstance(model.head.weight, nn.Parameter)
+    assert_close(model.head.weight.grad, x[None])
+
+
+def test_a_converted_copy_of_a_model_is_trained_inside_grad():
+    base, data = nn.Linear(3, 1, dtype=torch.float32), normal(4, 3)
+
+    def adapted(x):
+        model = copy.deepcopy(base).to(x.dtype)
+        model(data).square().sum().backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.1 * weight.grad
+        return model(x).sum()
+
+    x = normal(3)
+    assert_close(grad(adapted)(x), plain_grad(adapted)(x))

@@ -41,3 +41,17 @@ def test_nor_does_the_no_grad_of_a_backward_pass():
 
     with pytest.raises(RuntimeError, match=r"detach\(\)\.numpy\(\)"):
         jacfwd(slope)(torch.randn(3))
+
+
+def test_nor_does_a_no_grad_between_two_jvps():
+    def inner(x):
+        with torch.no_grad():
+            return jacfwd(lambda y: torch.from_numpy(np.sin(y.numpy())) * y)(torch.ones(2))[0] * x
+
+    with pytest.raises(RuntimeError, match=r"detach\(\)\.numpy\(\)"):
+        jacfwd(inner)(torch.ones(2))
+
+
+def test_numpy_is_refused_under_functionalize():
+    with pytest.raises(RuntimeError, match="no memory"):
+        torch.func.vmap(torch.func.functionalize(lambda x: x.clone().numpy()))(torch.ones(2, 3))

@@ -136,3 +136,17 @@ def test_deepcopy_of_a_mapped_constant():
 def test_deepcopy_of_what_is_differentiated_is_refused(transform):
     with pytest.raises(RuntimeError, match="deepcopy would cut"):
         transform(lambda x: copy.deepcopy(x).sum())(torch.ones(3))
+
+
+def test_copies_of_a_tensor_and_its_view_share_memory_under_a_transform():
+    def f(x):
+        constant = x.detach() * 1
+        whole, head = copy.deepcopy([constant, constant[:2]])
+        head.zero_()
+        return (whole * x).sum()
+
+    x = torch.randn(2, 3)
+    want = x * torch.tensor([0, 0, 1])
+    assert_close(grad(f)(x[0]), want[0])
+    assert_close(vmap(grad(f))(x), want)
+    assert_close(vmap(f)(x), want.square().sum(1))
