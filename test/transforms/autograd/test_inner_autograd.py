@@ -262,5 +262,5 @@ def test_backward_takes_any_iterable_of_inputs(collection):
         torch.autograd.backward(x.sin().sum(), inputs=collection([x]))
         return x.grad
 
-    x = normal(2, 3)
+    x = torch.randn(2, 3)
     assert_close(vmap(slope)(x), loop(slope)(x))

@@ -1,6 +1,7 @@
 """Module.to and its relatives, called in a forward."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -100,9 +101,9 @@ def test_data_that_is_converted_by_hand_to_its_own_dtype():
     assert_close(vmap(grad(loss), (None, 0))(weight.detach(), xs), want)
 
 
-@pytest.mark.parametrize("transform", [grad, jacfwd])
+@pytest.mark.parametrize("transform", [grad, functools.partial(jacfwd, randomness="same")])
 def test_a_layer_that_a_forward_builds_can_be_trained_later(transform):
-    model, x = nn.Module(), normal(3)
+    model, x = nn.Module(), torch.randn(3).double()
 
     def forward(x):
         if not hasattr(model, "head"):
@@ -116,7 +117,7 @@ def test_a_layer_that_a_forward_builds_can_be_trained_later(transform):
 
 
 def test_a_converted_copy_of_a_model_is_trained_inside_grad():
-    base, data = nn.Linear(3, 1, dtype=torch.float32), normal(4, 3)
+    base, data = nn.Linear(3, 1, dtype=torch.float32), torch.randn(4, 3).double()
 
     def adapted(x):
         model = copy.deepcopy(base).to(x.dtype)
@@ -126,5 +127,5 @@ def test_a_converted_copy_of_a_model_is_trained_inside_grad():
                 weight -= 0.1 * weight.grad
         return model(x).sum()
 
-    x = normal(3)
+    x = torch.randn(3).double()
     assert_close(grad(adapted)(x), plain_grad(adapted)(x))

@@ -205,7 +205,7 @@ def test_two_layers_under_autocast_have_eagers_type(norm_first, padding):
 
 
 def test_a_layer_with_other_parts_where_eager_has_no_fast_path():
-    model, x = layer(), normal(2, 3, 4)
+    model, x = layer(), torch.randn(2, 3, 4).double()
     model.norm1 = model.norm2 = nn.Identity()
     with torch.no_grad():
         assert_same(vmap(model)(x), loop(model)(x))
