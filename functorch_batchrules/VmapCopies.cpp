@@ -49,6 +49,10 @@ Tensor snapshot(const Tensor& index) {
     const Outside outside(1);
     values = plain(seen).clone();
   }
+  // No run has seen this clone, whose address may be that of a storage with the leader's values.
+  for (Run* run : running()) {
+    run->births.erase(memory_of(values));
+  }
   return with_wrappers_of(seen, values, 0);
 }
 

@@ -50,6 +50,7 @@ class _Start:
 
     def __init__(self, run: Run) -> None:
         self.run, self.mark, self.effects = run, run.mark(), run.effects
+        self.reads = run.reads
         self.lent = run.part(_Lent)
         self.lent_before = len(self.lent)
         self.births = internals.call_run_operator("count_births", run.level)
@@ -94,8 +95,13 @@ class _Attempt:
 
     def wants_loop(self, for_speed: bool) -> bool:
         parted = [start for start in self.starts if start.has_parted()]
-        is_slow = self.lent or (for_speed and any(start.is_nearly_a_loop() for start in parted))
-        return bool(parted and is_slow and not any(s.has_left_traces() for s in self.starts))
+        is_slow = any(start.is_nearly_a_loop() for start in parted)
+        # An outer vmap's runs must all group the inner samples alike, or their reads would not
+        # match. One of them may loop for speed, so none lets the attempt split an inner vmap.
+        readers = [start.run.level for start in self.starts if start.run.reads > start.reads]
+        splits_inner = any(level < start.run.level for level in readers for start in parted)
+        prefers_loop = self.lent or (for_speed and (is_slow or splits_inner))
+        return bool(parted and prefers_loop and not any(s.has_left_traces() for s in self.starts))
 
     def take_back(self) -> bool:
         """Returns False if it cannot."""

@@ -266,3 +266,17 @@ def test_no_nan_comes_through_a_write_into_a_lookup():
     xs = torch.tensor([[1.0, 2], [0, -1], [3, 4]])
     want = plain_grad(functools.partial(total, python_cond, loop))(xs)
     assert_close(grad(functools.partial(total, torch.cond, vmap))(xs), want)
+
+
+def test_riders_keep_the_leaders_values_after_a_write_at_a_mapped_index():
+    def way(h, i):
+        out = h.clone()
+        out[i] += 10
+        return out[out > 0].square().sum()
+
+    def f(x, i, cond=torch.cond):
+        return cond(x[0] > 0, lambda h: way(h, i), lambda h: h.sum(), (x,))
+
+    x = torch.tensor([[-1.0, 5, 2], [1, -2, -3], [-1, 1, 1]], dtype=torch.float64)
+    i = torch.tensor([2, 1, 2])
+    assert_close(vmap(grad(f))(x, i), loop(plain_grad(lambda x, i: f(x, i, python_cond)))(x, i))

@@ -222,3 +222,20 @@ def test_wishart():
         scales
     )
     assert_close(draws.mean(0), 5 * torch.eye(2), 0.2)
+
+
+def test_a_function_that_branches_under_two_vmaps_before_another_read(loops):
+    class Forked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin() if x[0] > 0 else x.tanh()
+
+    def cell(x, scale):
+        h = Forked.apply(x * scale + 0.1)
+        return h[h > 0.05].sum()
+
+    for seed in range(8):
+        generator = torch.Generator().manual_seed(seed)
+        x, scales = torch.randn(2, 6, 3, dtype=torch.float64, generator=generator)
+        got = vmap(lambda x, scales: vmap(cell, (None, 0))(x, scales), (0, None))(x, scales[:3])
+        assert_close(got, torch.stack([loop(cell, (None, 0))(row, scales[:3]) for row in x]))
