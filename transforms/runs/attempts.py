@@ -110,6 +110,9 @@ class _Attempt:
             return False
         for start in parted:
             start.run.go_back_to(start.mark)
+        # An inner vmap's answers hold only for the outer samples that had stayed.
+        for start in self.starts if parted else ():
+            start.run.forget_answers_since(start.mark)
         with levels.outside():
             for sample, before in reversed(self.lent):
                 if not torch.equal(sample, before):

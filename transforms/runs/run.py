@@ -256,9 +256,12 @@ class Run:
     def go_back_to(self, mark: Mark) -> None:
         """Takes back the samples that have left since then, and forgets the answers."""
         del self.waiting[mark.waiting :]
+        self.forget_answers_since(mark)
+        self.set_members(mark.members)
+
+    def forget_answers_since(self, mark: Mark) -> None:
         while len(self.answers) > mark.answers:
             self.answers.popitem()
-        self.set_members(mark.members)
 
     def run_again(self, group: Group) -> None:
         """Lets the run finish for nothing. That group runs in place of all its samples."""

@@ -230,12 +230,11 @@ def test_a_function_that_branches_under_two_vmaps_before_another_read(loops):
         def forward(ctx, x):
             return x.sin() if x[0] > 0 else x.tanh()
 
-    def cell(x, scale):
-        h = Forked.apply(x * scale + 0.1)
-        return h[h > 0.05].sum()
+    def cell(x):
+        h = Forked.apply(x)
+        return h[h > 0].sum()
 
-    for seed in range(8):
-        generator = torch.Generator().manual_seed(seed)
-        x, scales = torch.randn(2, 6, 3, dtype=torch.float64, generator=generator)
-        got = vmap(lambda x, scales: vmap(cell, (None, 0))(x, scales), (0, None))(x, scales[:3])
-        assert_close(got, torch.stack([loop(cell, (None, 0))(row, scales[:3]) for row in x]))
+    for seed in range(20):
+        torch.manual_seed(seed)
+        x = torch.randn(3, 3, 3).double()
+        assert_close(vmap(vmap(cell))(x), loop(loop(cell))(x))
