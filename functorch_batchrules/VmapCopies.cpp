@@ -9,8 +9,8 @@ namespace at::functorch::runs {
 namespace {
 
 thread_local int64_t runs_with_copies = 0;
-// A write comes to the front of the stack again for each outer level, and so do those that follow
-// it.
+// Set from a call's start until its writes have been passed on. Meanwhile that call, and the
+// scatters and gathers for it, come to the front of the stack again for each outer level.
 thread_local bool is_writing_through = false;
 
 Memory present_memory(const Tensor& tensor) {
@@ -41,7 +41,7 @@ void forget_unheld(Copies& copies) {
   copies.count = copies.held = entries / 2;
 }
 
-// The function may change an index in place while it still holds the copy.
+// The function may change an index in place while it holds the copy, or before a backward pass.
 Tensor snapshot(const Tensor& index) {
   const auto seen = shadow_or_self(index);
   Tensor values;
@@ -49,7 +49,8 @@ Tensor snapshot(const Tensor& index) {
     const Outside outside(1);
     values = plain(seen).clone();
   }
-  // No run has seen this clone, whose address may be that of a storage with the leader's values.
+  // The runs have not seen this clone being made. What they have noted at its address is about a
+  // freed storage, and could wrongly say that the riders already have the leader's values.
   for (Run* run : running()) {
     run->births.erase(memory_of(values));
   }
@@ -64,9 +65,15 @@ Tensor for_writing(const Tensor& tensor, bool has_history) {
       : with_wrappers_of(seen, plain(seen).variable_data(), 0);
 }
 
-// Brings all that stands for the tensor's memory up to date, except where the write has come from.
-void pass_on(const Tensor& written, bool has_history, const Copy* from) {
+// Brings all that stands for the tensor's memory up to date, except where the write has come from,
+// and except the call's `later` targets, whose new values have yet to be passed on.
+void pass_on(const Tensor& written, bool has_history, const Copy* from, ArrayRef<Tensor> later) {
   const auto value = [&](const Tensor& t) { return has_history ? t : t.detach(); };
+  const auto is_later = [&](const Copy& copy) {
+    return std::any_of(later.begin(), later.end(), [&](const Tensor& t) {
+      return present_memory(t) == present_memory(copy.whole);
+    });
+  };
   for (Run* run : running()) {
     const auto found = run->copies.by_memory.find(present_memory(written));
     if (found == run->copies.by_memory.end()) {
@@ -78,11 +85,16 @@ void pass_on(const Tensor& written, bool has_history, const Copy* from) {
         continue;
       }
       if (present_memory(copy->whole) == present_memory(written)) {
+        TORCH_CHECK(
+            !has_history || !may_overlap(copy->source),
+            "vmap: cannot differentiate a write into x[i] if i is mapped and x is a view whose "
+            "elements overlap, as after unfold or expand. Index with int(i), or write into "
+            "a slice of the tensor that x is a view of.");
         for_writing(copy->source, has_history).index_put_(copy->indices, value(copy->whole));
-        pass_on(copy->source, has_history, copy.get());
-      } else if (is_held(*copy)) {
+        pass_on(copy->source, has_history, copy.get(), later);
+      } else if (is_held(*copy) && !is_later(*copy)) {
         for_writing(copy->whole, has_history).copy_(value(copy->source).index(copy->indices));
-        pass_on(copy->whole, has_history, copy.get());
+        pass_on(copy->whole, has_history, copy.get(), later);
       }
     }
   }
@@ -90,16 +102,35 @@ void pass_on(const Tensor& written, bool has_history, const Copy* from) {
 
 } // namespace
 
+bool may_overlap(const Tensor& tensor) {
+  if (!is_strided(tensor)) {
+    return false;
+  }
+  std::vector<std::pair<int64_t, int64_t>> dims;
+  for (const auto dim : c10::irange(tensor.dim())) {
+    dims.emplace_back(tensor.stride(dim), tensor.size(dim));
+  }
+  std::sort(dims.begin(), dims.end());
+  int64_t extent = 1;
+  for (const auto& [stride, size] : dims) {
+    if (size > 1 && stride < extent) {
+      return tensor.numel() > 0;
+    }
+    extent += stride * (size - 1);
+  }
+  return false;
+}
+
 Tensor gather_as_view(Run& run, const Tensor& source, const Indices& indices) {
   auto copy = std::make_shared<Copy>();
-  copy->whole = source.index(indices);
+  for (const std::optional<Tensor> index : indices) {
+    copy->indices.push_back(index ? std::optional(snapshot(*index)) : std::nullopt);
+  }
+  copy->whole = source.index(copy->indices);
   if (!is_strided(copy->whole) || !is_strided(source)) {
     return copy->whole;
   }
   copy->source = source.alias();
-  for (const std::optional<Tensor> index : indices) {
-    copy->indices.push_back(index ? std::optional(snapshot(*index)) : std::nullopt);
-  }
   copy->first_memory = memory_of(copy->whole);
   copy->own_users = plain(copy->whole).storage().use_count();
   auto result = copy->whole.alias();
@@ -147,8 +178,9 @@ WriteThrough::~WriteThrough() {
 }
 
 void WriteThrough::finish() const {
-  for (const auto& target : targets_) {
-    pass_on(target, native::is_differentiated(shadow_or_self(target)), nullptr);
+  for (const auto i : c10::irange(targets_.size())) {
+    const bool has_history = native::is_differentiated(shadow_or_self(targets_[i]));
+    pass_on(targets_[i], has_history, nullptr, ArrayRef(targets_).slice(i + 1));
   }
 }
 

@@ -12,6 +12,9 @@ namespace at::functorch::runs {
 // Returns source.index(indices), as a copy that is kept in step until the run ends.
 Tensor gather_as_view(Run& run, const Tensor& source, const Indices& indices);
 
+// Whether two of a sample's elements may share memory. A scatter into those has a wrong derivative.
+bool may_overlap(const Tensor& tensor);
+
 void drop_copies(Run& run);
 
 // Whether the tensor's memory is that of such a copy.

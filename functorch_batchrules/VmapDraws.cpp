@@ -187,6 +187,11 @@ void Draw::keep(int64_t key, const Tensor& numbers) {
     value = value.detach().clone();
   } else {
     draws.borrowed[memory_of(value)] = draws.values.size();
+    // If a factory's result has another owner, autograd copies it in a way that wrappers refuse.
+    if (value.is_same(numbers) && !value.is_same(plain(value))) {
+      const Outside outside(run_.level);
+      value = value.detach();
+    }
   }
   draws.keys.push_back(key);
   draws.values.push_back(value);

@@ -521,6 +521,7 @@ TORCH_LIBRARY_FRAGMENT(_vmap, m) {
   define("gather(int level, Tensor source, Tensor?[] indices) -> Tensor", gather);
   define("is_gathered_copy(Tensor tensor) -> bool", is_gathered_copy);
   define("is_older(int level, Tensor tensor) -> bool", is_older);
+  define("may_overlap(Tensor tensor) -> bool", may_overlap);
   define("read_value(Tensor tensor) -> Tensor", read_value);
   define("set_repeating_draws(bool is_repeating) -> (bool, bool)", set_repeating_draws);
   define("set_scope(int level, int scope) -> ()", set_scope);

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..autograd import given_weights
 from ..core import internals, levels, rebinding, tracing, wrappers
@@ -18,12 +19,17 @@ from ..core.type_names import Function
 Module = torch.nn.Module
 Convert = Callable[[Tensor], Tensor]
 
+#: For a weight that a graph still holds: its replacements, by dtype and device.
+_successors = WeakIdKeyDictionary()
+
 
 def _as_parameter(old: Tensor, value: Tensor) -> Tensor:
     """Returns a leaf with that value: the old object if possible, which an optimizer may hold."""
     new = torch.nn.Parameter(value.detach(), old.requires_grad)
     if not rebinding.can_rebind(old):
-        return new
+        # A weight that is tied comes here once for each of its names.
+        known: dict[object, Tensor] = _successors.setdefault(old, {})
+        return known.setdefault((new.dtype, new.device), new)
     rebinding.rebind(old, new)
     return old
 

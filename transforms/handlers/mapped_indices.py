@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import tracing, wrappers
+from ..core import internals, tracing, wrappers
 from ..runs import views
 
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8
@@ -134,9 +134,12 @@ def set_item(tensor: Tensor, index: Any, value: Any) -> Any:
         return None
     if not _is_ours(entries):
         return NotImplemented
+    if tracing.has_values(tensor) and internals.call_run_operator("may_overlap", tensor):
+        return NotImplemented
     taken = _take_apart(tensor, entries)
-    view = taken.first(tensor)
-    whole = torch.ops.aten.index.Tensor(view, taken.indices)
+    # The function may change an index in place before a backward pass reads it.
+    view, indices = taken.first(tensor), tuple(index.clone() for index in taken.indices)
+    whole = torch.ops.aten.index.Tensor(view, indices)
     taken.in_order(whole)[taken.rest] = value
-    view.index_put_(tuple(taken.indices), whole)
+    view.index_put_(indices, whole)
     return None

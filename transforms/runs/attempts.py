@@ -96,8 +96,9 @@ class _Attempt:
     def wants_loop(self, for_speed: bool) -> bool:
         parted = [start for start in self.starts if start.has_parted()]
         is_slow = any(start.is_nearly_a_loop() for start in parted)
-        # An outer vmap's runs must all group the inner samples alike, or their reads would not
-        # match. One of them may loop for speed, so none lets the attempt split an inner vmap.
+        # A loop leaves an inner vmap whole, and the attempt may split it. If one run of an outer
+        # vmap looped and another did not, they would read different values afterwards, as if the
+        # function had not repeated itself. So all of them loop where an inner vmap would split.
         readers = [start.run.level for start in self.starts if start.run.reads > start.reads]
         splits_inner = any(level < start.run.level for level in readers for start in parted)
         prefers_loop = self.lent or (for_speed and (is_slow or splits_inner))

@@ -12,7 +12,8 @@ from .run import Run
 
 #: Tests turn it off, to compare it with runs.
 enabled = True
-#: Among fewer samples, a coin that vmap cannot see might decide whether this loop is taken.
+#: The loop draws NumPy's numbers anew. If the discarded draws had decided that it is taken, the
+#: result would be biased. With this many samples, chance hardly decides whether most disagree.
 _FEWEST_SAMPLES = 16
 
 

@@ -46,9 +46,9 @@ class Writes:
         self.reset: set[int] = set()
         #: Of a first run: what each shared view has held after a run.
         self.left: dict[View, tuple[Tensor, Tensor]] = {}
-        #: Of a first run: the shared storages that it has read, and the early writes that later
-        #: runs have turned out to repeat after reading the old value.
+        #: Of a first run: the shared storages that it has read.
         self.read: set[int] = set()
+        #: Of a first run: its early writes that later runs repeat, after reading the old value.
         self.repeated: set[View] = set()
         #: Of a first run: the steps that `as_in_the_first_run` has seen, and their buffers'
         #: storages. Writes into those are not checked.

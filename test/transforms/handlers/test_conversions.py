@@ -129,3 +129,15 @@ def test_a_converted_copy_of_a_model_is_trained_inside_grad():
 
     x = torch.randn(3).double()
     assert_close(grad(adapted)(x), plain_grad(adapted)(x))
+
+
+def test_weights_that_a_forward_ties_stay_tied():
+    model = nn.Module()
+
+    def forward(x):
+        model.a, model.b = nn.Linear(3, 3), nn.Linear(3, 3)
+        model.b.weight = model.a.weight
+        return model.b(model.a(x))
+
+    torch.func.jacrev(forward)(torch.randn(3))
+    assert model.a.weight is model.b.weight and is_plain(model.a.weight)

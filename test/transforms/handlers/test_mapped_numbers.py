@@ -91,3 +91,42 @@ def test_as_in_eager_no_gradient_flows_through_a_list():
 def test_a_list_of_mapped_vectors_has_eagers_error():
     with pytest.raises((ValueError, TypeError), match=r"one element|single element"):
         vmap(lambda x: torch.tensor([x, x]))(torch.ones(3, 2))
+
+
+def doubling_two_rows(x, i):
+    x = x.clone()
+    torch._foreach_mul_([x[i], x[i + 1]], 2.0)
+    return x.square().sum()
+
+
+def advancing_the_index(x, i):
+    i, out = i.clone(), torch.zeros_like(x)
+    for _ in range(2):
+        out[i] = x[i].sin()
+        i += 1
+    return out.square().sum()
+
+
+def clearing_a_window(x, i):
+    x = x.clone()
+    x.unfold(0, 3, 1)[i] = 0
+    return x.sum()
+
+
+@pytest.mark.parametrize("f", [doubling_two_rows, advancing_the_index, clearing_a_window])
+def test_writes_at_several_positions(f):
+    x, i = torch.randn(3, 5).double(), torch.tensor([0, 2, 0])
+    assert_close(vmap(f)(x, i), loop(f)(x, i))
+    assert_close(vmap(grad(f))(x, i), loop(plain_grad(f))(x, i))
+
+
+def test_a_write_through_a_window_of_unfold_has_no_derivative():
+    def f(x, i):
+        x = x.clone()
+        x.unfold(0, 3, 1)[i].mul_(2)
+        return x.sum()
+
+    x, i = torch.randn(3, 5).double(), torch.tensor([0, 2, 1])
+    assert_close(vmap(f)(x, i), loop(f)(x, i))
+    with pytest.raises(RuntimeError, match="elements overlap"):
+        vmap(grad(f))(x, i)

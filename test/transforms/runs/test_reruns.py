@@ -238,3 +238,10 @@ def test_a_function_that_branches_under_two_vmaps_before_another_read(loops):
         torch.manual_seed(seed)
         x = torch.randn(3, 3, 3).double()
         assert_close(vmap(vmap(cell))(x), loop(loop(cell))(x))
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_an_inner_vmap_shares_numbers_that_an_outer_one_maps(draw):
+    inner = vmap(lambda x: draw(()) + x, randomness="same")
+    first, second = vmap(inner, randomness="different")(torch.zeros(3, 2)).T
+    assert torch.equal(first, second) and len(first.unique()) == 3
