@@ -49,6 +49,13 @@ def test_a_part_means_only_the_part_that_kept_the_name(project):
     assert staged(project, "mend-a") == ["Mend A"]
 
 
+def test_a_users_patch_may_have_a_retired_name(project):
+    add_users_patch(project, "mend-a", new="better\n")
+    add_history(project, '[former_names]\nmend-a = ["add-new"]')
+    assert project.tool("patchset", "export") == "patches/ is up to date\n"
+    assert staged(project, "mine") == ["Mend A", "Mine"]
+
+
 def test_stage_takes_only_current_names(project):
     add_history(project, '[former_names]\nwhole = ["mend-a", "add-new"]')
     assert "no patch named whole" in project.tool("patchset", "stage", "whole", fails=True)

@@ -106,11 +106,12 @@ def test_a_users_patch_may_depend_on_any_released_name(released, patchset):
         changes = patchset.migrated([*patchset.changes, mine.with_prerequisites([name])])
         isolation = Isolation(patchset.store, patchset.base, changes)
         assert len(isolation.needs("mine")) > 1
-        assert migration.could_be_sent(isolation, "mine", patchset.manifest.history)
+        assert migration.was_sendable_in_a_release(isolation, "mine", patchset.manifest.history)
 
 
 def test_a_users_manifest_may_name_any_released_file(patchset):
     files = [name for name in SECOND_RELEASE if "/" in name]
+    files += patchset.manifest.history.former_paths
     stored = replace(patchset.manifest, patches={"mine": Contents(files)})
     migrated = migration.with_current_paths(stored, ROOT).patches["mine"].files
     assert len(migrated) > 30 and all((ROOT / file).is_file() for file in migrated)

@@ -48,9 +48,12 @@ def with_current_names(changes: list[Change], history: History) -> list[Change]:
         names = []
         for name in change.prerequisites:
             became = history.former_names.get(name, [])
-            # One part may keep the name of the whole. The parts themselves were written after the
-            # split, and mean that part alone.
-            if name in became and change.name in parts:
+            # One part may keep the name of the whole. A patch that came out of a split already
+            # uses today's names, so in its Depends-On that name means the one part.
+            means_one_part = name in became and change.name in parts
+            # A user may have given a retired name to a patch of their own.
+            means_users_patch = name not in became and any(c.name == name for c in migrated)
+            if means_one_part or means_users_patch:
                 became = []
             names += (
                 [c.name for c in sendable if c.name in became]
@@ -61,14 +64,15 @@ def with_current_names(changes: list[Change], history: History) -> list[Change]:
     return migrated
 
 
-def could_be_sent(isolation: Isolation, name: str, history: History) -> bool:
+def was_sendable_in_a_release(isolation: Isolation, name: str, history: History) -> bool:
     """Says whether this is a user's patch whose fork-only prerequisites were Pending in a release.
 
     Users keep their patches after all of ours.
     """
     names, formerly_pending = list(isolation.changes), set(history.formerly_pending)
     is_after_ours = formerly_pending.isdisjoint(names[names.index(name) :])
-    # What those prerequisites need in turn may be newer than any release, and does not count.
+    # Only the fork-only patches that a patch for upstream names directly must have been Pending.
+    # What a fork-only patch needs in turn may be newer than any release.
     needed = [isolation.changes[n] for n in isolation.needs(name)]
     named = {n for change in needed if change.is_for_upstream for n in change.prerequisites}
     return is_after_ours and named.intersection(isolation.fork_only(name)) <= formerly_pending

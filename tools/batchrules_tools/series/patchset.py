@@ -144,7 +144,8 @@ class Patchset:
         for name, change in self.isolation.changes.items():
             if change.is_for_upstream and (fork_only := self.isolation.fork_only(name)):
                 text = f"patches/{name}.patch depends on {fork_only[-1]}, which is not for upstream"
-                yield text, migration.could_be_sent(self.isolation, name, self.manifest.history)
+                history = self.manifest.history
+                yield text, migration.was_sendable_in_a_release(self.isolation, name, history)
 
     def _changes_of_patches(self) -> list[Change]:
         changes = self.generated.refresh(self.changes)
