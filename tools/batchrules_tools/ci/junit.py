@@ -18,10 +18,15 @@ class Outcome(NamedTuple):
 
 
 def read(file: Path) -> list[Outcome]:
+    try:
+        cases = ElementTree.parse(file).iter("testcase")
+    except ElementTree.ParseError as error:
+        raise Refusal(f"the tests did not finish writing {file}: {error}") from None
     outcomes = []
-    for case in ElementTree.parse(file).iter("testcase"):
+    for case in cases:
         owner = case.get("classname", "").rpartition(".")[2]
-        name = case.get("name", "")
+        if not (name := case.get("name", "")):  # pytest names a test once it has a result.
+            raise Refusal(f"pytest stopped in the middle of a test: see {file}")
         if owner and not owner.startswith("test_"):  # The owner is a class, not the module.
             name = f"{owner}::{name}"
         faults = [*case.iter("failure"), *case.iter("error")]
@@ -48,6 +53,8 @@ def summarize_run(pytest: Command, report: Path, env: dict[str, str] | None = No
     failed = "".join(f"\n- `{o.name}`: {o.reason}" for o in outcomes if o.result == "failed")
     if status:
         raise Refusal(f"{counts(outcomes)}; exit status {status}\n{failed}")
+    if not any(outcome.result == "passed" for outcome in outcomes):
+        raise Refusal(f"no test passed: {counts(outcomes)}")
     return counts(outcomes)
 
 
@@ -56,12 +63,15 @@ def run_in_workers(
 ) -> list[Outcome]:
     """Runs another project's tests in xdist's workers, so that a crash costs only one test.
 
-    `report` appears only if pytest finishes. The output goes to a log beside it.
+    `report` appears only if pytest finishes. The output goes to a log beside it. The caller judges
+    an empty result, which is right when stock is asked for a test that only a patch adds.
     """
     partial, log = report.with_suffix(".partial"), report.with_suffix(".log")
     report.parent.mkdir(parents=True, exist_ok=True)
     partial.unlink(missing_ok=True)
     options = ["-q", "--tb=short", "--disable-warnings", "--timeout=900", "-n", str(cores())]
+    restarts = 4 * cores()
+    options.append(f"--max-worker-restart={restarts}")
     env = env | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tools/pytest_plugins")}
     with log.open("w") as output:
         status = subprocess.run(
@@ -74,7 +84,12 @@ def run_in_workers(
     # pytest exits with 1 if a test fails, and with 5 if none is selected.
     if status not in (0, 1, 5) or not partial.exists():
         raise Refusal(f"pytest did not finish in {folder}: see {log}")
-    return read(partial.replace(report))
+    outcomes = read(partial)
+    # After its last restart, xdist drops the remaining tests and exits as for any failure.
+    if sum("crashed while running" in outcome.reason for outcome in outcomes) > restarts:
+        raise Refusal(f"pytest gave up after {restarts + 1} crashes in {folder}: see {log}")
+    partial.replace(report)
+    return outcomes
 
 
 def write(file: Path, suite: str, outcomes: list[Outcome]) -> None:

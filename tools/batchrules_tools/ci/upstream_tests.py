@@ -57,7 +57,8 @@ def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path
     for pattern, keywords in plan.files.items():
         if not (files := sorted(patched.tests.glob(pattern))):
             raise Refusal(f"PyTorch has no test file {pattern}")
-        for file in (str(path.relative_to(patched.tests)) for path in files):
+        names = [str(path.relative_to(patched.tests)) for path in files]
+        for file in names:
             say(f"Running upstream's {file}")
             report = out / (file.removesuffix(".py").replace("/", "-") + ".xml")
             outcomes = findings.outcomes[file] = patched.run(file, keywords, report)
@@ -68,6 +69,8 @@ def run(plan: UpstreamTests, patched: Site, stock: Callable[[], Site], out: Path
                     findings.others.append(f"`{file}::{name}`: {excuses[name]}")
                 else:
                     findings.ours.append(f"`{file}::{name}`: {reason}")
+        if not any(findings.outcomes[file] for file in names):
+            raise Refusal(f"no test in PyTorch's {pattern} matches the keywords {keywords!r}")
     return findings
 
 
