@@ -213,6 +213,7 @@ def test_python_modules_are_carried_and_checked(with_modules):
         "from .fresh import x",
         "def later():\n    from .._functorch import apis, fresh",
         "import torch._functorch.fresh",
+        "import torch\ntorch._functorch.fresh.x",
     ],
 )
 def test_importing_a_module_needs_its_patch(with_modules, line):
@@ -221,3 +222,29 @@ def test_importing_a_module_needs_its_patch(with_modules, line):
     with_modules.commit(tree, "Use it")
     with_modules.tool("patchset", "export")
     assert "from add-new, which its Depends-On does not name" in check_fails(with_modules)
+
+
+def test_a_test_that_imports_a_module_needs_its_patch(with_modules):
+    tree = with_modules.edit()
+    (tree / "test_user.py").write_text("from torch._functorch.fresh import x\n")
+    with_modules.commit(tree, "Test it")
+    with_modules.tool("patchset", "export")
+    assert "from add-new, which its Depends-On does not name" in check_fails(with_modules)
+
+
+def test_a_syntax_error_is_named_although_a_later_patch_mends_it(project):
+    (tree := project.edit()).joinpath("torch").mkdir(exist_ok=True)
+    for subject, line in [("Break", "def f(:"), ("Repair", "x = 1")]:
+        (tree / "torch/mine.py").write_text(line + "\n")
+        project.commit(tree, subject)
+    project.tool("patchset", "export")
+    project.replace("patches/repair.patch", "Pending\n", "Pending\nDepends-On: break\n")
+    assert "break.patch leaves a syntax error at torch/mine.py:1" in check_fails(project)
+
+
+def test_an_import_from_beyond_the_top_package_needs_no_patch(project):
+    (tree := project.edit()).joinpath("torch").mkdir(exist_ok=True)
+    (tree / "torch/mine.py").write_text("from ..tools import x\n")
+    project.commit(tree, "Mine")
+    project.tool("patchset", "export")
+    project.tool("patchset", "check")

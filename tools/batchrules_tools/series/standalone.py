@@ -5,6 +5,7 @@ import hashlib
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path, PurePosixPath
@@ -41,16 +42,30 @@ def syntax_errors(store: Store, before: str, after: str) -> list[str]:
     return found
 
 
+def _dotted(node: ast.expr) -> str:
+    """Returns the name `a.b.c` of an attribute. It starts with a dot if `a` is no variable."""
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 @cache
 def _imported(path: str, text: str) -> set[str]:
-    """Returns the files that the imports of a Python file could load, whether or not they exist."""
+    """Returns the files, existing or not, that a module could import or use as `torch.NAME`."""
+    try:
+        tree = ast.parse(text.encode(errors="surrogateescape"))
+    except SyntaxError:  # syntax_errors() reports it.
+        return set()
     package, names = ".".join(PurePosixPath(path).parent.parts), []
-    for node in ast.walk(ast.parse(text.encode(errors="surrogateescape"))):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{module}.{alias.name}" for alias in node.names]
+            with suppress(ImportError):  # An import from beyond the top package loads nothing.
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute) and (dotted := _dotted(node)).startswith("torch."):
+            names.append(dotted)
     # Importing a module, or being one, also loads each package above it.
     modules = [PurePosixPath(name.replace(".", "/")) for name in [package, *names] if name]
     loaded = {part for module in modules for part in (module, *module.parents)}
@@ -58,10 +73,10 @@ def _imported(path: str, text: str) -> set[str]:
 
 
 def new_imports(store: Store, before: str, after: str) -> set[str]:
-    """Returns the files that torch's Python could load in the second tree and not in the first."""
+    """Returns the files that Python code could load in the second tree and not in the first."""
     found = set()
     for path in store.changed_paths(before, after):
-        if path.startswith("torch/") and path.endswith(".py"):
+        if path.endswith(".py"):
             old, new = store.read(before, path), store.read(after, path)
             found |= _imported(path, new or "") - (_imported(path, old) if old else set())
     return found
