@@ -136,7 +136,7 @@ def test_dropout_follows_randomness_with_nothing_mapped(stand_ins, kernel, outer
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_dropout_in_a_vmap_that_splits(stand_ins, kernel):
-    """A group cannot repeat a fused kernel's draws, so it may part only before them."""
+    """A later run cannot repeat a fused kernel's draws, so it makes new ones."""
     signs, dropped = torch.tensor([1.0, -1, 1, -1]), _dropped(kernel)
 
     def parting_before(x):
@@ -144,14 +144,13 @@ def test_dropout_in_a_vmap_that_splits(stand_ins, kernel):
 
     def parting_after(x):
         results = dropped(x)
-        return results if x > 0 else results[::-1]
+        return results if x > 0 else tuple(y.clone() for y in results)
 
-    with fallback_on():
-        weights, gradient = vmap(parting_before, randomness="different")(signs)
-        with pytest.raises(RuntimeError, match="cannot be repeated"):
-            vmap(parting_after, randomness="different")(signs)
-    assert len(weights.eq(0).unique(dim=0)) == 4
-    assert_close(gradient[..., 0], weights.sum(-2))
+    for f in (parting_before, parting_after):
+        with fallback_on():
+            weights, gradient = vmap(f, randomness="different")(signs)
+        assert len(weights.eq(0).unique(dim=0)) == 4
+        assert_close(gradient[..., 0], weights.sum(-2))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from ..core import internals, tracing, wrappers
+from ..core.subclasses import ORDINARY
 from ..runs import views
 
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8
@@ -119,7 +121,8 @@ def get_item(tensor: Tensor, index: Any) -> Any:
     entries = index if isinstance(index, tuple) else (index,)
     if read := _with_flags_read(entries):
         return tensor[read]
-    if not _is_ours(entries):
+    # A subclass's __torch_function__ comes first, and brings the call here again.
+    if not _is_ours(entries) or (type(tensor) not in ORDINARY and has_torch_function_unary(tensor)):
         return NotImplemented
     taken = _take_apart(tensor, entries)
     copy = views.gather(taken.first(tensor), taken.indices)

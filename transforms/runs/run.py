@@ -6,6 +6,7 @@ See NOTE [ Runs of a vmap ] in VmapRunState.h, and "Runs of a vmap" in docs/arch
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -120,14 +121,20 @@ class Run:
 
     def __init__(self, size: int, randomness: str) -> None:
         self.size, self.randomness = size, randomness
-        #: For each place in the batch, the number of that sample in the vmap's arguments.
-        self.rows: Sequence[int] = range(size)
         #: The groups that have left it.
         self.waiting: list[Group] = []
         #: Each answer, after the number of those before it.
         self.answers: dict[Question, tuple[int, Answer]] = {}
         self.repeats: dict[tuple[int, Line | str], int] = {}
         self.parts: dict[type, object] = {}
+
+    @functools.cached_property
+    def rows(self) -> Sequence[int]:
+        """For each place in the batch, the number of that sample in the vmap's arguments.
+
+        It is made on first use, since a range would fix a size that a tracer keeps symbolic.
+        """
+        return range(self.size)
 
     @classmethod
     def of(cls, group: Group) -> Run:

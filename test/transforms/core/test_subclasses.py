@@ -166,6 +166,16 @@ def test_data_and_mapped_indices():
     assert_close(bare(got), loop(lambda x, i: plain_wave(x) + plain_wave(x[i]))(bare(x), index))
 
 
+def test_a_mapped_index_of_a_subclass_is_a_view():
+    def doubled(x, i):
+        x = x.clone()
+        x[i].mul_(2)
+        return x
+
+    x, index = scaled(8, 8), torch.arange(8)
+    assert_close(bare(vmap(doubled)(x, index)), loop(doubled)(bare(x), index))
+
+
 class Angle(Tensor):
     def __mul__(self, other):
         return bare(self) + bare(other)
