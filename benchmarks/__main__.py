@@ -19,7 +19,11 @@ VARIANTS = ["compiled", "stock-huge", "stock-compiled"]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="benchmarks/run.sh",
+        description=__doc__,
+        epilog="For private training, loops, Laplacians and sparse Jacobians: run.sh jobs --help",
+    )
     add = parser.add_argument
     add("cases", nargs="*", metavar="PREFIX", help="only these cases: W1, W7, sweep-batch, ...")
     add("--rounds", type=int, default=7, help="interleaved timings of each contestant")
@@ -64,6 +68,12 @@ def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[st
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["jobs"]:
+        # It imports torch, which the other workloads need only in their workers.
+        from .jobs import __main__ as jobs
+
+        jobs.main(sys.argv[2:])
+        return
     args = parse_arguments()
     pythons = {"wheel": args.wheel_python} if args.wheel_python else {}
     chosen = [case for case in CASES if case.startswith(tuple(args.cases) or "")]

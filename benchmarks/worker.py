@@ -34,6 +34,16 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def peak_resident_bytes(run: Run) -> int:
+    """Returns how far one call raises the resident memory, from a heap that holds nothing spare."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_bytes("VmRSS")
+    run()
+    return _status_bytes("VmHWM") - before
+
+
 class Contestant:
     def __init__(self, name: str, device: str) -> None:
         self.name, self.device = name, device
@@ -73,15 +83,7 @@ class Contestant:
         return seconds_of(self.run)
 
     def peak_bytes(self) -> int | None:
-        """How far one call raises the resident memory, from a heap that holds nothing spare."""
-        if self.device != "cpu":
-            return None
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        before = _status_bytes("VmRSS")
-        self.run()
-        return _status_bytes("VmHWM") - before
+        return peak_resident_bytes(self.run) if self.device == "cpu" else None
 
     def gemm_rate(self, dtype: str) -> float:
         size = 1536 if self.device == "cpu" else 8192
