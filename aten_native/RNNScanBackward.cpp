@@ -27,6 +27,9 @@ Sequences LinearScan::solve(const Sequences& u, bool transpose) const {
 
 namespace {
 
+thread_local WeightFactors* collected = nullptr;
+constexpr size_t kInputWeight = 3, kHiddenWeight = 4, kProjection = 7;
+
 // One step's gradients of its input and states. A Jacobian pulls many gradients back through each
 // point, so the cell's slopes are worked out once, and the gates are never held all together.
 ScanInputs step_backward(
@@ -76,6 +79,10 @@ ScanInputs step_backward(
 
 } // namespace
 
+void WeightFactors::collect_into(WeightFactors* factors) {
+  collected = factors;
+}
+
 // With z = F(z, x), the multipliers m = (I - L^T)^-1 grad give the gradient (dF/dx)^T m.
 //
 // NOTE [ Complex RNN gradients ]
@@ -96,15 +103,17 @@ ScanInputs scan_backward(
   const auto [want_input, want_h0, want_c0, want_w_ih, want_w_hh, want_b_ih, want_b_hh, want_w_hr] =
       wanted;
   const Timeline time{x.input.sym_size(2), reverse};
+  WeightFactors* const factors = std::exchange(collected, nullptr);
   const Tensor h_prev =
-      want_w_hh || mode == Mode::Gru ? conjugate(time.previous(z.h, x.h0)) : Tensor();
+      want_w_hh || factors || mode == Mode::Gru ? conjugate(time.previous(z.h, x.h0)) : Tensor();
   const Tensor c_prev = mode == Mode::Lstm ? conjugate(time.previous(z.c, x.c0)) : Tensor();
   const LinearScan system{
       {mode, {conjugate(z.gates), carry_of(mode, h_prev, c_prev)}},
       conjugate(x.w.w_hh),
       conjugate(x.w.w_hr),
       time};
-  const bool want_weights = want_w_ih || want_w_hh || want_b_ih || want_b_hh || want_w_hr;
+  const bool want_weights =
+      factors || want_w_ih || want_w_hh || want_b_ih || want_b_hh || want_w_hr;
   if (time.steps.maybe_as_int() == 1 && !want_weights && !x.w.w_hr.defined() &&
       !grad.gates.defined() && (grad.h.defined() || (mode == Mode::Lstm && grad.c.defined()))) {
     const Weights w{conjugate(x.w.w_ih), system.w_hh, {}, {}, {}};
@@ -131,6 +140,19 @@ ScanInputs scan_backward(
       const Tensor w = conjugate(x.w.w_ih).narrow_symint(1, span.row, span.size);
       result.input = plus(result.input, dense_transposed(columns(m.gates, span), w));
     }
+  }
+  if (factors && factors->wanted[kInputWeight]) {
+    const auto by_rows = [&](const InputSpan& span) {
+      return columns(m.gates, span).flatten(1, 2).mT();
+    };
+    factors->found[kInputWeight] = {join_spans(by_rows).mT(), conjugate(x.input).flatten(1, 2)};
+  }
+  if (factors && factors->wanted[kHiddenWeight]) {
+    factors->found[kHiddenWeight] = {
+        hidden_gates(mode, m.gates).flatten(1, 2), h_prev.flatten(1, 2)};
+  }
+  if (factors && factors->wanted[kProjection]) {
+    factors->found[kProjection] = {m.h.flatten(1, 2), conjugate(z.out).flatten(1, 2)};
   }
   if (want_w_ih) {
     const Tensor input = conjugate(x.input).flatten(1, 2);

@@ -31,6 +31,16 @@ struct TORCH_API LinearScan {
   Sequences solve(const Sequences& u, bool transpose) const;
 };
 
+// While one is collected into on this thread, scan_backward also leaves there the two factors
+// [G, N * T, *] of each `wanted` matrix's gradient, which is first^T second. Both arrays are in the
+// order of _rnn_scan's arguments. See NOTE [ Deferred gradients ].
+struct TORCH_API WeightFactors {
+  std::array<bool, 8> wanted{};
+  std::array<std::pair<Tensor, Tensor>, 8> found;
+
+  static void collect_into(WeightFactors* factors);
+};
+
 // The gradients of _rnn_scan, whose results were z. `wanted` is in the order of its arguments.
 TORCH_API ScanInputs scan_backward(
     const Sequences& grad,

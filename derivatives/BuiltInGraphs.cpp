@@ -3,17 +3,19 @@
 // Those read nothing but what the forward pass has saved. A hook or a custom Function can read any
 // tensor, so its result may need a history even where the forward result has none.
 
+#include <torch/csrc/autograd/BuiltInGraphs.h>
+
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <string_view>
 #include <typeinfo>
 #include <vector>
 
 namespace torch::autograd {
-namespace {
 
 bool has_hooks(Node& node) {
   return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
@@ -40,25 +42,36 @@ bool is_built_in(Node& node) {
   return write && write->fn && is_built_in(*write->fn);
 }
 
-bool has_built_in_graph(const at::Tensor& output) {
+std::vector<Node*> nodes_behind(at::TensorList outputs) {
   ska::flat_hash_set<const Node*> seen;
-  std::vector<Node*> pending{output.grad_fn().get()};
-  if (!pending[0]) {
-    return false;
-  }
-  while (!pending.empty()) {
-    Node& node = *pending.back();
-    pending.pop_back();
-    if (!is_built_in(node)) {
-      return false;
+  std::vector<Node*> nodes;
+  const auto add = [&](Node* node) {
+    if (node && seen.insert(node).second) {
+      nodes.push_back(node);
     }
-    for (const auto& edge : node.next_edges()) {
-      if (edge.function && seen.insert(edge.function.get()).second) {
-        pending.push_back(edge.function.get());
-      }
+  };
+  for (const auto& output : outputs) {
+    add(output.grad_fn().get());
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const auto& edge : nodes[i]->next_edges()) {
+      add(edge.function.get());
     }
   }
-  return true;
+  return nodes;
+}
+
+namespace {
+
+bool has_built_in_graph(const at::Tensor& output) {
+  const auto nodes = nodes_behind(output);
+  const auto is_ours = [](Node* node) { return is_built_in(*node); };
+  return !nodes.empty() && std::all_of(nodes.begin(), nodes.end(), is_ours);
+}
+
+bool has_hooked_graph(const at::Tensor& output) {
+  const auto nodes = nodes_behind(output);
+  return std::any_of(nodes.begin(), nodes.end(), [](Node* node) { return has_hooks(*node); });
 }
 
 } // namespace
@@ -69,6 +82,10 @@ TORCH_LIBRARY_FRAGMENT(_vmap, m) {
   m.impl(
       "has_built_in_graph",
       torch::dispatch(c10::DispatchKey::FuncTorchDynamicLayerFrontMode, has_built_in_graph));
+  m.def("has_hooked_graph(Tensor output) -> bool");
+  m.impl(
+      "has_hooked_graph",
+      torch::dispatch(c10::DispatchKey::FuncTorchDynamicLayerFrontMode, has_hooked_graph));
 }
 
 } // namespace torch::autograd
