@@ -5,8 +5,20 @@ was built with the patches it does nothing.
 """
 
 from ._loader import Registration, activate
+from .transforms.api.clipping.transform import ClippingDetails, clipped_grad
+from .transforms.api.laplacians import laplacian, laplacian_grad_and_value
+from .transforms.api.sparse_jacobians import sparse_hessian, sparse_jacobian
+from .transforms.graphs.sparsity.matrices import SparseMatrix
 
-__all__ = ["Registration", "registrations"]
+__all__ = [
+    "Registration",
+    "SparseMatrix",
+    "laplacian",
+    "laplacian_grad_and_value",
+    "registrations",
+    "sparse_hessian",
+    "sparse_jacobian",
+]
 
 #: What the import did with each of the overlay's kernels. Empty on a patched torch.
 registrations: tuple[Registration, ...] = activate()

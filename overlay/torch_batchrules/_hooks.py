@@ -27,14 +27,19 @@ from .transforms.graphs.dynamo import (
     autograd_functions,
     double_backward,
     dual_inputs,
+    escaping_pullbacks,
+    mapped_writes,
     recurrent_layers,
     uncompiled_calls,
 )
+from .transforms.graphs.dynamo import control_flow as traced_control_flow
 from .transforms.graphs.export import non_strict, stock_forms, strict
 from .transforms.graphs.inductor import reinplacing
+from .transforms.graphs.sparsity import compiling as sparse_compiling
 from .transforms.handlers import (
     control_flow,
     conversions,
+    data_parallel,
     flex_attention,
     foreach_rules,
     host_values,
@@ -74,6 +79,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     (_WITH_LEVELS, levels.with_exits),
     ("torch._functorch.vmap:_flat_vmap", splitting.with_later_runs),
     ("torch._functorch.vmap:_chunked_vmap", splitting.over_all_chunks),
+    ("torch._functorch.vmap:vmap_impl", _stand_ins.unchunked_if_empty),
     (
         f"{_TRANSFORMS}:grad_and_value_impl {_TRANSFORMS}:_jvp_with_argnums",
         inference_mode.outside_inference_mode,
@@ -106,10 +112,20 @@ DECORATED: list[tuple[str, Decorator]] = [
     (_CALL_BACKEND, double_backward.eager_for_double_backward),
     (_CALL_BACKEND, autograd_functions.refusing_lost_derivatives),
     (_CALL_BACKEND, dual_inputs.eager_for_duals),
+    (_CALL_BACKEND, escaping_pullbacks.eager_for_pullbacks),
+    (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+        traced_control_flow.rolling_loops,
+    ),
     (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
         double_backward.noticing_create_graph,
     ),
+    (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+        sparse_compiling.with_patterns,
+    ),
+    ("torch._dynamo.codegen:PyCodegen.__call__", sparse_compiling.with_sparse_results),
     (
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
         double_backward.refusing_double_backward,
@@ -127,6 +143,7 @@ DECORATED: list[tuple[str, Decorator]] = [
         "torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops_core",
         reinplacing.writing_into_copies,
     ),
+    ("torch._dynamo.utils:get_fake_value", mapped_writes.mapping_written_tensors),
     ("torch._dynamo.utils:clone_input", strict.cloning_outside_transforms),
     ("torch.export._trace:_export_to_torch_ir", strict.with_transforms_as_calls),
     (
@@ -192,6 +209,7 @@ DIVERTED: list[tuple[str, Handler]] = [
         nested_tangents.with_outer_tangents,
     ),
     ("torch._higher_order_ops.cond:cond", control_flow.cond),
+    (f"torch._higher_order_ops.map:{_releases.MAP_FUNCTION}", control_flow.map_rows),
     ("torch._higher_order_ops.scan:scan", control_flow.scan),
     ("torch._higher_order_ops.while_loop:while_loop", control_flow.while_loop),
     ("torch.autograd:Function.apply", _stand_ins.apply),
@@ -211,6 +229,7 @@ DIVERTED: list[tuple[str, Handler]] = [
     ("torch.nn.functional:batch_norm", running_statistics.batch_norm),
     ("torch.nn.functional:instance_norm", running_statistics.instance_norm),
     ("torch.nn.functional:normalize", spectral_norm.normalize),
+    ("torch.nn.parallel:DistributedDataParallel._pre_forward", data_parallel.before_forward),
     ("torch.nn.utils.stateless:_functional_call", functional_calls.functional_call),
     ("torch.utils.checkpoint:_checkpoint_impl", _stand_ins.checkpoint)
     if _releases.CHECKPOINT_DECORATES

@@ -137,6 +137,8 @@ assert_async: Callable[[Tensor, str], None] = _late("torch", "_assert_async")
 standard_gamma: Callable[[Tensor], Tensor] = _late("torch", "_standard_gamma")
 standard_gamma_grad: Callable[[Tensor, Tensor], Tensor] = _late("torch", "_standard_gamma_grad")
 clone_preserve_strides = _late("torch._prims_common", "clone_preserve_strides")
+#: The coordinates of a sparse COO tensor, whether or not it is coalesced.
+coo_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
 is_fake: Callable[[Tensor], bool] = _late("torch._subclasses.fake_tensor", "is_fake")
 
 # Autograd.
@@ -146,6 +148,24 @@ fwd_grad_mode: Callable[[bool], Context]
 fwd_grad_mode = _late("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 current_graph_task_id: Callable[[], int] = _C._current_graph_task_id
 below_autograd: Callable[[], Context] = _late("torch._C", "_AutoDispatchBelowAutograd")
+#: The shape, dtype and device of each result of the operator that an autograd node belongs to.
+result_metadata: Callable[[Any], list[Any]] = attrgetter("_input_metadata")
+
+
+def saved_by(node: object, name: str) -> Any:
+    """Returns an argument or a result that a built-in autograd node has saved."""
+    return getattr(node, f"_saved_{name}")
+
+
+def next_node_number() -> int:
+    """Returns the sequence number that this thread's next autograd node will get."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """Returns the sequence number of the autograd node whose backward is running, if one is."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
 
 
 def ignore_saved_tensor_hooks(ignore: bool) -> bool:
@@ -239,6 +259,8 @@ def check_linalg_errors(info: Tensor, message: str) -> None:
 # Modules and TorchScript.
 parameters_of: Callable[[Any], dict[str, Tensor | None]] = attrgetter("_parameters")
 buffers_of: Callable[[Any], dict[str, Any]] = attrgetter("_buffers")
+forward_hooks_of: Callable[[Any], tuple[dict[int, Any], dict[int, Any]]]
+forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
 children_of: Callable[[Any], dict[str, Any]] = attrgetter("_modules")
 optimized_execution: Callable[[bool], Context] = _late("torch.jit._fuser", "optimized_execution")
 create_script_function = _late("torch._C", "_create_function_from_graph")

@@ -6,8 +6,10 @@ import our hooks in turn, so each function here imports what it needs when it is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import AbstractContextManager
+import functools
+import importlib
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeGuard, TypeVar, cast
 
@@ -41,6 +43,24 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 def without_dynamo(function: Callable[P, T]) -> Callable[P, T]:
     """Does what torch.compiler.disable does, but imports Dynamo only at the first call."""
     return cast("Callable[P, T]", _disable_dynamo(function))
+
+
+def run_while_tracing(function: Callable[P, T]) -> Callable[P, T]:
+    """Does what torch.compiler.assume_constant_result does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def current_translator() -> Translator | None:
+    """Returns the translator of the frame that Dynamo is compiling on this thread, if any."""
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+
+
+def innermost_traced_module() -> tuple[str, type] | None:
+    """Returns the source and the class of the module whose forward Dynamo is tracing."""
+    root = current_translator()
+    stack = [*root.output.current_tx.nn_module_stack.values()] if root else []
+    return stack[-1] if stack else None
 
 
 def skip_frames_of(code: CodeType) -> None:
@@ -98,6 +118,84 @@ def guard_attribute(output: OutputGraph, owner: object, name: str) -> None:
     as_global = sources.GlobalSource(output.install_global_by_id("__captured", owner))
     source = sources.AttrSource(as_global, name)
     guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def global_variable(tx: Translator, value: object) -> Variable:
+    """Returns Dynamo's variable for an object, which the frame then reads from a new global."""
+    source = torch._dynamo.source.GlobalSource(tx.output.install_global_by_id("__given", value))
+    return torch._dynamo.variables.builder.VariableBuilder(tx, source)(value)
+
+
+def items_of(sequence: Variable) -> list[Variable]:
+    return [x.realize() for x in cast("Any", sequence).items]
+
+
+def mark_static(tensor: Tensor) -> None:
+    torch._dynamo.mark_static(tensor)
+
+
+def outermost_node(tx: Translator, node: fx.Node) -> fx.Node:
+    """Returns the node of an enclosing graph for which a subgraph's input stands, or the node."""
+    tracer = tx.output.current_tracer
+    while tracer.parent is not None:
+        lifted = tracer.lifted_freevars.items()
+        node = next((outer.node for outer, inner in lifted if inner.node is node), node)
+        tracer = tracer.parent
+    return node
+
+
+def source_of(placeholder: fx.Node) -> object:
+    """Returns where the frame reads an input of its graph, or None if that is not known."""
+    return getattr(placeholder.meta.get("grapharg"), "source", None)
+
+
+def is_guardable(placeholder: fx.Node) -> bool:
+    source: Any = source_of(placeholder)
+    return source is not None and not torch._dynamo.source.is_constant_source(source)
+
+
+def real_input(placeholder: fx.Node) -> Tensor:
+    return cast("Tensor", placeholder.meta["grapharg"].example)
+
+
+def guard_values(source: Any, values: Tensor) -> None:
+    """Makes the compiled frame valid only while a tensor that it reads has these values."""
+
+    def install(builder: Any, guard: Any) -> None:
+        # A guard on the tensor itself would be skipped while the dict that holds it is unchanged.
+        name = builder.arg_ref(guard)
+        names = {**torch._dynamo.guards._get_closure_vars(), "___has_values": values.equal}
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___has_values({name})"], [f"the indices in {name} are unchanged"], names
+        )
+
+    torch._dynamo.guards.install_guard(source.make_guard(install))
+
+
+def run_node(tx: Translator, node: fx.Node, args: object, kwargs: object) -> Any:
+    """Calls what a node of Dynamo's unfinished graph calls."""
+    module = tx.output.nn_modules[node.target] if node.op == "call_module" else None
+    return torch._dynamo.utils.run_node(tx.output, node, args, kwargs, module)
+
+
+@contextmanager
+def unwinding_transforms() -> Iterator[None]:
+    """After an error, ends the transforms that the nodes of a graph have begun inside it."""
+    functorch = torch._C._functorch
+    depth = functorch.get_dynamic_layer_stack_depth()
+    had_dual_level = torch.autograd.forward_ad._current_level >= 0
+    try:
+        yield
+    except BaseException:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        if not had_dual_level:
+            with suppress(RuntimeError):
+                torch._C._exit_dual_level(level=0)
+        raise
+
+
+def new_fake_mode() -> AbstractContextManager[object]:
+    return torch._subclasses.FakeTensorMode()
 
 
 def copy_placeholder(graph: fx.Graph, node: fx.Node) -> fx.Node:
@@ -190,3 +288,133 @@ def is_operator(value: object) -> bool:
         torch._library.custom_ops.CustomOpDef,
     )
     return isinstance(value, kinds) or getattr(value, "__objclass__", None) is torch._C.TensorBase
+
+
+# Rolled loops
+
+#: Whether scan puts its results along `dim`, and in the order of its inputs even in reverse.
+SCAN_KEEPS_LAYOUT = torch.__version__ >= "2.13"
+#: Whether Inductor's C++ wrapper can write torch's scan and while_loop as C++ loops.
+HAS_LOOPS_IN_CPP = torch.__version__ >= "2.13"
+
+
+@functools.cache
+def control_flow_names() -> dict[int, str]:
+    """Returns the names of torch's cond, map, scan and while_loop, by the ids of the functions."""
+    modules = {
+        name: importlib.import_module(f"torch._higher_order_ops.{name}")
+        for name in ("cond", "map", "scan", "while_loop")
+    }
+    return {id(getattr(module, name)): name for name, module in modules.items()}
+
+
+def resolve_call(
+    callee: Variable, args: Sequence[Variable], kwargs: dict[str, Variable]
+) -> tuple[object, list[Variable], dict[str, Variable]]:
+    """Returns the Python object that Dynamo is to call, below any partial, with its arguments."""
+    callee = callee.realize()
+    if isinstance(callee, torch._dynamo.variables.functions.FunctoolsPartialVariable):
+        return resolve_call(callee.func, [*callee.args, *args], {**callee.keywords, **kwargs})
+    return vars(callee).get("fn", vars(callee).get("value")), [*args], kwargs
+
+
+def inline_call(
+    tx: Translator, function: Any, args: list[Variable], kwargs: dict[str, Variable]
+) -> Variable:
+    return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+
+
+def items_of(sequence: Variable) -> list[Variable]:
+    return [x.realize() for x in cast(Any, sequence).items]
+
+
+def tuple_variable(number: int, *others: Variable) -> Variable:
+    variables = torch._dynamo.variables
+    return variables.TupleVariable([variables.ConstantVariable.create(number), *others])
+
+
+def trace_body(
+    tx: Any, function: Variable, args: list[Variable]
+) -> tuple[fx.GraphModule, list[fx.Proxy], Variable, Variable]:
+    """Traces a call into a graph of its own, whose inputs are `args` and then what it captures.
+
+    Returns that graph, the captured values, and the leaves and the TreeSpec of the result.
+    """
+    speculate = torch._dynamo.variables.higher_order_ops.speculate_subgraph
+    newer = {"remove_consts_from_outputs": False}
+    options: dict[str, Any] = newer if newer.keys() <= set(speculate.__code__.co_varnames) else {}
+    (leaves, spec), graph, captured = speculate(
+        *(tx, function, args, {}, "a loop or a branch"),
+        source_target=torch.ops.higher_order.while_loop,
+        set_subgraph_inputs="manual",
+        should_flatten_outputs=True,
+        **options,
+    )
+    module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
+    return module, [*captured], leaves, getattr(spec, "treespec", spec)
+
+
+def jvp_level() -> AbstractContextManager[int]:
+    level: AbstractContextManager[int] = torch._functorch.eager_transforms.jvp_increment_nesting()
+    return level
+
+
+def fake_mode_for(tensors: Sequence[Tensor]) -> Any:
+    """Returns the FakeTensorMode that is tracing, or a new one. It has a ShapeEnv."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = torch._guards.detect_fake_mode(tensors)
+    if mode and mode.shape_env:
+        return mode
+    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def _shape_env() -> Any:
+    return cast(Any, torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)).shape_env
+
+
+def new_size(at_least: int) -> int:
+    """Returns a symbolic size of unknown value, in the running FakeTensorMode."""
+    size = _shape_env().create_unbacked_symint()
+    _shape_env()._constrain_range_for_size(size.node.expr, min=at_least)
+    return cast(int, size)
+
+
+def new_symbol(value: int, name: str) -> int:
+    """Returns a symbolic size that now has this value, in the running FakeTensorMode."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = _shape_env().create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+    return cast(int, _shape_env().create_symintnode(symbol, hint=value))
+
+
+def scan_operator(body: Any, state: Any, rows: Any, others: Any) -> Sequence[Tensor]:
+    return cast("Sequence[Tensor]", torch.ops.higher_order.scan(body, state, [*rows], (*others,)))
+
+
+def while_operator(goes_on: Any, body: Any, state: Any, others: Any) -> Sequence[Tensor]:
+    results = torch.ops.higher_order.while_loop(goes_on, body, (*state,), (*others,))
+    return cast("Sequence[Tensor]", results)
+
+
+def compile_lock() -> AbstractContextManager[object]:
+    """Returns the lock by which Dynamo lets one thread compile at a time."""
+    return torch._dynamo.convert_frame.compile_lock
+
+
+def without_autograd_cache() -> AbstractContextManager[object]:
+    patch: AbstractContextManager[object] = torch._functorch.config.patch(
+        enable_autograd_cache=False
+    )
+    return patch
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compiles an ATen graph for fake inputs. Their ShapeEnv gets the guards."""
+    from torch._inductor.compile_fx import compile_fx
+
+    with torch._guards.tracing(torch._guards.TracingContext(fake_mode)):
+        return cast("Callable[..., Any]", compile_fx(module, examples, config_patches=options))

@@ -1,0 +1,98 @@
+"""Makes a plan from a pattern, and tells the user what it will cost."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core import internals, levels, logs, modes
+from .matrices import Block
+from .patterns import Pattern
+from .plans import Plan
+
+log = logs.about("sparsity")
+
+
+class Sizes(NamedTuple):
+    """The numbers of elements of the results and of the arguments."""
+
+    results: tuple[int, ...]
+    arguments: tuple[int, ...]
+    device: torch.device
+
+    @staticmethod
+    def of(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> "Sizes":
+        rows, columns = (tuple(int(x.numel()) for x in side) for side in (results, arguments))
+        return Sizes(rows, columns, arguments[0].device)
+
+
+@dataclass(eq=False)
+class Planned:
+    """A plan, and the Jacobians for which it is right."""
+
+    plan: Plan
+    pattern: Pattern
+    sizes: Sizes
+    #: Where the pattern was filled in, if the log was on.
+    notes: list[str] = field(default_factory=list)
+
+    def report(self) -> None:
+        counts = {"forward": self.plan.forward, "reverse": self.plan.reverse}
+        log.info(
+            "The %d by %d Jacobian at %s has %d entries, and takes %s.",
+            *self.pattern.shape,
+            logs.users_line(),
+            len(self.pattern.rows),
+            " and ".join(f"{n} colours in {mode} mode" for mode, n in counts.items() if n),
+        )
+        for note in self.notes:
+            log.info("The Jacobian %s.", note)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Hides work on patterns from the transforms, modes and tracers that are running."""
+    with (
+        levels.outside(),
+        internals.disable_dispatch_modes(),
+        internals.DisableTorchFunction(),
+        internals.disable_autocast(),
+        torch.inference_mode(False),
+        modes.without_derivatives(),
+    ):
+        yield
+
+
+def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+
+
+def make_plan(pattern: Pattern, sizes: Sizes, allowed_modes: Collection[str]) -> Planned:
+    # networkx takes a while to import.
+    from . import colouring
+
+    chosen = colouring.choose(pattern, allowed_modes)
+    plan = Plan(colouring.count(chosen.columns), colouring.count(chosen.rows))
+    rows, columns, (height, width) = pattern.rows, pattern.columns, pattern.shape
+    places = torch.zeros_like(rows)
+    if chosen.columns is not None:
+        plan.column_colours = chosen.columns.to(sizes.device, torch.int32)
+        places = chosen.columns[columns] * height + rows
+    if chosen.rows is not None:
+        plan.row_colours = chosen.rows.to(sizes.device, torch.int32)
+        by_row = plan.forward * height + chosen.rows[rows] * width + columns
+        places = by_row.where(chosen.is_by_row, places)
+
+    for top, bottom in _spans(sizes.results):
+        band = slice(*torch.searchsorted(rows, torch.tensor([top, bottom])).tolist())
+        for left, right in _spans(sizes.arguments):
+            is_inside = (columns[band] >= left) & (columns[band] < right)
+            starts = torch.searchsorted(rows[band][is_inside], torch.arange(top, bottom + 1))
+            parts = starts, columns[band][is_inside] - left, places[band][is_inside]
+            starts, inner_columns, inner_places = (x.to(sizes.device) for x in parts)
+            plan.blocks.append(Block(starts, inner_columns, inner_places, right - left))
+    return Planned(plan, pattern, sizes)
