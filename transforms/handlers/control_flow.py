@@ -1,4 +1,4 @@
-"""cond, while_loop and scan under transforms, as the Python that they stand for.
+"""cond, while_loop, scan and map under transforms, as the Python that they stand for.
 
 Where the samples disagree on a predicate, each way runs once for the samples that take it, with the
 others as riders, and then each sample picks its own result. So the vmap does not split.
@@ -171,3 +171,15 @@ def scan(stock: Any, combine_fn: Any, init: Any, xs: Any, **options: Any) -> Any
         return torch.stack(ys, dim if along_dim and dim <= ys[0].dim() else 0)
 
     return carry, tree_map(stack, *steps[:: -1 if reverse and as_given else 1])
+
+
+def map_rows(stock: Function, f: Function, xs: PyTree, *args: PyTree) -> PyTree:
+    """Handles torch's map, which calls `f` on each row of `xs` and stacks the results."""
+    leaves, spec = internals.tree_flatten(xs)
+    lengths = {len(x) if isinstance(x, Tensor) and x.dim() else 0 for x in leaves}
+    if len(lengths) != 1 or 0 in lengths or is_traced():
+        return stock(f, xs, *args)
+    _note_use()
+    rows = zip(*(x.unbind() for x in leaves), strict=True)
+    results = [f(internals.tree_unflatten(row, spec), *args) for row in rows]
+    return tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *results)

@@ -19,6 +19,8 @@ CHECKPOINT_DECORATES = hasattr(checkpoint, "_checkpoint_impl")
 STORAGE_METHOD = "_typed_storage" if hasattr(torch.Tensor, "_typed_storage") else ""
 #: Newer releases can keep Dynamo's compiled frames on disk. Importing Dynamo to ask takes seconds.
 CACHES_FRAMES = (Path(torch.__file__).parent / "_dynamo/package.py").exists()
+#: The function behind torch's map, which in 2.6 is an operator that calls it.
+MAP_FUNCTION = "map" if torch.__version__ >= "2.8" else "map_wrapper"
 #: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
 #: others are composite in 2.6.
 IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}

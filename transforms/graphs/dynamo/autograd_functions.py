@@ -18,6 +18,7 @@ from torch import Tensor
 from ...core import internals, levels, wrappers
 from .. import compiler_internals
 from ..nodes import as_target, tensors_of
+from . import control_flow
 from .captured_state import Description, Unknown
 from .double_backward import is_differentiated_twice, refusing_derivatives
 
@@ -62,6 +63,8 @@ def _may_leave_to_dynamo(tx: Translator, tensors: list[TensorVariable]) -> bool:
 
     That derivative cannot be differentiated again, so a graph break is better if it might be.
     """
+    if control_flow.is_in_loop(tx.output):
+        return False
     if [level.kind for level in levels.stack()] != [levels.GRAD] or internals.has_dual_level():
         return False
     inputs = (x for node in tx.output.placeholders for x in tensors_of(node))
@@ -86,13 +89,16 @@ def as_one_call(call_apply: Callable[..., Variable]) -> Callable[..., Variable]:
         kwargs: dict[str, Variable],
     ) -> Variable:
         function, in_forward_mode = variable.fn_cls, internals.has_dual_level()
-        if not (levels.stack() or in_forward_mode or is_differentiated_twice(tx.output)):
+        # A loop's state may require a gradient only from the second step on.
+        in_loop = control_flow.is_in_loop(tx.output)
+        if not (levels.stack() or in_forward_mode or in_loop or is_differentiated_twice(tx.output)):
             return call_apply(variable, tx, args, kwargs)
         given = [x.realize() for x in args]
         parts = compiler_internals.variables_in((given, kwargs))
         tensors = [x for x in parts if compiler_internals.is_tensor_variable(x)]
-        is_recorded = torch.is_grad_enabled() and any(
-            wrappers.is_recorded(x.as_proxy().node.meta["example_value"]) for x in tensors
+        is_recorded = torch.is_grad_enabled() and (
+            in_loop
+            or any(wrappers.is_recorded(x.as_proxy().node.meta["example_value"]) for x in tensors)
         )
         has_vmap_rule = function.vmap is not torch.autograd.Function.vmap
         if not (in_forward_mode or is_recorded or has_vmap_rule):

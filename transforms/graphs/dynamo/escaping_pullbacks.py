@@ -1,0 +1,42 @@
+"""Runs a graph eagerly if it returns the pullback of a vjp, or is broken before that is called.
+
+The pullback holds the autograd graph of the vjp's level, which hangs on that level's wrappers. A back
+end would compile only the values inside them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from torch import fx
+
+from ...core import internals, wrappers
+from .. import compiler_internals
+from ..nodes import function_name, tensors_of
+
+
+def _returns_history(module: fx.GraphModule) -> bool:
+    if "_grad_increment_nesting" not in map(function_name, module.graph.nodes):
+        return False
+    (output,) = module.graph.find_nodes(op="output")
+    results = (x for node in output.all_input_nodes for x in tensors_of(node))
+    layers = (layer for x in results for layer in wrappers.layers(x))
+    return any(internals.is_dead_tensor_wrapper(layer) for layer in layers)
+
+
+def eager_for_pullbacks(call_backend: Callable[..., object]) -> Callable[..., object]:
+    """Decorates OutputGraph.call_user_compiler, the one place where every back end is called."""
+
+    @functools.wraps(call_backend)
+    def run(
+        output: compiler_internals.OutputGraph,
+        module: fx.GraphModule,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if not output.export and _returns_history(module):
+            return module.forward
+        return call_backend(output, module, *args, **kwargs)
+
+    return run

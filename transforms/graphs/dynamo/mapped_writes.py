@@ -1,0 +1,100 @@
+"""Lets a compiled vmap write mapped values into a tensor that its function has made.
+
+In eager such a tensor gets a copy for each sample at the write; see NOTE [ Shadows ]. In a graph it
+must have them from the node that makes it. Dynamo meets the write only later, so it then notes that
+node, and traces the frame again.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from ...core import internals, levels, wrappers
+from .. import compiler_internals
+from ..nodes import as_target, function_name
+
+if TYPE_CHECKING:
+    from ..compiler_internals import Translator
+
+#: The key in a node's `meta` of its place among all nodes of the frame, which a restart keeps.
+_PLACE = "place_in_frame"
+
+
+def _vmaps() -> list[levels.Level]:
+    return [level for level in levels.stack() if level.kind == levels.VMAP]
+
+
+def mapped_by_all(x: Tensor) -> Tensor:
+    """Returns a copy that every running vmap maps, so that any sample's values may be written."""
+    vmaps = _vmaps()
+    with levels.outside():
+        batch = torch.empty([level.size for level in vmaps], dtype=x.dtype, device=x.device)
+    for level in vmaps:
+        batch = internals.add_batch_dim(batch, 0, level.number)
+    return batch.new_empty(x.shape).copy_(x)
+
+
+def _map_result(node: fx.Node) -> None:
+    target: Any = node.target
+
+    def call(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        if isinstance(target, str):
+            return mapped_by_all(getattr(args[0], target)(*args[1:], **kwargs))
+        return mapped_by_all(target(*args, **kwargs))
+
+    node.op, node.target = "call_function", as_target(call)
+    node.args, node.kwargs = ([*node.args], dict(node.kwargs)), {}
+
+
+def _is_write(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else function_name(node)
+    is_python_operator = getattr(operator, name, None) is node.target  # type: ignore[arg-type]
+    return name.endswith("_") or (is_python_operator and name.startswith(("i", "setitem")))  # type: ignore[union-attr]
+
+
+def _storage(node: object) -> int | None:
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return None
+    return internals.address(wrappers.plain(value).untyped_storage())
+
+
+def _unmapped_origin(write: fx.Node) -> fx.Node | None:
+    """Returns the node that made the memory of a write's destination, if some vmap shares that."""
+    destination: Any = write.args[0] if write.args else None
+    if not _is_write(write) or (storage := _storage(destination)) is None:
+        return None
+    if len(wrappers.mapping_levels(destination.meta["example_value"])) == len(_vmaps()):
+        return None
+    origin = next(node for node in destination.graph.nodes if _storage(node) == storage)
+    return origin if origin.op in ("call_function", "call_method") else None
+
+
+def mapping_written_tensors(get_fake_value: Callable[..., object]) -> Callable[..., object]:
+    """Decorates Dynamo's get_fake_value, which runs each new node of a graph on fake tensors."""
+
+    @functools.wraps(get_fake_value)
+    def run(node: fx.Node, tx: Translator, *args: object, **kwargs: object) -> object:
+        if not levels.depth() or "example_value" in node.meta or _PLACE in node.meta:
+            return get_fake_value(node, tx, *args, **kwargs)
+        # Only the speculation log outlives a restart.
+        to_map = vars(tx.output.root_tx.speculation_log).setdefault("nodes_to_map", set())
+        node.meta[_PLACE] = vars(tx.output)[_PLACE] = vars(tx.output).get(_PLACE, 0) + 1
+        if node.meta[_PLACE] in to_map:
+            _map_result(node)
+        try:
+            return get_fake_value(node, tx, *args, **kwargs)
+        except Exception:
+            place = (origin := _unmapped_origin(node)) and origin.meta.get(_PLACE)
+            if not place or place in to_map:
+                raise
+        to_map.add(place)
+        raise compiler_internals.restart_of_frame("a write of mapped values into a new tensor")
+
+    return run

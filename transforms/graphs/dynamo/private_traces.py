@@ -1,0 +1,36 @@
+"""Keeps clipped_grad's guard against leaks in force while Dynamo traces the loss.
+
+Dynamo runs each operator on fake tensors, under the real levels, so the guard sees the same writes
+as in eager. A graph that has been traced once needs no guard when it runs.
+"""
+
+import weakref
+
+from ...core import levels
+from ...runs import private_calls
+from .. import compiler_internals
+
+
+class _TracedCall(private_calls.PrivateCall):
+    def __init__(self) -> None:
+        super().__init__(levels.depth() - 1)
+        self.translator = weakref.ref(compiler_internals.current_translator())
+
+    def is_running(self) -> bool:
+        """A trace that fails never comes to `end`."""
+        now = compiler_internals.current_translator()
+        return now is not None and now is self.translator()
+
+    def layer(self) -> str:
+        found = compiler_internals.innermost_traced_module()
+        return f"the layer `{found[0]}` ({found[1].__name__})" if found else "the loss"
+
+
+@compiler_internals.run_while_tracing
+def begin() -> None:
+    private_calls.set_current(_TracedCall())
+
+
+@compiler_internals.run_while_tracing
+def end() -> None:
+    private_calls.set_current(None)

@@ -1,0 +1,254 @@
+"""The vjp of a loop, as a loop in the other direction; see NOTE [ Rolled loops ]."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import internals, levels, wrappers
+from .loop import Kind, Loop, Parts, Runner, Step, Values, fixed_point, trial
+from .tangents import is_present, or_zeros
+
+
+def requires_grad(x: object, level: int) -> bool:
+    """Whether a grad records the value. Level 0 is plain autograd."""
+    return (
+        isinstance(x, Tensor) and max(internals.maybe_get_level(x), 0) == level and x.requires_grad
+    )
+
+
+def _wrapped(values: Values, level: int) -> Values:
+    is_tensor = values.map(lambda x: bool(level) and isinstance(x, Tensor))
+    return values.map(lambda x, flag: internals.wrap_for_grad(x, level) if flag else x, is_tensor)
+
+
+def _unwrapped(values: Values, level: int) -> Values:
+    def unwrapped(x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        x = wrappers.without_dead(x)
+        return internals.unwrap_for_grad(x, level) if level else x
+
+    return values.map(unwrapped)
+
+
+@contextlib.contextmanager
+def _recorded(
+    step: Step, operands: Values, flags: Parts[bool]
+) -> Iterator[tuple[Values, Values, int]]:
+    """Calls a step under a new grad. Yields its operands and results in there, and the level."""
+    with torch.enable_grad(), internals.grad_level() as level:
+        inputs = _wrapped(operands, level)
+        internals.create_differentiable([*inputs.where(flags)], level)
+        yield inputs, step(inputs), level
+
+
+@levels.with_exits
+def _recorded_results(step: Step, operands: Values, flags: Parts[bool]) -> Parts[bool]:
+    with _recorded(step, operands, flags) as (_, results, level):
+        return results.map(lambda x: requires_grad(x, level))
+
+
+@levels.with_exits
+def _pull_back(step: Step, operands: Values, flags: Parts[bool], cotangents: Values) -> Values:
+    """Returns the cotangents of a step's flagged operands, with None where there is none."""
+    with _recorded(step, operands, flags) as (inputs, results, level):
+        given = results.map(lambda x, g: g is not None and requires_grad(x, level), cotangents)
+        if not any(given):
+            return flags.map(lambda _: None)
+        with levels.backward_on_this_thread():
+            pulled = torch.autograd.grad(
+                [*results.where(given)],
+                [*inputs.where(flags)],
+                [*cotangents.where(given)],
+                create_graph=True,
+                allow_unused=True,
+            )
+        return _unwrapped(flags.where(flags).like(pulled), level).spread(flags)
+
+
+def _flipped(values: Values) -> Values:
+    return dataclasses.replace(values, rows=[x if x is None else x.flip(0) for x in values.rows])
+
+
+def _transposed(
+    loop: Loop, operands: Values, flags: Parts[bool], cotangents: Values, run: Runner
+) -> Values:
+    """Returns the cotangents of the flagged operands of a loop that is no WHILE, or None for each.
+
+    `operands.carry` has the state before each step, stacked.
+    """
+    # The backward loop reads the states as further rows.
+    saved = Parts((), [*operands.rows, *operands.carry], operands.whole)
+    count = len(operands.rows)
+
+    def as_forward(saved: Values) -> Values:
+        return Parts(saved.rows[count:], saved.rows[:count], saved.whole)
+
+    # A state gets a cotangent only if some result depends on it, since 0 * inf would be NaN.
+    given = cotangents.map(is_present)
+    with trial(loop.kind, saved + Parts((), cotangents.rows, cotangents.whole)) as examples:
+        example, others = examples.split(saved)
+        all_given = Parts(as_forward(example).carry) + others
+
+        def of_results(given: Parts[bool]) -> Parts[bool]:
+            seeds = all_given.where(given).map(torch.empty_like).spread(given)
+            return _pull_back(loop.step, as_forward(example), flags, seeds).map(is_present)
+
+        given, wanted = fixed_point(given, of_results)
+
+    def step(values: Values) -> Values:
+        kept, seeds = values.split(saved)
+        inputs = as_forward(kept)
+        pulled = _pull_back(loop.step, inputs, flags, seeds.spread(given))
+        return or_zeros(pulled, inputs, wanted)
+
+    if not any(wanted):
+        return flags.map(lambda _: None)
+    last = [
+        g if is_present(g) else states.new_zeros(states.shape[1:])
+        for g, states, flag in zip(cotangents.carry, operands.carry, given.carry, strict=True)
+        if flag
+    ]
+    both = saved + dataclasses.replace(cotangents.where(given), carry=last)
+    in_order = _flipped if loop.kind == Kind.SCAN else lambda values: values
+    return in_order(run(dataclasses.replace(loop, step=step), in_order(both))).spread(wanted)
+
+
+def _as_sized(loop: Loop, state_count: int, run: Runner) -> Loop:
+    """Returns a while_loop as a scan of at least its number of steps, of which the rest do nothing.
+
+    The operands are that number, the first state, and those that every step reads.
+    """
+
+    def once(values: Values) -> Values:
+        state = Parts(values.whole[:state_count], (), values.whole[state_count:])
+        return Parts(whole=loop.step(state).carry)
+
+    def unless_stopped(values: Values) -> Values:
+        after = run(Loop(Kind.WHEN, once), Parts(whole=[*values.carry, *values.whole])).whole
+        goes, pairs = values.carry[0], zip(after, values.carry, strict=True)
+        return Parts([new.where(goes.to(new.device), old) for new, old in pairs])
+
+    def all_steps(values: Values) -> Values:
+        state, others = values.whole[1 : 1 + state_count], values.whole[1 + state_count :]
+        final = run(Loop(Kind.SCAN, unless_stopped), Parts(state, values.rows, others)).carry
+        return Parts(whole=final)
+
+    return dataclasses.replace(loop, kind=Kind.SIZED, step=all_steps)
+
+
+def _forward(loop: Loop, operands: Values, run: Runner) -> tuple[Values, Values]:
+    """Returns a loop's results, and what `_backward` needs."""
+    if loop.kind == Kind.WHILE:
+
+        def counting(values: Values) -> Values:
+            *state, count = values.carry
+            return Parts([*loop.step(dataclasses.replace(values, carry=state)).carry, count + 1])
+
+        zero = torch.zeros((), dtype=torch.int64, device=operands.carry[0].device)
+        *final, count = run(
+            dataclasses.replace(loop, step=counting), operands + Parts([zero])
+        ).carry
+        return Parts(final), Parts(whole=[count, *operands])
+
+    def stacking(values: Values) -> Values:
+        return Parts(rows=values.carry) + loop.step(values)
+
+    results = run(dataclasses.replace(loop, step=stacking), operands)
+    states, results = results.split(Parts(rows=operands.carry))
+    return results, dataclasses.replace(operands, carry=states.rows)
+
+
+def _backward(
+    loop: Loop, saved: Values, flags: Parts[bool], cotangents: Values, run: Runner
+) -> Sequence[Tensor | None]:
+    if loop.kind != Kind.WHILE:
+        return [*_transposed(loop, saved, flags, cotangents, run)]
+    # The states are not kept, since a graph cannot hold a tensor whose length depends on data.
+    saved += Parts(rows=[torch.empty(2, dtype=torch.bool, device=saved.whole[1].device)])
+    sized, sized_flags = _as_sized(loop, len(flags.carry), run), Parts((), [False], [False, *flags])
+    return _transposed(sized, saved, sized_flags, Parts(whole=cotangents.carry), run).whole[1:]
+
+
+@contextlib.contextmanager
+def _below(level: int) -> Iterator[None]:
+    """Leaves a level inside a Function's forward, which has turned the outer ones' recording off."""
+    lowered = levels.lowered() if level else contextlib.nullcontext()
+    with torch.enable_grad(), internals.fwd_grad_mode(True), lowered:
+        yield
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call of a loop that a level records."""
+
+    loop: Loop
+    operands: Values
+    level: int
+    #: Which operands and which results require a gradient at some step.
+    flags: Parts[bool]
+    differentiable: Parts[bool]
+    #: Runs a loop outside the level, and under whatever levels a backward pass finds.
+    run_below: Runner
+    run: Runner
+
+
+@functools.cache
+def _function() -> Any:
+    """Returns the autograd.Function of a loop. Its base class does not exist while torch imports."""
+
+    class RolledLoop(internals.single_level_function()):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
+            operands = _unwrapped(call.operands, call.level)
+            with _below(call.level):
+                results, saved = _forward(call.loop, operands, call.run_below)
+            results, saved = _wrapped(results, call.level), _wrapped(saved, call.level)
+            # The given wrappers are saved, so that autograd notices a later write into one.
+            given = {id(inner): x for inner, x in zip(operands, call.operands, strict=True)}
+            saved = saved.map(lambda x, y: given.get(id(y), x), _unwrapped(saved, call.level))
+            ctx.save_for_backward(*(x for x in saved if isinstance(x, Tensor)))
+            ctx.sizes = saved.map(lambda x: None if isinstance(x, Tensor) else x)
+            ctx.is_input = call.operands.map(lambda x: requires_grad(x, call.level))
+            ctx.call = dataclasses.replace(call, operands=Parts())
+            ctx.mark_non_differentiable(*results.where(call.differentiable.map(lambda f: not f)))
+            ctx.set_materialize_grads(False)
+            return tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+            call, tensors = ctx.call, ctx.saved_tensors
+            # If the level has ended, its number may now be another's.
+            has_ended = any(map(internals.is_dead_tensor_wrapper, tensors))
+            level, rest = 0 if has_ended else call.level, iter(tensors)
+            saved = _unwrapped(ctx.sizes.map(lambda x: next(rest) if x is None else x), level)
+            seeds = _unwrapped(call.differentiable.like(cotangents), level)
+            seeds = seeds.where(call.differentiable).spread(call.differentiable)
+            earlier = call.loop.replays_level
+            replays = call.level if earlier is None else min(call.level, earlier)
+            loop = dataclasses.replace(call.loop, replays_level=replays)
+            pulled = _backward(loop, saved, call.flags, seeds, call.run)
+            return None, *call.flags.like(pulled).where(ctx.is_input)
+
+    return RolledLoop
+
+
+def under_grad(loop: Loop, operands: Values, level: int, run_below: Runner, run: Runner) -> Values:
+    """Runs a loop whose innermost level is a grad, or is plain autograd if `level` is 0."""
+    is_input = operands.map(lambda x: requires_grad(x, level))
+    if not any(is_input) or not torch.is_grad_enabled():
+        plain = _unwrapped(operands, level)
+        with levels.lowered() if level else contextlib.nullcontext():
+            results = run_below(loop, plain)
+        return _wrapped(results, level)
+    with trial(loop.kind, operands) as examples:
+        of_results = functools.partial(_recorded_results, loop.step, examples)
+        flags, differentiable = fixed_point(is_input, of_results)
+    call = _Call(loop, operands, level, flags, differentiable, run_below, run)
+    with internals.single_level_functions():
+        return differentiable.like(_function().apply(call, *operands.where(is_input)))

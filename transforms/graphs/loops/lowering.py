@@ -1,0 +1,204 @@
+"""Compiles a traced loop with Inductor, when it first runs.
+
+On the CPU the whole loop becomes torch's own scan or while_loop operator, for which Inductor's C++
+wrapper writes a C++ loop. Elsewhere Python calls a compiled step.
+"""
+
+import concurrent.futures
+import contextvars
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ...core import internals, logs
+from .. import compiler_internals
+from ..nodes import aten_name, tensors_of
+from . import small_operators
+from .loop import Kind, Loop, Parts, Step, Values, run_in_python
+from .step_graphs import StepGraph
+
+#: Tests turn this off, to run on the CPU what other devices run.
+loops_in_cpp = True
+
+_OPTIONS = {
+    # The same numbers as in eager.
+    "fallback_random": True,
+    # `programs` makes the operands contiguous, and `_Version` has checked their shapes.
+    "size_asserts": False,
+    # It runs operators on real tensors, for constants that `hoisting` has already moved.
+    "joint_graph_constant_folding": False,
+}
+
+Decompositions = Mapping[internals.OpOverload, Callable[..., object]]
+
+
+def _fresh(values: Sequence[Tensor]) -> list[Tensor]:
+    """torch's loop operators need results that share no memory, and that keep their strides."""
+    return [x.clone(memory_format=torch.contiguous_format) for x in values]
+
+
+class _Checks:
+    """Takes the checks of LAPACK's error codes out of a step, since torch's loops allow no effect.
+
+    The loop carries the first code that is not zero, which is checked when it has ended.
+    """
+
+    def __init__(self, step: StepGraph) -> None:
+        self.nodes = [x for x in step.checks() if aten_name(x) == "_linalg_check_errors"]
+        codes = Parts([node.all_input_nodes[0] for node in self.nodes])
+        others = [node for node in step.checks() if node not in self.nodes]
+        self.step = step.part(step.inputs, step.outputs + codes, others)
+
+    def raise_any(self, codes: Sequence[Tensor]) -> None:
+        for node, code in zip(self.nodes, codes, strict=True):
+            node.target(code, *node.args[1:], **node.kwargs)  # type: ignore[operator]
+
+
+def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
+    """Calls torch's operator for a loop. `step` returns error codes after the state."""
+    count, first = len(operands.carry), _first_results(kind, step, operands)
+    zeros = [x.new_zeros(x.shape) for x in (*first.carry[count:], *first.whole)]
+    state, end_of_codes = [*operands.carry, *zeros], len(first.carry)
+
+    def body(*flat: Any) -> list[Tensor]:
+        old = Parts(state, operands.rows, operands.whole).like(flat)
+        new = step(dataclasses.replace(old, carry=old.carry[:count]))
+        codes = zip(old.carry[count:end_of_codes], new.carry[count:], strict=True)
+        carry = [*new.carry[:count], *(a.where(a != 0, b) for a, b in codes)]
+        if kind == Kind.WHILE:
+            for code in carry[count:]:
+                carry[0] = carry[0] & (code == 0).all()
+        sums = map(torch.add, old.carry[end_of_codes:], new.whole)
+        return _fresh([*carry, *sums, *new.rows])
+
+    if kind == Kind.WHILE:
+        goes = lambda flag, *_: flag.clone()  # noqa: E731
+        flat = compiler_internals.while_operator(
+            goes, lambda *a: (*body(*a),), state, operands.whole
+        )
+    else:
+        flat = compiler_internals.scan_operator(body, state, operands.rows, operands.whole)
+    return [*flat[:end_of_codes], *flat[len(state) :], *flat[end_of_codes : len(state)]]
+
+
+def _first_results(kind: Kind, step: Step, operands: Values) -> Values:
+    """Runs a step, for the shapes of its results. Nothing reads them, so Inductor drops the calls."""
+    return step(dataclasses.replace(operands, rows=[x[0] for x in operands.rows]))
+
+
+class _Version(NamedTuple):
+    """The compiled code for some sizes."""
+
+    call: Callable[..., Sequence[Tensor]]
+    accepts: Callable[[Sequence[object]], bool]
+
+
+def _on_a_new_thread(function: Callable[[], _Version]) -> _Version:
+    """Calls a function without this thread's modes and dispatch keys, which are a kernel's."""
+    with compiler_internals.compile_lock(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, function).result()
+
+
+class CompiledLoop:
+    """A loop with its compiled versions. Sizes that were symbolic in its step stay so."""
+
+    def __init__(self, kind: Kind, step: StepGraph, decompositions: Decompositions) -> None:
+        self.kind, self.step = kind, step
+        self.decompositions = {**small_operators.decompositions(), **decompositions}
+        self.is_on_cpu = all(x.is_cpu for node in step.nodes for x in tensors_of(node))
+        self.versions: dict[bool, list[_Version]] = {True: [], False: []}
+        self.by_sizes: dict[object, _Version] = {}
+        self.has_failed = False
+
+    @functools.cached_property
+    def checks(self) -> _Checks:
+        return _Checks(self.step)
+
+    def __call__(self, operands: Values) -> Values:
+        is_whole = self.is_on_cpu and loops_in_cpp and compiler_internals.HAS_LOOPS_IN_CPP
+        is_long = self.kind == Kind.WHILE or (self.kind == Kind.SCAN and len(operands.rows[0]) > 1)
+        if is_whole and is_long and (version := self._version(operands, is_whole=True)):
+            results = self.checks.step.outputs.like(version.call(*operands))
+            results, codes = results.split(self.step.outputs)
+            self.checks.raise_any(codes.carry)
+            return results
+        is_worth_it = self.kind == Kind.WHEN or (is_long and not is_whole)
+        return run_in_python(
+            Loop(self.kind, self._one_step if is_worth_it else self.step), operands
+        )
+
+    def _one_step(self, operands: Values) -> Values:
+        if not (version := self._version(operands, is_whole=False)):
+            return self.step(operands)
+        results = self.checks.step.outputs.like(version.call(*operands))
+        results, codes = results.split(self.step.outputs)
+        self.checks.raise_any(codes.carry)
+        return results
+
+    def _version(self, operands: Values, is_whole: bool) -> _Version | None:
+        """Returns the code for a whole loop or for one step, or None if Inductor cannot make it."""
+        key = is_whole, *(x.shape if isinstance(x, Tensor) else x for x in operands)
+        if key in self.by_sizes or self.has_failed:
+            return self.by_sizes.get(key)
+        versions = self.versions[is_whole]
+        if not (version := next((v for v in versions if v.accepts([*operands])), None)):
+            try:
+                version = _on_a_new_thread(functools.partial(self._compile, operands, is_whole))
+            except Exception as error:
+                self.has_failed = True
+                reason = f"Inductor cannot compile a loop, which runs in Python instead: {error}"
+                warnings.warn(f"There is a performance drop because {reason}", stacklevel=2)
+                return None
+            versions.append(version)
+        self.by_sizes[key] = version
+        return version
+
+    def _examples(self, operands: Values, is_whole: bool) -> list[Any]:
+        """Returns fake operands. The number of steps is symbolic, and so is what was in the trace."""
+        symbols: dict[str, int] = {}
+
+        def size(value: int, traced: object) -> int:
+            if isinstance(traced, int) or value < 2:
+                return value
+            if str(traced) not in symbols:
+                symbols[str(traced)] = compiler_internals.new_symbol(value, f"size{len(symbols)}")
+            return symbols[str(traced)]
+
+        def example(x: Any, node: fx.Node) -> object:
+            if not isinstance(x, Tensor):
+                return size(x, node.meta["val"])
+            has_steps = is_whole and node in self.step.inputs.rows
+            traced = ("steps", *node.meta["val"].shape) if has_steps else node.meta["val"].shape
+            return torch.empty([*map(size, x.shape, traced)], dtype=x.dtype, device=x.device)
+
+        return [*operands.map(example, self.step.inputs)]
+
+    def _compile(self, operands: Values, is_whole: bool) -> _Version:
+        def function(*flat: object) -> list[Tensor]:
+            if is_whole:
+                return _whole_loop(self.kind, self.checks.step, operands.like(flat))
+            return _fresh([*self.checks.step(operands.like(flat))])
+
+        start, fake_mode = time.perf_counter(), compiler_internals.fake_mode_for([])
+        options = _OPTIONS | {"cpp_wrapper": self.is_on_cpu and compiler_internals.HAS_LOOPS_IN_CPP}
+        with torch.no_grad():
+            with fake_mode, compiler_internals.python_dispatcher():
+                examples = self._examples(operands, is_whole)
+                module = make_fx(function, self.decompositions)(*examples)
+            module.graph.eliminate_dead_code()
+            module.recompile()
+            call = compiler_internals.compile_with_inductor(module, examples, fake_mode, options)
+        shape_env = fake_mode.shape_env
+        guards = shape_env.produce_guards_expression(examples, ignore_static=False) or "True"
+        logs.about("loops").info(
+            "Compiled a %s with %d operators in its step, in %.1f s.",
+            *(self.kind.name.lower(), len(self.step.nodes), time.perf_counter() - start),
+        )
+        return _Version(call, functools.partial(shape_env.evaluate_guards_expression, guards))

@@ -1,0 +1,94 @@
+"""The jvp of a loop, as a loop that carries tangents too; see NOTE [ Rolled loops ]."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ...core import internals, levels, wrappers
+from .. import compiler_internals
+from .loop import Loop, Parts, Runner, Step, Values, fixed_point, trial
+
+
+def is_present(derivative: Tensor | None) -> bool:
+    """Whether a tangent or a cotangent is there, and is not autograd's symbolic zero."""
+    return derivative is not None and not internals.is_zerotensor(wrappers.plain(derivative))
+
+
+def or_zeros(derivatives: Values, values: Values, flags: Parts[bool]) -> Values:
+    """Returns the flagged derivatives, with zeros for those that are missing."""
+    return derivatives.where(flags).map(
+        lambda d, x: d if is_present(d) else torch.zeros_like(x), values.where(flags)
+    )
+
+
+@contextlib.contextmanager
+def dual_level() -> Iterator[None]:
+    """Enters forward mode's one dual level, unless a jvp outside has entered it."""
+    with contextlib.ExitStack() as stack:
+        # Dynamo's graph enters it in C++ alone, so only an attempt tells whether it is in use.
+        with contextlib.suppress(RuntimeError):
+            stack.enter_context(forward_ad.dual_level())
+        yield
+
+
+def _unpack(values: Values, level: int) -> tuple[Values, Values]:
+    """Takes a jvp's wrappers off. Returns the primals, and their tangents or None."""
+
+    def unpack(x: object) -> tuple[object, Tensor | None]:
+        if not isinstance(x, Tensor) or internals.maybe_get_level(x) != level:
+            return x, None
+        primal, tangent = forward_ad.unpack_dual(x, level=0)
+        primal = internals.unwrap_for_grad(primal, level)
+        return primal, None if tangent is None else internals.unwrap_for_grad(tangent, level)
+
+    pairs = values.map(unpack)
+    return pairs.map(lambda pair: pair[0]), pairs.map(lambda pair: pair[1])
+
+
+def _pack(primals: Values, tangents: Values, level: int) -> Values:
+    def pack(x: object, tangent: Tensor | None) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        x = internals.wrap_for_grad(x, level)
+        return x if tangent is None else forward_ad.make_dual(x, tangent, level=0)
+
+    return primals.map(pack, tangents)
+
+
+@levels.with_exits
+def _push_forward(step: Step, primals: Values, tangents: Values) -> tuple[Values, Values]:
+    """Calls a step under a new jvp. Returns its results, and their tangents or None."""
+    with compiler_internals.jvp_level() as level, internals.fwd_grad_mode(True), dual_level():
+        return _unpack(step(_pack(primals, tangents, level)), level)
+
+
+def under_jvp(loop: Loop, operands: Values, level: int, run: Runner) -> Values:
+    """Runs a loop whose innermost level is a jvp."""
+    primals, tangents = _unpack(operands, level)
+    flags = tangents.map(is_present)
+    if not any(flags) or not internals.is_fwd_grad_enabled():
+        with levels.lowered():
+            results = run(loop, primals)
+        return _pack(results, results.map(lambda _: None), level)
+
+    with trial(loop.kind, primals) as examples:
+
+        def of_results(flags: Parts[bool]) -> Parts[bool]:
+            given = examples.where(flags).map(torch.empty_like).spread(flags)
+            return _push_forward(loop.step, examples, given)[1].map(is_present)
+
+        flags, wanted = fixed_point(flags, of_results)
+
+    def step(values: Values) -> Values:
+        primals, tangents = values.split(flags)
+        results, pushed = _push_forward(loop.step, primals, tangents.spread(flags))
+        return results + or_zeros(pushed, results, wanted)
+
+    with levels.lowered():
+        both = primals + or_zeros(tangents, primals, flags)
+        results, pushed = run(dataclasses.replace(loop, step=step), both).split(wanted)
+    return _pack(results, pushed.spread(wanted), level)
