@@ -73,6 +73,23 @@ bool offer(const char* event, int64_t level, const OperatorHandle& op, Stack* st
   return !results.empty();
 }
 
+// Passes on each warning, and keeps those by which a rule or the fallback says that it has looped.
+class LoopWarnings final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().rfind("There is a performance drop", 0) == 0) {
+      // The first sentence names the operator.
+      messages.push_back(warning.msg().substr(0, warning.msg().find(". ")));
+    }
+    outer_->process(warning);
+  }
+
+  std::vector<std::string> messages;
+
+ private:
+  c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
+};
+
 // One call of an operator at the level of a vmap.
 class Call {
  public:
@@ -185,7 +202,7 @@ class Call {
     if (is_old) {
       const bool was_read = run_.read.count(memory);
       const bool updates = updates_its_target(schema_, arguments(), was_read);
-      tell("outside_write", level_, {target, reshapes, updates, was_read});
+      tell("outside_write", level_, {target, has_mapped_operand_, reshapes, updates, was_read});
     } else if (
         !reshapes && !is_mapped_at(target, level_) && !lacks_rule_for_out() &&
         (has_mapped_operand_ || draws_apart_ || is_from_outside_the_way(run_, target))) {
@@ -208,13 +225,27 @@ class Call {
     if (!has_mapped_operand_) {
       return kernel_(op_, stack_);
     }
+    const bool is_empty =
+        getDynamicLayerStack().back().batchSize().maybe_as_int() == 0 && !is_collective(schema_);
+    if (is_empty && offer("no_samples", level_, op_, stack_)) {
+      return;
+    }
     given_arguments_.assign(arguments().begin(), arguments().end());
     stack_base_ = stack_->size() - given_arguments_.size();
     while (true) {
       try {
-        run_.riders ? run_with_riders() : kernel_(op_, stack_);
+        run_and_log_loops();
       } catch (const std::exception& error) {
-        if (has_left_python_error(error) || !may_try_again("failed")) {
+        if (has_left_python_error(error)) {
+          throw;
+        }
+        if (is_empty) {
+          put_arguments_back();
+          if (offer("failed_on_no_samples", level_, op_, stack_)) {
+            return;
+          }
+        }
+        if (!may_try_again("failed")) {
           throw;
         }
         continue;
@@ -227,6 +258,17 @@ class Call {
         stack_->back() = result;
         return;
       }
+    }
+  }
+
+  void run_and_log_loops() {
+    LoopWarnings loops;
+    {
+      const c10::WarningUtils::WarningHandlerGuard guard(&loops);
+      run_.riders ? run_with_riders() : kernel_(op_, stack_);
+    }
+    for (const auto& message : loops.messages) {
+      tell("loop", level_, {message});
     }
   }
 

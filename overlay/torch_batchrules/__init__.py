@@ -11,8 +11,10 @@ from .transforms.api.sparse_jacobians import sparse_hessian, sparse_jacobian
 from .transforms.graphs.sparsity.matrices import SparseMatrix
 
 __all__ = [
+    "ClippingDetails",
     "Registration",
     "SparseMatrix",
+    "clipped_grad",
     "laplacian",
     "laplacian_grad_and_value",
     "registrations",

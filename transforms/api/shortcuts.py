@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..autograd import deferred_gradients
 from ..core import internals, levels, quick_trees, subclasses, wrappers
 from ..core.quick_trees import map_leaves
 from ..core.stock_functions import Watched, is_stock
@@ -150,12 +151,6 @@ def _unwrapped(x: object, level: int) -> object:
     return internals.undo_create_differentiable(x, level)
 
 
-def _compiles_autograd() -> bool:
-    """Returns whether compiled autograd is on, without importing Dynamo, which takes seconds."""
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(module and module.compiled_autograd_enabled)
-
-
 def _require_grad(inputs: list[object]) -> None:
     """Makes grad's new wrappers require gradients, or raises torch's error for a non-tensor."""
     was_allowed = internals.get_inplace_requires_grad_allowed()
@@ -186,10 +181,12 @@ def _gradients(output: Tensor, inputs: list[Tensor], grad_mode: bool) -> Any:
         is_recorded = not is_built_in or wrappers.plain(output).requires_grad
     create_graph = has_outer_derivative or (grad_mode and is_recorded)
     is_usual = is_built_in and output.is_cpu and output.is_floating_point() and inputs
-    if not is_usual or internals.function_mode_count() or _compiles_autograd():
+    if not is_usual or internals.function_mode_count() or deferred_gradients.compiles_autograd():
         return internals.autograd_grad((output,), inputs, create_graph=create_graph)
     seeds = (torch.ones_like(output),)
-    found = internals.run_engine((output,), seeds, False, create_graph, tuple(inputs), True, False)
+    arguments = (output,), seeds, False, create_graph, tuple(inputs), True, False
+    backward = functools.partial(internals.run_engine, *arguments)
+    found = deferred_gradients.with_one_product_each(backward, (output,), inputs)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
 
 

@@ -172,6 +172,8 @@ class Tape(TorchFunctionMode):
         #: By id, each tensor that was seen, its place and its stamp. They may be freed as usual.
         self.seen: dict[int, tuple[weakref.ref[Tensor], int, Stamp]] = {}
         self.count, self.pauses = 0, 0
+        #: How many elements the mapped tensors with a place have, for one sample.
+        self.mapped_numel = 0
         self.is_spoilt = self.has_functions = False
 
     def _place_of(self, tensor: Tensor) -> int | None:
@@ -187,6 +189,7 @@ class Tape(TorchFunctionMode):
 
     def _add(self, tensor: Tensor) -> int:
         self.count += 1
+        self.mapped_numel += tensor.numel() if wrappers.mapping_levels(tensor) else 0
         self.seen[id(tensor)] = weakref.ref(tensor), self.count, _stamp(tensor)
         return self.count
 

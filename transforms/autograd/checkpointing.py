@@ -16,7 +16,7 @@ from ..core import modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import tree_flatten, tree_unflatten
 from ..core.type_names import Function, PyTree
-from ..runs import draws
+from ..runs import draws, private_calls
 from . import attach, checkpoint_tape, nested_passes
 from .function_context import Like, materialized, spread
 
@@ -78,6 +78,18 @@ def _may_tape() -> bool:
     return draws.may_repeat()
 
 
+def _is_a_loss_for_clipping(tape: checkpoint_tape.Tape) -> bool:
+    """Whether clipped_grad needs less memory without this checkpoint.
+
+    A replay writes out each sample's gradients of the weights, where the graph leaves factors.
+    """
+    if not (call := private_calls.current()):
+        return False
+    inputs = [x for x, _ in tape.inputs.values() if x.requires_grad]
+    weights = sum(x.numel() for x in inputs if call.level not in wrappers.mapping_levels(x))
+    return weights > tape.mapped_numel
+
+
 def checkpoint(
     stock: Function,
     function: Function,
@@ -97,6 +109,8 @@ def checkpoint(
             return function(*args, **kwargs)
     with checkpoint_tape.Tape() as tape, context:
         result = function(*args, **kwargs)
+    if _is_a_loss_for_clipping(tape):
+        return result
     leaves, spec = tree_flatten(result)
     taped = {
         i: place

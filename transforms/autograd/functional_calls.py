@@ -15,6 +15,7 @@ from torch import Tensor
 from ..core import internals, modes
 from ..core.internals import tree_leaves
 from ..core.type_names import Args, Function, Kwargs
+from ..runs import private_calls
 from . import given_weights
 from .given_weights import Weights
 
@@ -66,7 +67,7 @@ def _refuse_sharded(module: torch.nn.Module, weights: dict[str, Any]) -> None:
             raise RuntimeError(
                 f"functional_call: `{name}` is sharded by FSDP, which computes with its own "
                 "weights and would ignore the given one. Under a transform, use a copy of the "
-                "model that is not sharded."
+                "model that is not sharded. clipped_grad takes a model from fully_shard as it is."
             )
 
 
@@ -119,9 +120,27 @@ def functional_call(
     **kwargs: object,
 ) -> Any:
     """Handles _functional_call under a transform."""
-    weights, given = parameters_and_buffers, dict(parameters_and_buffers)
+    call = private_calls.current()
+    if not call or not call.prepare:
+        return _call(stock, module, parameters_and_buffers, args, kwargs)
+    call.watch(module)
+    with call.prepare(module, parameters_and_buffers) as weights:
+        return _call(
+            stock, module, weights, args, kwargs, are_gathered=weights is not parameters_and_buffers
+        )
+
+
+def _call(
+    stock: Function,
+    module: torch.nn.Module,
+    weights: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
+    are_gathered: bool = False,
+) -> Any:
+    given = dict(weights)
     is_sharded, is_on_meta = _survey(module)
-    if is_sharded:
+    if is_sharded and not are_gathered:
         _refuse_sharded(module, weights)
     is_lacking = is_on_meta and any(
         x.is_meta and name not in weights for name, *_, x in _tensors_of(module)

@@ -20,7 +20,7 @@ from ..core.levels import Level
 from ..core.type_names import Function
 from ..runs import accumulation
 from ..runs.run import running
-from . import mapped_leaves, nested_passes, summed_gradients
+from . import deferred_gradients, mapped_leaves, nested_passes, summed_gradients
 
 #: An output or an input of a backward pass.
 Target = Tensor | GradientEdge
@@ -240,9 +240,13 @@ def run_backward(
             targets, awaited = tuple(map(_as_edge, options.inputs)), ()
             nested_passes.refuse_lost_gradients(outputs, options.inputs)
         flags = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
-        with levels.backward_on_this_thread(), nested_passes.awaiting(awaited):
+
+        def backward() -> Tensors:
             found: Tensors = stock(outputs, seeds, *options[:2], targets, **flags, **kwargs)
-        return found
+            return found
+
+        with levels.backward_on_this_thread(), nested_passes.awaiting(awaited):
+            return deferred_gradients.with_one_product_each(backward, outputs, targets)
 
     for seed in filter(_is_mapped, seeds):
         # zeros_like(y, requires_grad=True) marks only the wrapper, which autograd never sees.

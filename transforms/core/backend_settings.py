@@ -78,6 +78,26 @@ def _change(old: Settings, new: Settings) -> None:
 
 
 @contextlib.contextmanager
+def with_exact_products() -> Iterator[None]:
+    """Keeps products of float32 matrices from being rounded to TF32 or bfloat16 for a while."""
+    before, getter = current(), backend_setting("get_fp32_precision_getter")
+    precision = "highest"
+    # This getter raises if the newer settings have been used.
+    with contextlib.suppress(RuntimeError):
+        precision = torch.get_float32_matmul_precision()
+    newer = {getter(*key) for key in _PRECISIONS if getter and key[1] == "matmul"}
+    if precision == "highest" and newer <= {"ieee", "none"}:
+        yield
+        return
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        _change(current(), before)
+
+
+@contextlib.contextmanager
 def restored(settings: Settings) -> Iterator[None]:
     """Puts settings from `current` in force for a while."""
     if (now := current()) == settings:

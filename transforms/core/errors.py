@@ -1,8 +1,9 @@
 """What a handler tells the user when it refuses a call, or must loop over the samples."""
 
+import logging
 import warnings
 
-from . import internals
+from . import internals, logs
 
 
 def refusal(message: str) -> RuntimeError:
@@ -19,8 +20,16 @@ def is_refusal(error: BaseException) -> bool:
     return "is_refusal" in vars(error)
 
 
+def log_loop(message: str) -> None:
+    """Python shows a warning once for each line, but the log has every loop."""
+    logger = logs.about("loops")
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s: %s", logs.users_line(), message)
+
+
 def report_loop(what: str, cause: BaseException | None = None) -> None:
     """Warns of a loop as vmap's fallback does, or raises if that fallback has been turned off."""
     if not internals.is_vmap_fallback_enabled():
         raise RuntimeError(f"{what}, but the vmap fallback is off") from cause
-    warnings.warn(f"There is a performance drop because {what}.", stacklevel=3)
+    log_loop(message := f"There is a performance drop because {what}.")
+    warnings.warn(message, stacklevel=3)

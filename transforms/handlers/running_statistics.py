@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.levels import VMAP, Level
 from ..core.memory import memory_of, version_of
-from ..runs import ways, writes
+from ..runs import private_calls, ways, writes
 from ..runs.run import Endings, Run, run_at, running
 from . import batch_counters
 
@@ -197,6 +197,8 @@ def _normalize(
     owner = batch_counters.owner_of_statistic(given[0]) if given and training and counts else None
     has_counted = owner is not None and batch_counters.has_counted(owner)
     may_update = given and training and isinstance(input, Tensor)
+    if may_update:
+        private_calls.refuse_statistics(given[0])
     if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)
     # With a momentum of one, new statistics are left holding each sample's own.

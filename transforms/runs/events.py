@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core import errors, internals, wrappers
-from . import draws, failures, out_arguments, views, writes
+from . import draws, failures, no_samples, out_arguments, private_calls, views, writes
 from .answers import users_line
 from .run import Run, run_at
 
@@ -48,6 +48,10 @@ def _draw(run: Run, key: int, drawn: Tensor, name: str, overload: str, *values: 
     return draws.replace(run, key, drawn, _operator(name, overload), values)
 
 
+def _outside_write(run: Run, target: Tensor, has_mapped_operand: bool, *details: bool) -> None:
+    writes.note(run, target, *details)
+
+
 def _collective(run: Run) -> None:
     raise errors.refusal(
         "vmap: the function calls a collective of torch.distributed after its samples have taken "
@@ -64,7 +68,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "failed_check": _failed_check,
     "first_draw": draws.at_first_draw,
     "hidden_draw": draws.refuse_if_groups_differ,
-    "outside_write": writes.note,
+    "outside_write": _outside_write,
     "read": _read,
     "shadow": _shadow,
 }
@@ -74,8 +78,15 @@ def _event(name: str, level: int, details: list[Any]) -> list[Any]:
     with internals.DisableTorchFunction():
         if name == "out":
             return out_arguments.call(_operator(*details[:2]), details[2:])
+        if name in ("no_samples", "failed_on_no_samples"):
+            return no_samples.results_of(_operator(*details[:2]), details[2:], name != "no_samples")
         if name == "narrow":
             return views.narrow(*details[2:])
+        if name == "outside_write":
+            private_calls.before_write(level, *details[:2])
+        if name == "loop":
+            errors.log_loop(*details)
+            return []
         return ((run := run_at(level)) and _HANDLERS[name](run, *details)) or []
 
 

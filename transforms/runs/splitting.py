@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import generators, internals, levels, memory, quick_trees, wrappers
+from ..core import generators, internals, levels, logs, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
-from . import draws, joining, plain_loop, writes
+from . import draws, joining, no_samples, plain_loop, writes
 from .answers import Line, Question
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
@@ -121,6 +122,8 @@ class _Split:
         self.unfinished = 1
         self.results: list[joining.Result] = []
         self.causes: set[str] = set()
+        #: How often the function has been called, and how many of those runs were void.
+        self.calls = self.void = 0
         self.may_loop = plain_loop.suits(self.first, arguments.leaves, arguments.in_dims)
         #: The real numbers for which a group will get the old batch in the next round.
         self.being_proved: set[Question] = set()
@@ -140,7 +143,17 @@ class _Split:
         if writes.Writes in self.first.parts:
             writes.compare_overlapping_views(self.first)
         causes = "".join(sorted(self.causes))
+        self._log(causes)
         return joining.join(self.results, out_dims, self.first.randomness, causes)
+
+    def _log(self, causes: str) -> None:
+        logger = logs.about("runs")
+        if logger.isEnabledFor(logging.INFO):
+            name, size = internals.function_name(self.func), self.first.size
+            void = f", and discarded {self.void} of those runs" if self.void else ""
+            logger.info(
+                "vmap ran %s %d times for %d samples%s.%s", name, self.calls, size, void, causes
+            )
 
     def _pairs(self) -> Iterator[tuple[Any, int | None]]:
         return zip(self.arguments.leaves, self.arguments.in_dims, strict=True)
@@ -154,6 +167,7 @@ class _Split:
     def _loop_plainly(self) -> None:
         in_dims, leaves, *_ = self.arguments
         self.results.clear()
+        self.calls, self.void = self.calls + self.first.size, self.calls
         for row, sample in enumerate(plain_loop.samples(leaves, in_dims, self.first.size)):
             returned = self.func(*self.arguments.unflattened(sample), **self.kwargs)
             self.results.append(joining.Result(returned, self.first.level, [row]))
@@ -196,6 +210,7 @@ class _Split:
     def _take_over(self, runner: Runner) -> None:
         """Takes a finished run's result, and the groups that have left it."""
         run = runner.run
+        self.calls, self.void = self.calls + 1, self.void + run.is_void
         self._refuse_collectives()
         self.may_loop &= plain_loop.leaves_no_trace(run)
         if writes.Writes in run.parts and not (run.is_void and run.group):
@@ -268,6 +283,8 @@ def run_all(
     kwargs: Kwargs,
 ) -> Any:
     """Returns a vmap's result. `run_first` maps the runner over all samples, as stock vmap does."""
+    if type(run.size) is int and not run.size:
+        func = no_samples.trying_other_answers(func)
     runner, collectives = Runner(func, run), internals.count_collectives()
     try:
         result = run_first(runner)
