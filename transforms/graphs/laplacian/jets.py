@@ -1,0 +1,268 @@
+"""A tensor's Jacobian and Laplacian, and their algebra; see NOTE [ Forward Laplacian ].
+
+Throughout, None stands for zero: a constant has no jet, and a linear function no Laplacian.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import tables
+from .tables import Move, Shape, Table
+
+Factor = Tensor | complex
+
+
+def plus(*terms: Tensor | None) -> Tensor | None:
+    given = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, given) if given else None
+
+
+def times(x: Tensor | None, factor: Factor | None) -> Tensor | None:
+    if x is None or factor is None:
+        return None
+    return x if _is_one(factor) else x * factor
+
+
+def _is_one(factor: Factor) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1
+
+
+def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Skips the call where it can, since each operator is slow under several transforms."""
+    return x if x.shape == tuple(shape) else x.expand(shape)
+
+
+class Slots:
+    """A Jacobian's numbers, as [slots, ...], which broadcast to the shape of its tensor."""
+
+    def __init__(self, table: Table, values: Tensor) -> None:
+        self.table, self.values = table, values
+        self._squares: Tensor | None = None
+
+    def squares(self) -> Tensor:
+        """Returns the sum over the slots of their squares."""
+        if self._squares is None:
+            self._squares = self.values.square().sum(0)
+        return self._squares
+
+
+class Jacobian:
+    """The product of `base` and a factor for each element.
+
+    Elementwise operators change only the factor, so a chain of them never reads the slots, and
+    shares one sum of their squares.
+    """
+
+    def __init__(self, base: Slots, factor: Factor = 1) -> None:
+        self.base, self.factor, self.table = base, factor, base.table
+        self._values = base.values if _is_one(factor) else None
+
+    @staticmethod
+    def of(table: Table, values: Tensor) -> "Jacobian":
+        return Jacobian(Slots(table, values))
+
+    def values(self) -> Tensor:
+        if self._values is None:
+            self._values = self.base.values * self.factor
+        return self._values
+
+    def expanded(self, shape: Shape) -> Tensor:
+        return expand(self.values(), (self.table.slots, *shape))
+
+    def scaled(self, factor: Factor) -> "Jacobian":
+        if _is_one(factor):
+            return self
+        return Jacobian(self.base, factor if _is_one(self.factor) else self.factor * factor)
+
+    def in_slots(self, table: Table) -> Tensor | None:
+        """Returns the values for the slots of another table."""
+        if table is self.table:
+            return self.values()
+        transfer = tables.transfer(self.table, table)
+        return _transferred(self.values(), transfer, table.slots)
+
+
+class Jet(NamedTuple):
+    shape: Shape
+    #: None if nothing that follows will read it.
+    jacobian: Jacobian | None
+    #: It broadcasts to `shape`.
+    laplacian: Tensor | None
+
+    @property
+    def first(self) -> Jacobian:
+        """The Jacobian, for a rule that is not linear and so has asked for it."""
+        assert self.jacobian is not None
+        return self.jacobian
+
+    def without_jacobian(self) -> "Jet":
+        return Jet(self.shape, None, self.laplacian)
+
+    def adding(self, curvature: Tensor | None) -> "Jet":
+        return Jet(self.shape, self.jacobian, plus(self.laplacian, curvature))
+
+
+def _transferred(values: Tensor, transfer: tables.Transfer, slots: int) -> Tensor | None:
+    def beside(constant: Tensor) -> tuple[Tensor, Tensor]:
+        sizes = list(map(max, values.shape[1:], constant.shape[1:]))
+        index = tables.as_operand(constant, values.device)
+        return expand(values, (len(values), *sizes)), index.expand(-1, *sizes)
+
+    if transfer.destinations is not None:
+        source, index = beside(transfer.destinations)
+        return source.new_zeros(slots + 1, *source.shape[1:]).scatter_add(0, index, source)[:-1]
+    parts = []
+    for sources, is_read in transfer.gathers:
+        source, index = beside(sources)
+        part = source.gather(0, index)
+        if is_read is not None:
+            part = torch.where(tables.as_operand(is_read, values.device), part, 0)
+        parts.append(part)
+    return plus(*parts)
+
+
+def in_slots(jacobian: Jacobian, table: Table) -> Tensor:
+    """Returns the values for the slots of another table, with zeros for inputs that are new."""
+    values = jacobian.in_slots(table)
+    if values is None:
+        return jacobian.base.values.new_zeros(table.slots, *[1] * len(table.sizes))
+    return values
+
+
+def aligned(jacobian: Jacobian, dims: Iterable[int]) -> Jacobian:
+    """Returns the Jacobian in a table that does not change along `dims`."""
+    table = tables.union((jacobian.table,), tuple(dims))
+    return jacobian if table is jacobian.table else Jacobian.of(table, in_slots(jacobian, table))
+
+
+def dot(a: Jacobian, b: Jacobian) -> Tensor | None:
+    """Returns for each element the sum, over the inputs, of the product of the two derivatives."""
+    if a.base is b.base:
+        return times(times(a.base.squares(), a.factor), b.factor)
+    if a.table.slots > b.table.slots:
+        a, b = b, a
+    other = Jacobian(b.base).in_slots(a.table)
+    if other is None:
+        return None
+    return times(times((a.base.values * other).sum(0), a.factor), b.factor)
+
+
+def broadcast(jet: Jet, shape: Shape) -> Jet:
+    jacobian, ones = jet.jacobian, (1,) * (len(shape) - len(jet.shape))
+    if jacobian and ones:
+        values, table = jacobian.base.values, jacobian.table
+        table = tables.viewed(table, ones + table.sizes)
+        values = values.reshape(table.slots, *ones, *values.shape[1:])
+        jacobian = Jacobian(Slots(table, values), jacobian.factor)
+    return Jet(shape, jacobian, jet.laplacian)
+
+
+def mapped(jet: Jet, function: Callable[[Tensor], Tensor]) -> Jet:
+    """Applies a linear elementwise function."""
+    jacobian = jet.jacobian and Jacobian.of(jet.jacobian.table, function(jet.jacobian.values()))
+    return Jet(jet.shape, jacobian, None if jet.laplacian is None else function(jet.laplacian))
+
+
+def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
+    parts = [jet.laplacian, *([jet.jacobian.base.values] if jet.jacobian else [])]
+    if all(x is None or (x.dtype == dtype and x.device == device) for x in parts):
+        return jet
+    return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
+
+
+def scaled(jet: Jet, factor: Factor) -> Jet:
+    return Jet(
+        jet.shape, jet.jacobian and jet.jacobian.scaled(factor), times(jet.laplacian, factor)
+    )
+
+
+def chained(jet: Jet, slope: Factor, curvature: Factor | None) -> Jet:
+    """Applies an elementwise function with these first and second derivatives."""
+    if curvature is None:
+        return scaled(jet, slope)
+    return scaled(jet, slope).adding(times(dot(jet.first, jet.first), curvature))
+
+
+def _added(a: Jacobian, b: Jacobian) -> Jacobian:
+    if a.base is b.base:
+        return Jacobian(a.base, a.factor + b.factor)
+    table = tables.union((a.table, b.table))
+    return Jacobian.of(table, in_slots(a, table) + in_slots(b, table))
+
+
+def total(terms: Iterable[Jet | None]) -> Jet | None:
+    """Adds jets that have one shape."""
+    if not (given := [term for term in terms if term]):
+        return None
+    # Those with few slots are added first, while that is cheap.
+    jacobians = sorted((x.jacobian for x in given if x.jacobian), key=lambda x: x.table.slots)
+    jacobian = functools.reduce(_added, jacobians) if len(jacobians) == len(given) else None
+    return Jet(given[0].shape, jacobian, plus(*(term.laplacian for term in given)))
+
+
+def summed_jacobian(jacobian: Jacobian, shape: Shape, dims: Sequence[int]) -> Jacobian:
+    """Sums along `dims`, which keep the size 1."""
+    table, values = jacobian.table, jacobian.values()
+    sizes = [shape[dim] if dim in dims else size for dim, size in enumerate(values.shape[1:])]
+    values = expand(values, (table.slots, *sizes))
+    if plain := [dim + 1 for dim in dims if not table.varies_along(dim) and shape[dim] > 1]:
+        values = values.sum(plain, keepdim=True)
+    if not (varying := tuple(dim for dim in dims if table.varies_along(dim))):
+        return Jacobian.of(table, values)
+    plan = tables.sum_along(table, varying)
+    if plan.steady:
+        steady, others = values.split([plan.steady, table.slots - plan.steady])
+        steady = steady.sum([dim + 1 for dim in varying], keepdim=True)
+        values = torch.cat([steady, tables.into_slots(others, varying)])
+    else:
+        values = tables.into_slots(values, varying)
+    found = (
+        values if plan.transfer is None else _transferred(values, plan.transfer, plan.table.slots)
+    )
+    return Jacobian.of(plan.table, torch.zeros_like(values[:1]) if found is None else found)
+
+
+def summed(jet: Jet, dims: Sequence[int]) -> Jet:
+    """Sums along `dims`, which keep the size 1."""
+    if not dims:
+        return jet
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(jet.shape))
+    jacobian, laplacian = jet.jacobian and summed_jacobian(jet.jacobian, jet.shape, dims), None
+    if jet.laplacian is not None:
+        laplacian = expand(jet.laplacian, jet.shape).sum(dims, keepdim=True)
+    return Jet(shape, jacobian, laplacian)
+
+
+def moved_table(table: Table, old: Shape, new: Shape, move: Move, key: Hashable | None) -> Table:
+    if math.prod(table.sizes) == 1:
+        return tables.viewed(table, (1,) * len(new))
+    return tables.moved(table, old, move, key)
+
+
+def moved(
+    jet: Jet, shape: Shape, move: Move, key: Hashable | None, static: Move | None = None
+) -> Jet:
+    """Applies a move, which `key` describes if it can. `static` stands in for it on the table."""
+    jacobian, laplacian = jet.jacobian, jet.laplacian
+    if jacobian:
+        table = moved_table(jacobian.table, jet.shape, shape, static or move, key)
+        jacobian = Jacobian.of(table, move(jacobian.expanded(jet.shape), 1))
+    return Jet(
+        shape, jacobian, None if laplacian is None else move(expand(laplacian, jet.shape), 0)
+    )
+
+
+def reshaped(jet: Jet, shape: Shape) -> Jet:
+    if shape == jet.shape:
+        return jet
+    if shape[max(len(shape) - len(jet.shape), 0) :] == jet.shape:
+        return broadcast(jet, shape)
+    return moved(
+        jet, shape, lambda x, lead: x.reshape((*x.shape[:lead], *shape)), ("reshape", shape)
+    )

@@ -1,0 +1,123 @@
+"""The forward Laplacian's rules that call an operator again, under two jvps.
+
+The generic rule does not suit these. The backward of most counts the running transforms, and takes
+a kernel without a derivative if there is only one. That of a transposed convolution cannot be
+differentiated as often as the generic rule needs.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...core import levels
+from . import generic, jets
+from .jets import Jacobian, Jet
+from .steps import Found, Rule, Step, bilinear, each, nonlinear, untracked
+
+aten = torch.ops.aten
+
+
+def _by_jvps(
+    step: Step, function: Callable[..., Tensor], arguments: Sequence[Tensor | None]
+) -> Jet:
+    """Returns the jet of `function(*arguments)`, which has one argument for each of the node's."""
+    moving = {i: jet for i, jet in enumerate(step.inputs) if jet}
+    given = [x if x is None else untracked(x) for x in arguments]
+    primals = tuple(x.contiguous() for i, x in enumerate(given) if i in moving and x is not None)
+
+    def of_moving(*xs: Tensor) -> Tensor:
+        changed = dict(zip(moving, xs, strict=True))
+        return function(*(changed.get(i, x) for i, x in enumerate(given)))
+
+    def slope(at: tuple[Tensor, ...], direction: tuple[Tensor, ...]) -> Tensor:
+        found: Tensor = torch.func.jvp(of_moving, at, direction)[1]
+        return found
+
+    def along(*direction: Tensor) -> tuple[Tensor, ...]:
+        return torch.func.jvp(lambda *xs: slope(xs, direction), primals, direction)
+
+    seeds = (
+        torch.zeros_like(x) if jet.laplacian is None else jet.laplacian.expand_as(x).contiguous()
+        for x, jet in zip(primals, moving.values(), strict=True)
+    )
+    found = Jet(step.shape, None, untracked(slope(primals, tuple(seeds))))
+    if not all(jet.jacobian for jet in moving.values()):
+        return found
+    table, directions = generic.directions(list(moving.values()))
+    values, curvatures = levels.over_directions(torch.func.vmap(along), *directions)
+    jacobian = Jacobian.of(generic.table_for(table, len(step.shape)), untracked(values))
+    return found._replace(jacobian=jacobian).adding(untracked(curvatures).sum(0))
+
+
+def _convolution(step: Step) -> Found:
+    if not any(step.inputs[1:]):
+        return _filtered(step)
+    x, weight = step.option("input"), step.option("weight")
+    return _by_jvps(step, _convolving(step), [x, weight, x.new_zeros(step.shape[1])])
+
+
+def _convolving(step: Step) -> Callable[..., Tensor]:
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    options = list(map(step.option, names))
+    return lambda x, weight, bias: aten.convolution(x, weight, bias, *options)
+
+
+def _filtered(step: Step) -> Jet:
+    """A convolution with fixed weights takes the slots as more rows of its minibatch."""
+    jet, weight, convolve = step.input, step.tensor("weight"), _convolving(step)
+    jacobian, laplacian = jet.jacobian, jet.laplacian
+    if jacobian:
+        jacobian = jets.aligned(jacobian, range(1, len(jet.shape)))
+        rows = convolve(jacobian.expanded(jet.shape).flatten(0, 1), weight, None)
+        jacobian = Jacobian.of(jacobian.table, rows.reshape(-1, *step.shape))
+    if laplacian is not None:
+        laplacian = convolve(jets.expand(laplacian, jet.shape), weight, None)
+    return Jet(step.shape, jacobian, laplacian)
+
+
+def _pairwise_distances(step: Step) -> Found:
+    x = step.option("self")
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return step.like(torch.linalg.vector_norm(x[first] - x[second], step.option("p"), dim=-1))
+
+
+def _ctc_loss(step: Step) -> Found:
+    names = "targets", "input_lengths", "target_lengths", "blank", "zero_infinity"
+    options = [untracked(x) if isinstance(x, Tensor) else x for x in map(step.option, names)]
+    scores = step.option("log_probs")
+    return [_by_jvps(step, lambda x: aten._ctc_loss(x, *options)[0], [scores]), None]
+
+
+def _embedding_bag(step: Step) -> Found:
+    indices, offsets = step.tensor("indices"), step.tensor("offsets")
+    mode, padding = step.integer("mode"), step.integer("padding_idx")
+    has_last_offset = len(offsets) > step.shape[0]
+    if mode == _MAXIMUM:
+        # The node does not keep the table, but which of its rows each element has taken.
+        is_empty = step.tensor("result2")[: step.shape[0]].unsqueeze(1) == 0
+        chosen = step.tensor("result3")
+
+        def bags(table: Tensor, _: object) -> Tensor:
+            return torch.where(is_empty, 0, table.gather(0, chosen))
+    else:
+
+        def bags(table: Tensor, weights: Tensor | None) -> Tensor:
+            options = mode, False, weights, has_last_offset, padding
+            return aten._embedding_bag(table, indices, offsets, False, *options)[0]
+
+    table = step.option("weight")
+    if table is None:
+        shape, dtype, device = step.argument(0)
+        table = torch.zeros(shape, dtype=dtype, device=device)
+    return _by_jvps(step, bags, [table, step.option("per_sample_weights")])
+
+
+_MAXIMUM = 2
+
+RULES: dict[str, Rule] = {
+    **each("Convolution", bilinear(_convolution)),
+    **each("Pdist", nonlinear(_pairwise_distances)),
+    **each("CtcLoss CtcLoss:1", nonlinear(_ctc_loss)),
+    **each("EmbeddingBag", bilinear(_embedding_bag)),
+}

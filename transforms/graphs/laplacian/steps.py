@@ -1,0 +1,178 @@
+"""One node of the autograd graph, as a rule of the forward Laplacian sees it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ...core import internals
+from . import jets
+from .jets import Jet
+from .tables import Shape
+
+#: torch's stubs describe neither the nodes that it generates nor those of a custom Function.
+Node = Any
+#: A tensor of the graph: the node of the operator that made it, and its place among the results.
+Edge = tuple[Node, int]
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+def results_of(node: Node) -> list[Result]:
+    # The tables need numbers, so a compiler specialises on these sizes. A batch size is not one.
+    found = internals.result_metadata(node)
+    return [Result(tuple(map(int, y.shape)), y.dtype, y.device) for y in found]
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Returns where the graph has a tensor that requires a gradient at the innermost level."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    edge: Edge = tensor.view_as(tensor).grad_fn.next_functions[0]  # type: ignore[union-attr]
+    return edge
+
+
+def untracked(tensor: Tensor) -> Tensor:
+    """Drops the history at the innermost level. Unlike detach, it keeps that of outer levels."""
+    return internals.unwrap_for_grad(tensor, internals.current_level())
+
+
+def pull_back(
+    roots: Sequence[Tensor | Edge], seeds: Sequence[Tensor], edges: Sequence[Edge]
+) -> list[Tensor | None]:
+    """Runs a differentiable backward pass that ends at the edges.
+
+    If one of them has been computed from another, that is not followed, so the derivatives are
+    partial ones.
+    """
+    nodes = {node for node, _ in edges}
+    starts = tuple(y if isinstance(y, Tensor) else GradientEdge(*y) for y in roots)
+    ends = tuple(GradientEdge(*edge) for edge in edges)
+    with contextlib.ExitStack() as cuts:
+        for node in nodes if len(nodes) > 1 else ():
+            cuts.enter_context(node.register_prehook(lambda given: (None,) * len(given)))
+        return list(internals.run_engine(starts, tuple(seeds), True, True, ends, True, False))
+
+
+def _integer(saved: int) -> int:
+    """Some releases of torch return a negative saved integer as an unsigned one."""
+    return (int(saved) + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+@dataclass
+class Step:
+    node: Node
+    #: For each tensor argument of the operator, where it comes from and its jet.
+    edges: Sequence[Edge]
+    inputs: list[Jet | None]
+    results: Sequence[Result]
+    #: The places of the results that need a jet.
+    used: Sequence[int]
+    #: Whether those jets need a Jacobian.
+    wants_jacobian: bool
+    #: Whether the operator is linear in the arguments that depend on the inputs.
+    is_linear: bool
+    #: Returns the jets of other tensors of the graph, with or without Jacobians.
+    jets_at: Callable[[Sequence[Edge], bool], list[Jet | None]]
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    @property
+    def input(self) -> Jet:
+        """The jet of the first argument, for an operator that has no other tensor to depend on."""
+        assert self.inputs[0] is not None
+        return self.inputs[0]
+
+    def option(self, name: str) -> Any:
+        """Returns a saved value as it is. A tensor has its history."""
+        return internals.saved_by(self.node, name)
+
+    def tensor(self, name: str) -> Tensor:
+        return untracked(self.option(name))
+
+    def number(self, name: str) -> Tensor:
+        """Returns a saved tensor in the dtype of the result."""
+        x, (_, dtype, device) = self.tensor(name), self.results[0]
+        return x if x.dtype == dtype and x.device == device else x.to(device, dtype)
+
+    def integer(self, name: str) -> int:
+        return _integer(self.option(name))
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        saved = self.option(name)
+        return tuple(map(_integer, saved)) if isinstance(saved, Sequence) else (_integer(saved),)
+
+    def dim(self, name: str = "dim") -> int:
+        """Returns a saved dimension of the first argument, counted from the front."""
+        return self.integer(name) % len(self.input.shape)
+
+    def dims(self, name: str = "dim") -> tuple[int, ...]:
+        """Returns the saved dimensions of a reduction, for which none means all."""
+        ndim = len(self.input.shape)
+        saved = self.integers(name) if ndim and self.option(name) is not None else ()
+        return tuple(sorted({dim % ndim for dim in saved} or range(ndim)))
+
+    def typed(self, jet: Jet | None) -> Jet | None:
+        """Returns an argument's jet in the dtype of the result."""
+        return jet and jets.converted(jet, *self.results[0][1:])
+
+    def argument(self, place: int) -> Result:
+        node, number = self.edges[place]
+        return results_of(node)[number]
+
+    def operand(self, place: int) -> Jet | None:
+        """Returns the jet of an elementwise operator's argument, promoted and broadcast."""
+        jet = self.typed(self.inputs[place])
+        return jet and jets.broadcast(jet, self.shape)
+
+    def operands(self) -> list[Jet | None]:
+        return list(map(self.operand, range(len(self.inputs))))
+
+    def for_linear_part(self, jet: Jet) -> Jet:
+        """Drops a Jacobian that only the second-order term of this step reads."""
+        return jet if self.wants_jacobian else jet.without_jacobian()
+
+    def like(self, recomputed: Tensor) -> Jet | None:
+        """Returns the jet of the result, which the rule has computed again by simpler operators."""
+        return self.jets_at([edge_of(recomputed)], self.wants_jacobian)[0]
+
+
+#: The jet of an operator's only result, or a list with one for each result.
+Found = Jet | None | list[Jet | None]
+Formula = Callable[[Step], Found]
+
+
+class Rule(NamedTuple):
+    formula: Formula
+    #: Takes which arguments depend on the inputs, and tells whether the operator is linear in them,
+    #: at least piece by piece. If so, its Laplacian needs no Jacobian.
+    is_linear: Callable[[Sequence[bool]], bool]
+
+
+def linear(formula: Formula) -> Rule:
+    return Rule(formula, lambda _: True)
+
+
+def nonlinear(formula: Formula) -> Rule:
+    return Rule(formula, lambda _: False)
+
+
+def bilinear(formula: Formula, first: int = 0) -> Rule:
+    """For a product of the arguments at `first` and after it, to which others may be added."""
+    return Rule(formula, lambda moves: not all(moves[first : first + 2]))
+
+
+def each(names: str, rule: Rule) -> dict[str, Rule]:
+    """Gives a rule to nodes. "Mul" stands for MulBackward0, and "Mul:1" for MulBackward1."""
+    parts = (name.partition(":") for name in names.split())
+    return {f"{operator}Backward{overload or 0}": rule for operator, _, overload in parts}
