@@ -63,6 +63,26 @@ def innermost_traced_module() -> tuple[str, type] | None:
     return stack[-1] if stack else None
 
 
+def tensors_stored_outside() -> list[tuple[str, Tensor]]:
+    """Returns the fake tensors that the trace has so far left in objects that are older than it.
+
+    Each comes after the expression by which Dynamo reaches that object.
+    """
+    effects = cast(Any, current_translator()).output.side_effects
+    found = []
+    for owner in effects._get_modified_vars():
+        if owner.source is not None:
+            name = owner.source.name() if callable(owner.source.name) else owner.source.name
+            stored: list[Any] = []
+            torch._dynamo.variables.VariableTracker.visit(
+                stored.append,
+                [getattr(owner, "items", None), effects.store_attr_mutations.get(owner)],
+            )
+            tensors = (x for x in stored if x.is_realized() and is_tensor_variable(x))
+            found += [(name, x.as_proxy().node.meta["example_value"]) for x in tensors]
+    return found
+
+
 def skip_frames_of(code: CodeType) -> None:
     torch._dynamo.eval_frame.skip_code(code)
 
@@ -316,6 +336,17 @@ def resolve_call(
     if isinstance(callee, torch._dynamo.variables.functions.FunctoolsPartialVariable):
         return resolve_call(callee.func, [*callee.args, *args], {**callee.keywords, **kwargs})
     return vars(callee).get("fn", vars(callee).get("value")), [*args], kwargs
+
+
+def unset_attribute_of_function(owner: Variable, name: Variable) -> Variable | None:
+    """Returns an empty value if `name` is one that Dynamo stores in a function when it is read."""
+    variables, owner = torch._dynamo.variables, owner.realize()
+    if not isinstance(owner, variables.functions.BaseUserFunctionVariable):
+        return None
+    attribute = name.as_python_constant() if name.is_python_constant() else None
+    if attribute == "__annotations__":
+        return variables.ConstDictVariable({})
+    return variables.TupleVariable([]) if attribute == "__type_params__" else None
 
 
 def inline_call(

@@ -4,6 +4,7 @@ Eager code reads i, which would part the samples. Here the elements are gathered
 instead. See NOTE [ Copies that stand for views ].
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,11 @@ def _is_mapped_number(entry: object, dtypes: tuple[torch.dtype, ...] = _INTEGERS
         and entry.dtype in dtypes
         and bool(wrappers.mapping_levels(entry))
     )
+
+
+def is_number(entry: object) -> bool:
+    """Whether it is an integer tensor with no dimensions, mapped or not."""
+    return isinstance(entry, Tensor) and entry.dim() == 0 and entry.dtype in _INTEGERS
 
 
 def _is_window(entry: object) -> bool:
@@ -80,7 +86,9 @@ class _Index(NamedTuple):
         return copy if self.window_dims == front else copy.movedim(front, self.window_dims)
 
 
-def _take_apart(tensor: Tensor, entries: tuple[Any, ...]) -> _Index:
+def _take_apart(
+    tensor: Tensor, entries: tuple[Any, ...], is_gathered: Callable[[Any], bool] = _is_mapped_number
+) -> _Index:
     if (spare := tensor.dim() - sum(map(_span, entries))) < 0:
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
     dims, indices, window_dims, rest = list[int](), list[Tensor](), list[int](), list[Any]()
@@ -93,7 +101,7 @@ def _take_apart(tensor: Tensor, entries: tuple[Any, ...]) -> _Index:
             indices.append(_positions(entry, tensor.size(dim)).to(tensor.device))
             dims.append(dim)
             rest.append(slice(None))
-        elif _is_mapped_number(entry):
+        elif is_gathered(entry):
             is_ready = entry.dtype == torch.int64 and entry.device == tensor.device
             indices.append(entry if is_ready else entry.to(tensor.device, torch.int64))
             dims.append(dim)
@@ -139,10 +147,26 @@ def set_item(tensor: Tensor, index: Any, value: Any) -> Any:
         return NotImplemented
     if tracing.has_values(tensor) and internals.call_run_operator("may_overlap", tensor):
         return NotImplemented
-    taken = _take_apart(tensor, entries)
+    _scatter(tensor, _take_apart(tensor, entries), value)
+    return None
+
+
+def _scatter(tensor: Tensor, taken: _Index, value: Any) -> None:
     # The function may change an index in place before a backward pass reads it.
     view, indices = taken.first(tensor), tuple(index.clone() for index in taken.indices)
     whole = torch.ops.aten.index.Tensor(view, indices)
     taken.in_order(whole)[taken.rest] = value
     view.index_put_(indices, whole)
-    return None
+
+
+def gather(tensor: Tensor, index: Any) -> Tensor:
+    """Returns a copy of tensor[index], and reads no number of the index, mapped or not."""
+    taken = _take_apart(tensor, index if isinstance(index, tuple) else (index,), is_number)
+    copy: Tensor = torch.ops.aten.index.Tensor(taken.first(tensor), taken.indices)
+    return taken.in_order(copy)[taken.rest] if taken.rest else copy
+
+
+def scatter(tensor: Tensor, index: Any, value: Any) -> None:
+    """Does tensor[index] = value, and reads no number of the index, mapped or not."""
+    entries = index if isinstance(index, tuple) else (index,)
+    _scatter(tensor, _take_apart(tensor, entries, is_number), value)

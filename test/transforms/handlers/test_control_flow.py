@@ -8,6 +8,7 @@ from torch import nn
 from torch._higher_order_ops.scan import scan
 from torch.func import functional_call, grad, stack_module_state, vmap
 
+from helpers.loops import PYTHON, TORCH
 from helpers.oracles import assert_close, loop, normal, plain_grad
 from helpers.programs import Counted, check, two_orders
 
@@ -280,3 +281,11 @@ def test_riders_keep_the_leaders_values_after_a_write_at_a_mapped_index():
     x = torch.tensor([[-1.0, 5, 2], [1, -2, -3], [-1, 1, 1]], dtype=torch.float64)
     i = torch.tensor([2, 1, 2])
     assert_close(vmap(grad(f))(x, i), loop(plain_grad(lambda x, i: f(x, i, python_cond)))(x, i))
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp", "jvp vjp"])
+def test_map(stack):
+    def over(map_rows):
+        return lambda xs, w: map_rows(lambda x, w: {"y": (x[0] * w).sin() * x[1]}, (xs, xs + 1), w)
+
+    check(stack, over(TORCH.map), normal(2, 3), normal(3), oracle=over(PYTHON.map))

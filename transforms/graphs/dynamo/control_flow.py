@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from ...core import levels, wrappers
 from .. import compiler_internals
 from ..nodes import as_target, function_name
+from . import loop_counters
 from .mapped_writes import mapped_by_all
 
 if TYPE_CHECKING:
@@ -84,6 +85,10 @@ def _capture(tx: Translator, function: Variable, values: Variable, rows: Variabl
         module, captured, leaves, spec = compiler_internals.trace_body(tx, function, examples)
     finally:
         frame.ours -= 1
+    if loop_counters.needs_a_view(module.graph):
+        raise _refusal(
+            "x[i] in a loop is a copy, and cannot share a write with x. Write x[i, j] = y"
+        )
     frame.graphs.append(_Captured(Body(module), captured))
     return compiler_internals.tuple_variable(len(frame.graphs) - 1, leaves, spec)
 
@@ -99,16 +104,24 @@ def _call(tx: Translator, name: Variable, numbers: Variable, *operands: Variable
     return compiler_internals.add_call(tx, target, [[graph.values for graph in graphs], *groups])
 
 
+def _refusal(reason: str) -> Exception:
+    return compiler_internals.graph_break_class()(f"Under a compiled transform, {reason}.")
+
+
 def _refuse(tx: Translator, reason: Variable) -> Variable:
-    raise compiler_internals.graph_break_class()(
-        f"Under a compiled transform, {reason.as_python_constant()}."
-    )
+    raise _refusal(reason.as_python_constant())
+
+
+def _as_number(tx: Translator, tensor: Variable) -> Variable:
+    tensor.as_proxy().node.meta[loop_counters.IS_NUMBER] = True
+    return tensor
 
 
 #: The functions of `loops.traced_calls` whose calls are handled here, and not traced.
 _HANDLERS: dict[str, Callable[..., Variable]] = {
     "capture": _capture,
     "call": _call,
+    "as_number": _as_number,
     "refuse": _refuse,
 }
 
@@ -141,6 +154,10 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
         function, given, options = compiler_internals.resolve_call(callee, args, kwargs)
         if handler := _handler(function):
             return tx.push(handler(tx, *args))
+        if function is getattr and (frame.ours or frame.stocks):
+            # Dynamo takes it for a write when functools.wraps reads these, as each transform does.
+            if empty := compiler_internals.unset_attribute_of_function(*given[:2]):
+                return tx.push(empty)
         if not (name := compiler_internals.control_flow_names().get(id(function))):
             return call_function(tx, callee, args, kwargs)
         if levels.depth() or frame.ours or vars(log).get("has_transform_in_loop"):
@@ -153,5 +170,18 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
             return call_function(tx, callee, args, kwargs)
         finally:
             frame.stocks -= 1
+
+    return run
+
+
+def with_loop_counters(get_fake_value: Callable[..., object]) -> Callable[..., object]:
+    """Decorates Dynamo's get_fake_value, which runs each new node of a graph on fake tensors."""
+
+    @functools.wraps(get_fake_value)
+    def run(node: fx.Node, tx: Translator, *args: object, **kwargs: object) -> object:
+        frame = _frame(tx.output)
+        if (frame.ours or frame.graphs) and "example_value" not in node.meta:
+            loop_counters.adjust(node, is_in_loop(tx.output))
+        return get_fake_value(node, tx, *args, **kwargs)
 
     return run

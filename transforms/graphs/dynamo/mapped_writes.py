@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 #: The key in a node's `meta` of its place among all nodes of the frame, which a restart keeps.
 _PLACE = "place_in_frame"
+#: The key that marks a call of one of our own functions as a write into its first argument.
+WRITES = "writes_first_argument"
 
 
 def _vmaps() -> list[levels.Level]:
@@ -52,13 +54,17 @@ def _map_result(node: fx.Node) -> None:
     node.args, node.kwargs = ([*node.args], dict(node.kwargs)), {}
 
 
-def _is_write(node: fx.Node) -> bool:
-    name = node.target if node.op == "call_method" else function_name(node)
-    is_python_operator = getattr(operator, name, None) is node.target  # type: ignore[arg-type]
-    return name.endswith("_") or (is_python_operator and name.startswith(("i", "setitem")))  # type: ignore[union-attr]
+def is_write(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph writes into its first argument."""
+    if node.meta.get(WRITES):
+        return True
+    name = str(node.target) if node.op == "call_method" else function_name(node)
+    if getattr(operator, name, None) is node.target:
+        return name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+    return node.op.startswith("call") and name.endswith("_") and not name.endswith("__")
 
 
-def _storage(node: object) -> int | None:
+def storage_of(node: object) -> int | None:
     value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
@@ -68,11 +74,11 @@ def _storage(node: object) -> int | None:
 def _unmapped_origin(write: fx.Node) -> fx.Node | None:
     """Returns the node that made the memory of a write's destination, if some vmap shares that."""
     destination: Any = write.args[0] if write.args else None
-    if not _is_write(write) or (storage := _storage(destination)) is None:
+    if not is_write(write) or (storage := storage_of(destination)) is None:
         return None
     if len(wrappers.mapping_levels(destination.meta["example_value"])) == len(_vmaps()):
         return None
-    origin = next(node for node in destination.graph.nodes if _storage(node) == storage)
+    origin = next(node for node in destination.graph.nodes if storage_of(node) == storage)
     return origin if origin.op in ("call_function", "call_method") else None
 
 

@@ -6,7 +6,7 @@ as in eager. A graph that has been traced once needs no guard when it runs.
 
 import weakref
 
-from ...core import levels
+from ...core import levels, wrappers
 from ...runs import private_calls
 from .. import compiler_internals
 
@@ -21,9 +21,9 @@ class _TracedCall(private_calls.PrivateCall):
         now = compiler_internals.current_translator()
         return now is not None and now is self.translator()
 
-    def layer(self) -> str:
+    def layer(self) -> private_calls.Layer | None:
         found = compiler_internals.innermost_traced_module()
-        return f"the layer `{found[0]}` ({found[1].__name__})" if found else "the loss"
+        return private_calls.Layer(*found) if found else None
 
 
 @compiler_internals.run_while_tracing
@@ -33,4 +33,11 @@ def begin() -> None:
 
 @compiler_internals.run_while_tracing
 def end() -> None:
+    """Breaks the graph if the loss has stored a mapped tensor. Eager code knows what to do then."""
     private_calls.set_current(None)
+    for source, value in compiler_internals.tensors_stored_outside():
+        if levels.depth() - 1 in wrappers.mapping_levels(value):
+            raise compiler_internals.graph_break_class()(
+                f"clipped_grad: the loss writes sample data into {source}, which outlives the "
+                "call. Turn that update off, as eval mode often does, or return the values as aux."
+            )

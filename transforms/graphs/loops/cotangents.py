@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 
 from ...core import internals, levels, wrappers
-from .loop import Kind, Loop, Parts, Runner, Step, Values, fixed_point, trial
+from . import slopes
+from .loop import (
+    Kind,
+    Loop,
+    Parts,
+    Runner,
+    Step,
+    Values,
+    fixed_point,
+    step_at,
+    step_unless_stopped,
+    trial,
+)
 from .tangents import is_present, or_zeros
 
 
@@ -76,7 +88,12 @@ def _flipped(values: Values) -> Values:
 
 
 def _transposed(
-    loop: Loop, operands: Values, flags: Parts[bool], cotangents: Values, run: Runner
+    loop: Loop,
+    operands: Values,
+    flags: Parts[bool],
+    cotangents: Values,
+    run: Runner,
+    steps_apart: int | None = None,
 ) -> Values:
     """Returns the cotangents of the flagged operands of a loop that is no WHILE, or None for each.
 
@@ -84,13 +101,21 @@ def _transposed(
     """
     # The backward loop reads the states as further rows.
     saved = Parts((), [*operands.rows, *operands.carry], operands.whole)
-    count = len(operands.rows)
+    layout, count = saved.map(lambda _: None), len(operands.rows)
 
     def as_forward(saved: Values) -> Values:
         return Parts(saved.rows[count:], saved.rows[:count], saved.whole)
 
+    def backward_loop(given: Parts[bool], wanted: Parts[bool]) -> Loop:
+        def step(values: Values) -> Values:
+            kept, seeds = values.split(layout)
+            pulled = _pull_back(loop.step, as_forward(kept), flags, seeds.spread(given))
+            return or_zeros(pulled, as_forward(kept), wanted)
+
+        return dataclasses.replace(loop, step=step)
+
     # A state gets a cotangent only if some result depends on it, since 0 * inf would be NaN.
-    given = cotangents.map(is_present)
+    at_first = cotangents.map(is_present)
     with trial(loop.kind, saved + Parts((), cotangents.rows, cotangents.whole)) as examples:
         example, others = examples.split(saved)
         all_given = Parts(as_forward(example).carry) + others
@@ -99,24 +124,47 @@ def _transposed(
             seeds = all_given.where(given).map(torch.empty_like).spread(given)
             return _pull_back(loop.step, as_forward(example), flags, seeds).map(is_present)
 
-        given, wanted = fixed_point(given, of_results)
-
-    def step(values: Values) -> Values:
-        kept, seeds = values.split(saved)
-        inputs = as_forward(kept)
-        pulled = _pull_back(loop.step, inputs, flags, seeds.spread(given))
-        return or_zeros(pulled, inputs, wanted)
-
+        given, wanted = fixed_point(at_first, watch := slopes.Watch(of_results))
     if not any(wanted):
         return flags.map(lambda _: None)
-    last = [
+    steps_apart = watch.steps_apart() if steps_apart is None else steps_apart
+    if steps_apart and watch.steps_apart() and slopes.has_a_step(saved):
+        found = watch.rounds[0][1]
+        last = step_at(backward_loop(at_first, found), saved + cotangents.where(at_first), -1, run)
+        last = last.spread(found)
+        earlier = Parts([x[:-1] for x in operands.carry], _but_last(operands.rows), operands.whole)
+        seeds = Parts(last.carry, _but_last(cotangents.rows), cotangents.whole)
+        return _joined(
+            _transposed(loop, earlier, flags, seeds, run, steps_apart - 1), last, earlier
+        )
+    final = [
         g if is_present(g) else states.new_zeros(states.shape[1:])
         for g, states, flag in zip(cotangents.carry, operands.carry, given.carry, strict=True)
         if flag
     ]
-    both = saved + dataclasses.replace(cotangents.where(given), carry=last)
+    both = saved + dataclasses.replace(cotangents.where(given), carry=final)
     in_order = _flipped if loop.kind == Kind.SCAN else lambda values: values
-    return in_order(run(dataclasses.replace(loop, step=step), in_order(both))).spread(wanted)
+    return in_order(run(backward_loop(given, wanted), in_order(both))).spread(wanted)
+
+
+def _but_last(rows: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [x if x is None else x[:-1] for x in rows]
+
+
+def _joined(earlier: Values, last: Values, operands: Values) -> Values:
+    """Joins the cotangents from a scan's last step to those from its `operands` before that."""
+
+    def stacked(a: Tensor | None, b: Tensor | None, x: Tensor) -> Tensor | None:
+        if a is None and b is None:
+            return None
+        a = torch.zeros_like(x) if a is None else a
+        return torch.cat([a, x.new_zeros(1, *x.shape[1:]) if b is None else b[None]])
+
+    def added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+        return b if a is None else a if b is None else a + b
+
+    rows = map(stacked, earlier.rows, last.rows, operands.rows)
+    return Parts(earlier.carry, [*rows], [*map(added, earlier.whole, last.whole)])
 
 
 def _as_sized(loop: Loop, state_count: int, run: Runner) -> Loop:
@@ -125,14 +173,8 @@ def _as_sized(loop: Loop, state_count: int, run: Runner) -> Loop:
     The operands are that number, the first state, and those that every step reads.
     """
 
-    def once(values: Values) -> Values:
-        state = Parts(values.whole[:state_count], (), values.whole[state_count:])
-        return Parts(whole=loop.step(state).carry)
-
     def unless_stopped(values: Values) -> Values:
-        after = run(Loop(Kind.WHEN, once), Parts(whole=[*values.carry, *values.whole])).whole
-        goes, pairs = values.carry[0], zip(after, values.carry, strict=True)
-        return Parts([new.where(goes.to(new.device), old) for new, old in pairs])
+        return step_unless_stopped(loop, dataclasses.replace(values, rows=()), run)
 
     def all_steps(values: Values) -> Values:
         state, others = values.whole[1 : 1 + state_count], values.whole[1 + state_count :]

@@ -94,6 +94,19 @@ class Loop:
 Runner = Callable[[Loop, Values], Values]
 
 
+def step_unless_stopped(loop: Loop, operands: Values, run: Runner) -> Values:
+    """Takes one step of a WHILE if it is still running, and returns the state."""
+
+    layout = operands.map(lambda _: None)
+
+    def once(values: Values) -> Values:
+        return Parts(whole=loop.step(layout.like(values.whole)).carry)
+
+    after = run(Loop(Kind.WHEN, once, loop.replays_level), Parts(whole=[*operands])).whole
+    goes, pairs = operands.carry[0], zip(after, operands.carry, strict=True)
+    return Parts([new.where(goes.to(new.device), old) for new, old in pairs])
+
+
 def are_fake(values: Values) -> bool:
     """Whether a graph is being traced, so that the loop's operands have no values."""
     tensors = (wrappers.plain(x) for x in values if isinstance(x, Tensor))
@@ -163,6 +176,20 @@ def run_in_python(loop: Loop, operands: Values) -> Values:
         rows.append(results.rows)
         sums = results.whole if sums is None else [*map(torch.add, sums, results.whole)]
     return Parts(carry, [torch.stack(each) for each in zip(*rows, strict=True)], sums or ())
+
+
+def step_at(loop: Loop, operands: Values, row: int, run: Runner) -> Values:
+    """Takes one step of a SCAN on its own. Its results have no dim for the steps."""
+    operands = dataclasses.replace(operands, rows=[x[row] for x in operands.rows])
+    layout, results = operands.map(lambda _: None), list[Values]()
+
+    def once(values: Values) -> Values:
+        results[:] = [loop.step(layout.like(values.whole[1:]))]
+        return Parts(whole=[*results[0]])
+
+    always = torch.ones((), dtype=torch.bool, device="cpu")
+    flat = run(Loop(Kind.WHEN, once, loop.replays_level), Parts(whole=[always, *operands]))
+    return results[0].like(flat)
 
 
 def one_steps_results(loop: Loop, operands: Values) -> Values:

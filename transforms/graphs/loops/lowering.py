@@ -24,8 +24,8 @@ from . import small_operators
 from .loop import Kind, Loop, Parts, Step, Values, run_in_python
 from .step_graphs import StepGraph
 
-#: Tests turn this off, to run on the CPU what other devices run.
-loops_in_cpp = True
+#: Tests turn these off: to run the traced steps as they are, or as other devices than the CPU do.
+enabled = loops_in_cpp = True
 
 _OPTIONS = {
     # The same numbers as in eager.

@@ -143,7 +143,7 @@ def _name(kind: Kind, step: StepGraph, is_for_inductor: bool) -> str:
 
 
 def _call(kind: Kind, step: StepGraph, operands: Values, source: Loop | None = None) -> Values:
-    is_compiled = _is_for_inductor.get() and kind != Kind.SIZED
+    is_compiled = lowering.enabled and _is_for_inductor.get() and kind != Kind.SIZED
     # Two loops with the same ATen calls may still have different custom derivatives.
     name = uuid.uuid4().hex if source else _name(kind, step, is_compiled)
     if name not in by_name:

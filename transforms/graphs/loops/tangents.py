@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,19 @@ from torch.autograd import forward_ad
 
 from ...core import internals, levels, wrappers
 from .. import compiler_internals
-from .loop import Loop, Parts, Runner, Step, Values, fixed_point, trial
+from . import slopes
+from .loop import (
+    Kind,
+    Loop,
+    Parts,
+    Runner,
+    Step,
+    Values,
+    fixed_point,
+    step_at,
+    step_unless_stopped,
+    trial,
+)
 
 
 def is_present(derivative: Tensor | None) -> bool:
@@ -66,7 +79,19 @@ def _push_forward(step: Step, primals: Values, tangents: Values) -> tuple[Values
         return _unpack(step(_pack(primals, tangents, level)), level)
 
 
-def under_jvp(loop: Loop, operands: Values, level: int, run: Runner) -> Values:
+def _with_first_step_apart(loop: Loop, operands: Values, run: Runner, run_rest: Runner) -> Values:
+    if loop.kind == Kind.WHILE:
+        state = step_unless_stopped(loop, operands, run).carry
+        return run_rest(loop, dataclasses.replace(operands, carry=state))
+    first = step_at(loop, operands, 0, run)
+    rest = run_rest(loop, Parts(first.carry, [x[1:] for x in operands.rows], operands.whole))
+    rows = [torch.cat([a[None], b]) for a, b in zip(first.rows, rest.rows, strict=True)]
+    return Parts(rest.carry, rows, [*map(torch.add, first.whole, rest.whole)])
+
+
+def under_jvp(
+    loop: Loop, operands: Values, level: int, run: Runner, steps_apart: int | None = None
+) -> Values:
     """Runs a loop whose innermost level is a jvp."""
     primals, tangents = _unpack(operands, level)
     flags = tangents.map(is_present)
@@ -81,7 +106,15 @@ def under_jvp(loop: Loop, operands: Values, level: int, run: Runner) -> Values:
             given = examples.where(flags).map(torch.empty_like).spread(flags)
             return _push_forward(loop.step, examples, given)[1].map(is_present)
 
-        flags, wanted = fixed_point(flags, of_results)
+        flags, wanted = fixed_point(flags, watch := slopes.Watch(of_results))
+    steps_apart = watch.steps_apart() if steps_apart is None else steps_apart
+    if (
+        steps_apart
+        and watch.steps_apart()
+        and (loop.kind == Kind.WHILE or slopes.has_a_step(primals))
+    ):
+        run_rest = functools.partial(under_jvp, level=level, run=run, steps_apart=steps_apart - 1)
+        return _with_first_step_apart(loop, operands, run, run_rest)
 
     def step(values: Values) -> Values:
         primals, tangents = values.split(flags)

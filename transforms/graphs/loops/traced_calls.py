@@ -1,7 +1,7 @@
 """What Dynamo traces in the place of scan, while_loop, cond and map under a transform.
 
 These functions flatten the arguments and check the bodies' results. `dynamo.control_flow` handles
-the calls of `capture`, `call` and `refuse` itself.
+the calls of `capture`, `call`, `as_number` and `refuse` itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,11 @@ def capture(function: Function, values: Sequence[Tensor], rows: Sequence[Tensor]
 
 def call(name: str, graphs: Sequence[int], *operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """Adds a call of that function of `bodies` to the graph. Returns the tensors among the leaves."""
+    raise NotImplementedError("Only Dynamo calls this.")
+
+
+def as_number(tensor: Tensor) -> Tensor:
+    """Marks a tensor as standing for a Python int; see `dynamo.loop_counters`."""
     raise NotImplementedError("Only Dynamo calls this.")
 
 
@@ -144,21 +149,28 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: PyTree) -> 
     given, spec = pytree.tree_flatten(tuple(carried_inputs))
     state, what = [_as_tensor(x) for x in given], "the first state of while_loop and the next"
 
+    def unflattened(tensors: Sequence[Tensor]) -> PyTree:
+        leaves = _with_tensors(state, tensors)
+        for i in range(len(leaves)):
+            if isinstance(given[i], (int, torch.SymInt)):
+                leaves[i] = as_number(leaves[i])
+        return pytree.tree_unflatten(leaves, spec)
+
     def goes_on(*flat: Tensor) -> Tensor:
-        flag = _as_tensor(cond_fn(*pytree.tree_unflatten(_with_tensors(state, flat), spec)))
+        flag = _as_tensor(cond_fn(*unflattened(flat)))
         if not isinstance(flag, Tensor) or flag.numel() != 1:
             refuse("the condition of while_loop must be a bool, or a tensor with one element")
         return flag
 
     def step(*flat: Tensor) -> list[Tensor]:
-        new = body_fn(*pytree.tree_unflatten(_with_tensors(state, flat), spec))
+        new = body_fn(*unflattened(flat))
         leaves = [_as_tensor(x) for x in _leaves_like(what, new, carried_inputs)]
         _check_alike(what, state, leaves)
         return _tensors(leaves)
 
     graphs = [capture(goes_on, _tensors(state), [])[0], capture(step, _tensors(state), [])[0]]
     final = call("while_loop", graphs, _tensors(state))
-    return pytree.tree_unflatten(_with_tensors(state, final), spec)
+    return unflattened(final)
 
 
 def cond(

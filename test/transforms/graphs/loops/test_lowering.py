@@ -1,0 +1,89 @@
+"""Loops through Inductor itself. Each loop takes it seconds, so each test checks several things."""
+
+import logging
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+from torch.func import grad, vmap
+
+from helpers.compiling import compiled, without_inductor
+from helpers.loops import PYTHON, TORCH, check_compiled
+from helpers.oracles import assert_close, loop, plain_grad
+from torch_batchrules.transforms.graphs import compiler_internals
+from torch_batchrules.transforms.graphs.loops import lowering, small_operators
+
+pytestmark = pytest.mark.skipif(
+    torch.get_default_device().type not in ("cpu", "cuda"), reason="Inductor lacks the device"
+)
+
+
+def loss(f, w, xs, leak=0.25):
+    def step(h, x):
+        h = leak * h + (h @ w + x).tanh()
+        return h, h.square().sum()
+
+    return f.scan(step, torch.zeros(len(w)), xs)[1].mean()
+
+
+def test_other_lengths_and_batches_compile_nothing(caplog):
+    counter, w = CompileCounterWithBackend("inductor"), torch.randn(3, 3)
+    ours = compiled(vmap(grad(lambda w, xs: loss(TORCH, w, xs)), (None, 0)), counter, dynamic=True)
+    theirs = loop(plain_grad(lambda w, xs: loss(PYTHON, w, xs)), (None, 0))
+    with caplog.at_level(logging.INFO, "torch.func.loops"):
+        logging.getLogger("torch.func.loops").addHandler(caplog.handler)
+        for xs in torch.randn(2, 5, 3), torch.randn(2, 9, 3), torch.randn(4, 3, 3):
+            assert_close(ours(w, xs), theirs(w, xs))
+        logging.getLogger("torch.func.loops").removeHandler(caplog.handler)
+    assert counter.frame_count == 1
+    if compiler_internals.HAS_LOOPS_IN_CPP:
+        assert len({id(r) for r in caplog.records if r.name == "torch.func.loops"}) == 2
+
+
+def solves(f, matrices, x):
+    """Repeats a solve for as long as the result is large."""
+
+    def body(i, x):
+        return i + 1, f.cond(x[0] > 0, torch.sin, torch.tanh, (torch.linalg.solve(matrices[i], x),))
+
+    return f.while_loop(lambda i, x: (i < 3) & (x.abs().sum() > 0.5), body, (0, x))[1]
+
+
+@pytest.mark.parametrize("in_cpp", [True, False])
+def test_a_mapped_while_loop_and_its_errors(in_cpp, monkeypatch):
+    monkeypatch.setattr(lowering, "loops_in_cpp", in_cpp)
+    ours = compiled(vmap(lambda *args: solves(TORCH, *args)), without_inductor)
+    matrices, xs = torch.randn(5, 3, 2, 2), torch.randn(5, 2)
+    # The first sample takes no step, so its matrices may be singular.
+    xs[0], matrices[0] = 0.1, 0
+    got, sources = run_and_get_code(ours, matrices, xs)
+    assert_close(got, loop(lambda *args: solves(PYTHON, *args))(matrices, xs))
+    if in_cpp and xs.is_cpu and compiler_internals.HAS_LOOPS_IN_CPP:
+        assert any("while (1)" in source for source in sources)
+    xs[0] = 1
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        ours(matrices, xs)
+    assert_close(ours(matrices, 0 * xs), 0 * xs)
+
+
+def test_a_loop_that_inductor_cannot_compile_runs_with_a_warning(monkeypatch):
+    def fail(*args):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(compiler_internals, "compile_with_inductor", fail)
+    with pytest.warns(UserWarning, match="runs in Python instead: no compiler"):
+        check_compiled(lambda f, w, v, xs: loss(f, w, xs * v, 0.3), "vmap")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_small_solve_pivots_as_lapack_does(size):
+    solve = small_operators.decompositions()[torch.ops.aten._linalg_small_solve.default]
+    matrices = torch.randint(-1, 2, (200, size, size), device="cpu").double()
+    right = torch.randn(200, size, 3, device="cpu")
+    (got, codes), (want, wanted_codes) = (
+        solve(matrices, right),
+        torch.linalg.solve_ex(matrices, right),
+    )
+    assert torch.equal(codes, wanted_codes)
+    assert_close(got[codes == 0], want[codes == 0])
