@@ -100,10 +100,13 @@ ScanInputs scan_backward(
     return {};
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  WeightFactors* const factors = std::exchange(collected, nullptr);
+  for (const auto matrix : {kInputWeight, kHiddenWeight, kProjection}) {
+    wanted[matrix] &= !factors || !factors->wanted[matrix];
+  }
   const auto [want_input, want_h0, want_c0, want_w_ih, want_w_hh, want_b_ih, want_b_hh, want_w_hr] =
       wanted;
   const Timeline time{x.input.sym_size(2), reverse};
-  WeightFactors* const factors = std::exchange(collected, nullptr);
   const Tensor h_prev =
       want_w_hh || factors || mode == Mode::Gru ? conjugate(time.previous(z.h, x.h0)) : Tensor();
   const Tensor c_prev = mode == Mode::Lstm ? conjugate(time.previous(z.c, x.c0)) : Tensor();

@@ -31,8 +31,8 @@ struct TORCH_API LinearScan {
   Sequences solve(const Sequences& u, bool transpose) const;
 };
 
-// While one is collected into on this thread, scan_backward also leaves there the two factors
-// [G, N * T, *] of each `wanted` matrix's gradient, which is first^T second. Both arrays are in the
+// While one is collected into on this thread, scan_backward leaves there two factors [G, N * T, *]
+// in place of each `wanted` matrix's gradient, which is first^T second. Both arrays are in the
 // order of _rnn_scan's arguments. See NOTE [ Deferred gradients ].
 struct TORCH_API WeightFactors {
   std::array<bool, 8> wanted{};

@@ -238,18 +238,18 @@ class Pass {
         continue;
       }
       if (is_recurrent(node)) {
+        // With all of its edges cut, the node would not call the formula that makes the factors.
         scan_.wanted[tap.use->edge] = true;
         WeightFactors::collect_into(&scan_);
-      } else {
-        // A custom Function or a hook may get the same cotangent later, and write into it.
-        const Tensor& g = cotangents[0];
-        const auto factors =
-            g.defined() ? factors_of(*tap.use, copies_ ? g.clone() : g) : Factors();
-        if (!factors.right.defined() || !is_ordinary(factors.right) || !is_usable(factors.left)) {
-          continue;
-        }
-        set_aside(tap, factors);
+        continue;
       }
+      // A custom Function or a hook may get the same cotangent later, and write into it.
+      const Tensor& g = cotangents[0];
+      const auto factors = g.defined() ? factors_of(*tap.use, copies_ ? g.clone() : g) : Factors();
+      if (!factors.right.defined() || !is_ordinary(factors.right) || !is_usable(factors.left)) {
+        continue;
+      }
+      set_aside(tap, factors);
       // set_next_edge would refuse a node that is in a graph.
       tap.cut = std::exchange(node.next_edges()[tap.use->edge], Edge());
     }

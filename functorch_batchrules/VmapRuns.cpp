@@ -1,6 +1,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
+#include <ATen/functorch/CompressedMatrices.h>
 #include <ATen/functorch/FrontArguments.h>
 #include <ATen/functorch/FrontResults.h>
 #include <ATen/functorch/TensorWrapper.h>
@@ -393,7 +394,15 @@ void watch_at_the_innermost_level(const OperatorHandle& op, Stack* stack, BoxedF
         GradMode::is_enabled()) {
       recorded.emplace();
     }
-    run(op, stack);
+    try {
+      run(op, stack);
+    } catch (const c10::Error& error) {
+      // clipped_grad raises an error of its own, which names the layer.
+      if (error.msg().find("would mutate a captured Tensor") != std::string::npos) {
+        tell("captured_write", 0, {});
+      }
+      throw;
+    }
     return finish_results(op, stack);
   }
   if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
@@ -503,6 +512,9 @@ void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
   prepare_arguments(op, stack);
   if (getDynamicLayerStack().empty()) {
     return run(op, stack);
+  }
+  if (ran_with_compressed_matrix(op, stack)) {
+    return;
   }
   std::vector<Tensor> shadowed;
   // The history is on the twin. The original may be a leaf that only reports requires_grad.

@@ -16,7 +16,7 @@ from ..core import internals, modes
 from ..core.internals import tree_leaves
 from ..core.type_names import Args, Function, Kwargs
 from ..runs import private_calls
-from . import given_weights
+from . import given_weights, quick_calls
 from .given_weights import Weights
 
 
@@ -116,36 +116,42 @@ def functional_call(
     stock: Function,
     module: torch.nn.Module,
     parameters_and_buffers: dict[str, Any],
-    *args: object,
-    **kwargs: object,
+    args: object = None,
+    kwargs: Kwargs | None = None,
+    **options: bool,
 ) -> Any:
     """Handles _functional_call under a transform."""
-    call = private_calls.current()
+    call, given = private_calls.current(), parameters_and_buffers
     if not call or not call.prepare:
-        return _call(stock, module, parameters_and_buffers, args, kwargs)
+        return _call(stock, module, given, args, kwargs, options)
     call.watch(module)
-    with call.prepare(module, parameters_and_buffers) as weights:
-        return _call(
-            stock, module, weights, args, kwargs, are_gathered=weights is not parameters_and_buffers
-        )
+    with call.prepare(module, given) as weights:
+        return _call(stock, module, weights, args, kwargs, options, weights is not given)
 
 
-def _call(
-    stock: Function,
-    module: torch.nn.Module,
-    weights: dict[str, Any],
-    args: Args,
-    kwargs: Kwargs,
-    are_gathered: bool = False,
-) -> Any:
-    given = dict(weights)
+def _checks_for(
+    module: torch.nn.Module, weights: dict[str, Any], are_gathered: bool
+) -> contextlib.AbstractContextManager[object]:
+    """Refuses a sharded module. Returns a context that refuses a weight that is missing."""
     is_sharded, is_on_meta = _survey(module)
     if is_sharded and not are_gathered:
         _refuse_sharded(module, weights)
     is_lacking = is_on_meta and any(
         x.is_meta and name not in weights for name, *_, x in _tensors_of(module)
     )
-    found: list[Weights] = []
+    return _RefusingMeta(module) if is_lacking else contextlib.nullcontext()
+
+
+def _call(
+    stock: Function,
+    module: torch.nn.Module,
+    weights: dict[str, Any],
+    args: object,
+    kwargs: Kwargs | None,
+    options: dict[str, bool],
+    are_gathered: bool = False,
+) -> Any:
+    given, found = dict(weights), list[Weights]()
 
     def listed_once() -> Weights:
         """Lists the weights on first use, since most calls meet no hook and no Function."""
@@ -153,12 +159,15 @@ def _call(
             found.append(_as_put_in(module, given))
         return found[0]
 
-    watching = _RefusingMeta(module) if is_lacking else contextlib.nullcontext()
+    places = None if options.get("strict") else quick_calls.places_of(module, weights)
     calls = given_weights.running_calls()
     calls.append(listed_once)
     try:
-        with watching:
-            result = stock(module, weights, *args, **kwargs)
+        if places is not None:
+            result = quick_calls.call(places, module, weights, args, kwargs)
+        else:
+            with _checks_for(module, weights, are_gathered):
+                result = stock(module, weights, args, kwargs, **options)
     finally:
         calls.pop()
     _check_replaced(given, weights)

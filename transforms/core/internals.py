@@ -266,6 +266,11 @@ optimized_execution: Callable[[bool], Context] = _late("torch.jit._fuser", "opti
 create_script_function = _late("torch._C", "_create_function_from_graph")
 
 
+def swap_module_tensor() -> Callable[..., Any]:
+    """Returns the function that puts a tensor into a module, and returns the one that it held."""
+    return torch.nn.utils._named_member_accessor.swap_tensor
+
+
 def convert_module(module: Any, fn: Callable[[Tensor], Tensor]) -> None:
     module._apply(fn)
 

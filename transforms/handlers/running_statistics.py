@@ -197,19 +197,19 @@ def _normalize(
     owner = batch_counters.owner_of_statistic(given[0]) if given and training and counts else None
     has_counted = owner is not None and batch_counters.has_counted(owner)
     may_update = given and training and isinstance(input, Tensor)
+    counter = (
+        internals.buffers_of(owner)["num_batches_tracked"]
+        if owner is not None and has_counted
+        else None
+    )
     if may_update:
-        private_calls.refuse_statistics(given[0])
+        private_calls.refuse_statistics(given[0], counter)
     if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)
     # With a momentum of one, new statistics are left holding each sample's own.
     zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=given[0].dtype)
     fresh: Any = [s if s is None else _zeros_like(s) + zero for s in statistics]
     result = run(*fresh, 1.0)
-    counter = (
-        internals.buffers_of(owner)["num_batches_tracked"]
-        if owner is not None and has_counted
-        else None
-    )
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None
     for statistic, values in zip(statistics, fresh, strict=True):
         if statistic is not None:

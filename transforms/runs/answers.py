@@ -10,6 +10,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -39,11 +40,16 @@ class Question(NamedTuple):
     repeats: int
 
 
-def users_line() -> Line:
-    """Returns the innermost line of the call stack that is neither torch's nor ours."""
+def users_frame() -> FrameType:
+    """Returns the innermost frame of the call stack that is neither torch's nor ours."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
+    return frame
+
+
+def users_line() -> Line:
+    frame = users_frame()
     return frame.f_code.co_filename, frame.f_lineno
 
 

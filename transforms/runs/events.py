@@ -84,6 +84,9 @@ def _event(name: str, level: int, details: list[Any]) -> list[Any]:
             return views.narrow(*details[2:])
         if name == "outside_write":
             private_calls.before_write(level, *details[:2])
+        if name == "captured_write":
+            private_calls.refuse_captured_write()
+            return []
         if name == "loop":
             errors.log_loop(*details)
             return []

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..core import errors, internals, levels, memory, wrappers
+from . import writes
 from .run import run_at
 
 Module = torch.nn.Module
@@ -28,6 +30,20 @@ _FOR_STATISTICS = (
 _FOR_OTHER_STATE = "Turn that update off, as eval mode often does, or return the values as aux."
 
 
+class Layer(NamedTuple):
+    path: str
+    kind: type
+
+    @staticmethod
+    def inside(model: Module, layer: Module) -> Layer:
+        paths = (path for path, part in model.named_modules() if part is layer)
+        return Layer(next(paths, ""), type(layer))
+
+    def constants(self) -> list[str]:
+        """Returns the names of the options of a layer of torch.nn."""
+        return list(getattr(self.kind, "__constants__", []))
+
+
 class PrivateCall:
     """One call of the loss inside clipped_grad's vmap, which has that level."""
 
@@ -39,23 +55,22 @@ class PrivateCall:
     def is_running(self) -> bool:
         return True
 
-    def layer(self) -> str:
-        """Names the innermost module whose method is running, or else the loss."""
-        frame, modules = sys._getframe(), []
-        while frame := frame.f_back:  # type: ignore[assignment]
-            if isinstance(found := frame.f_locals.get("self"), Module):
-                modules.append(found)
-        return self._name_of(modules[0], modules[-1]) if modules else "the loss"
+    def layer(self) -> Layer | None:
+        """Returns the innermost module whose method is running."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        modules = [x for frame in frames if isinstance(x := frame.f_locals.get("self"), Module)]
+        return Layer.inside(modules[-1], modules[0]) if modules else None
 
-    def _name_of(self, layer: Module, model: Module) -> str:
-        path = next((name for name, part in model.named_modules() if part is layer), "")
-        kind = type(layer).__name__
-        return f"the layer `{path}` ({kind})" if path else f"the module {kind}"
-
-    def refuse(self, what: str, cure: str = _FOR_OTHER_STATE, layer: str = "") -> NoReturn:
+    def refuse(self, what: str, layer: Layer | None = None) -> NoReturn:
+        layer, who, cure = layer or self.layer(), "the loss", _FOR_OTHER_STATE
+        if layer:
+            name = layer.kind.__name__
+            who = f"the layer `{layer.path}` ({name})" if layer.path else f"the module {name}"
+        if "statistics" in what or (layer and "track_running_stats" in layer.constants()):
+            what, cure = "sample data into its running statistics", _FOR_STATISTICS
         raise errors.refusal(
-            f"clipped_grad: {layer or self.layer()} writes sample data into {what}, and so would "
-            f"leak that data past the clipping. {cure}"
+            f"clipped_grad: {who} writes {what}. Samples would leak that way, past the clipping "
+            f"and the noise. {cure}"
         )
 
     def has_read_samples(self) -> bool:
@@ -92,7 +107,8 @@ class PrivateCall:
                 leaks += [(module, name)] if is_state else []
         for module, name in leaks:
             models = (m for m in self.attributes if any(p is module for p in m.modules()))
-            self.refuse(f"its attribute `{name}`", layer=self._name_of(module, next(models)))
+            what = f"sample data into its attribute `{name}`"
+            self.refuse(what, Layer.inside(next(models), module))
 
     def _has_read(self, tensor: Tensor) -> bool:
         return memory.memory_of(tensor) in internals.call_run_operator("shared_reads", self.level)
@@ -117,22 +133,39 @@ def before_write(level: int, target: Tensor, has_mapped_operand: bool) -> None:
     call = current()
     if not call or call.level != level or level in wrappers.mapping_levels(target):
         return
-    if has_mapped_operand or call.has_read_samples():
-        call.refuse(f"a tensor of shape {tuple(target.shape)} that outlives the call")
+    # Spectral norm's iteration depends on the weight alone, whatever Python has read before.
+    run = run_at(level)
+    is_iterate = run and memory.memory_of(target) in run.call().part(writes.Writes).iterated
+    if has_mapped_operand or (call.has_read_samples() and not is_iterate):
+        shape = tuple(target.shape)
+        call.refuse(f"sample data into a tensor of shape {shape} that outlives the call")
 
 
-def refuse_statistics(statistic: Tensor) -> None:
-    """For a norm that is about to update a running statistic."""
+def refuse_captured_write() -> None:
+    """For a write that grad is about to refuse anyway, without naming the layer."""
+    if call := current():
+        call.refuse("into a tensor that outlives the call")
+
+
+def refuse_statistics(statistic: Tensor, counter: Tensor | None) -> None:
+    """For a norm that is about to update a running statistic, and has added one to its counter."""
     call = current()
     if not call or call.level in wrappers.mapping_levels(statistic):
         return
     if internals.call_run_operator("is_older", call.level, statistic):
-        call.refuse("its running statistics", _FOR_STATISTICS)
+        if counter is not None:
+            with levels.outside():
+                wrappers.plain(counter).sub_(1)
+        call.refuse("sample data into its running statistics")
 
 
 def _check_buffer(module: Module, name: str, value: Tensor | None) -> None:
+    # Assigning the result of an in-place operator changes nothing.
+    old = internals.buffers_of(module).get(name)
+    if old is not None and value is not None and wrappers.plain(old) is wrappers.plain(value):
+        return
     if (call := current()) and call.is_from_samples(value):
-        call.refuse(f"its buffer `{name}`")
+        call.refuse(f"sample data into its buffer `{name}`")
 
 
 @contextlib.contextmanager

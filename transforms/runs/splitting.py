@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core import generators, internals, levels, logs, memory, quick_trees, wrappers
 from ..core.type_names import Function, Kwargs, PyTree
-from . import draws, joining, no_samples, plain_loop, writes
+from . import collectives, draws, joining, no_samples, plain_loop, writes
 from .answers import Line, Question
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
@@ -112,10 +112,11 @@ class _Split:
     """A call of vmap whose first run has not done for all samples."""
 
     def __init__(
-        self, first: Runner, arguments: Arguments, kwargs: Kwargs, collectives: int
+        self, first: Runner, arguments: Arguments, kwargs: Kwargs, collectives_before: int
     ) -> None:
         self.func, self.first = first.func, first.run
-        self.arguments, self.kwargs, self.collectives = arguments, kwargs, collectives
+        self.arguments, self.kwargs = arguments, kwargs
+        self.collectives_before = collectives_before
         self.first.is_split = True
         #: The groups for the next round, and how many groups have no result yet.
         self.waiting: list[Group] = []
@@ -174,7 +175,7 @@ class _Split:
         self._refuse_collectives()
 
     def _refuse_collectives(self) -> None:
-        if internals.count_collectives() != self.collectives:
+        if collectives.count() != self.collectives_before:
             raise RuntimeError(
                 "vmap: the samples must run apart, but the function calls a collective of "
                 "torch.distributed, which the other ranks would not call as often. Call it outside "
@@ -285,7 +286,7 @@ def run_all(
     """Returns a vmap's result. `run_first` maps the runner over all samples, as stock vmap does."""
     if type(run.size) is int and not run.size:
         func = no_samples.trying_other_answers(func)
-    runner, collectives = Runner(func, run), internals.count_collectives()
+    runner, before = Runner(func, run), collectives.count()
     try:
         result = run_first(runner)
         if not run.waiting:
@@ -293,7 +294,7 @@ def run_all(
                 writes.refuse_counts(run)
             return result
         del result
-        return _Split(runner, arguments(), kwargs, collectives).finish(runner, out_dims)
+        return _Split(runner, arguments(), kwargs, before).finish(runner, out_dims)
     finally:
         if run.parts:
             for ending in run.part(Endings):

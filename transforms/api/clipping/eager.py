@@ -5,7 +5,9 @@ ones. Each run of the vmap puts its own aside, and returns its number. That tell
 run counts for which sample.
 """
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from ...core import backend_settings, batch_dims, generators, internals, levels
 from ...core.type_names import PyTree
 from . import explanations, sums
 from .gradients import Gradients
-from .problem import Clipped, Problem, wide
+from .problem import Clipped, Problem, chunks_of, wide
 
 
 class _Run(NamedTuple):
@@ -86,11 +88,10 @@ def _add_chunk(problem: Problem, size: int, totals: list[Tensor]) -> Clipped:
     """`totals` is filled on first use, so that it takes no memory during the backward pass."""
     runs: list[_Run] = []
     explainer = explanations.Explainer(problem.weights)
-    mapped = torch.func.vmap(
-        lambda *args: _one_run(problem, runs, explainer, *args),
-        (None, 0, *problem.in_dims),
-        randomness=problem.randomness,
-    )
+    function = functools.partial(_one_run, problem, runs, explainer)
+    # vmap's errors and its log name the function.
+    vars(function)["__name__"] = "the loss of clipped_grad"
+    mapped = torch.func.vmap(function, (None, 0, *problem.in_dims), randomness=problem.randomness)
     losses, aux, run_numbers = mapped(
         problem.weights, torch.arange(size, device="cpu"), *problem.batch
     )
@@ -113,57 +114,24 @@ def _add_chunk(problem: Problem, size: int, totals: list[Tensor]) -> Clipped:
     return Clipped(totals, losses, aux, list(norms))
 
 
-def _is_whole(x: object) -> bool:
-    """A container with a shape, such as a TensorDict, is indexed as a tensor is."""
-    return hasattr(x, "shape")
-
-
-def _mapped_leaves(problem: Problem) -> tuple[list[Any], list[int | None], internals.TreeSpec]:
-    leaves, spec = internals.tree_flatten(problem.batch, _is_whole)
-    dims = internals.broadcast_to_and_flatten(problem.in_dims, spec)
-    pairs = list(zip(leaves, dims or [], strict=False))
-    is_valid = [
-        d is None or (type(d) is int and _is_whole(x) and -len(x.shape) <= d < len(x.shape))
-        for x, d in pairs
-    ]
-    if not all(is_valid) or len({x.shape[d] for x, d in pairs if d is not None}) != 1:
-        # This raises vmap's own error.
-        torch.func.vmap(lambda *sample: (), problem.in_dims)(*problem.batch)
-        raise ValueError(f"clipped_grad: in_dims={problem.in_dims} does not fit the batch")
-    return leaves, [d if d is None else d % len(x.shape) for x, d in pairs], spec
-
-
-def _chunks(problem: Problem) -> Iterator[tuple[Problem, int]]:
-    leaves, dims, spec = _mapped_leaves(problem)
-    size = next(x.shape[d] for x, d in zip(leaves, dims, strict=True) if d is not None)
-    if problem.mask is not None and len(problem.mask) != size:
-        raise ValueError(
-            f"clipped_grad: sample_mask has {len(problem.mask)} entries for {size} samples"
-        )
-    step = problem.chunk_size or size
-    if size <= step:
-        yield problem, size
-        return
-    for start in range(0, size, step):
-        rows = slice(start, start + step)
-        parts = [
-            x if d is None else x[(*[slice(None)] * d, rows)]
-            for x, d in zip(leaves, dims, strict=True)
-        ]
-        mask = None if problem.mask is None else problem.mask[rows]
-        yield (
-            problem._replace(batch=internals.tree_unflatten(parts, spec), mask=mask),
-            min(step, size - start),
-        )
+@contextlib.contextmanager
+def _on_huge_pages() -> Iterator[None]:
+    """A transform's own tensors ask for them, but the totals are made after the vmap has ended."""
+    internals.call_run_operator("advise_huge_pages", True)
+    try:
+        yield
+    finally:
+        internals.call_run_operator("advise_huge_pages", False)
 
 
 @torch.no_grad()
+@_on_huge_pages()
 def clip(problem: Problem) -> Clipped:
     totals: list[Tensor] = []
     chunks = []
     is_same = problem.randomness == "same"
     states = generators.default_states(internals.tree_leaves(problem.weights)) if is_same else {}
-    for chunk, size in _chunks(problem):
+    for chunk, size in chunks_of(problem):
         generators.set_states(states)
         chunks.append(_add_chunk(chunk, size, totals)[1:])
     if len(chunks) == 1:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core import errors, internals, levels
+from ...runs import collectives
 
 Module = torch.nn.Module
 #: Its class exists only in a build of torch with torch.distributed.
@@ -91,7 +92,7 @@ class Ranks:
                     f"clipped_grad: a weight has the placements {x.placements}. Only those of "
                     "fully_shard are known, where each rank has samples of its own."
                 )
-            with levels.outside(), torch.no_grad():
+            with levels.outside(), torch.no_grad(), collectives.uncounted():
                 self._join(x.device_mesh.get_all_groups(), x.device_mesh.mesh.flatten().tolist())
                 local = x.detach().to(x.device_mesh.device_type)
                 self.gathered[id(x)] = x, local.full_tensor().detach()

@@ -1,14 +1,16 @@
 """clipped_grad as plain vmap(grad), for a compiler or an outer transform.
 
 It writes out each sample's gradient, in a form that the compiler's pass turns back into factors;
-see NOTE [ Factored tensors ].
+see NOTE [ Factored tensors ]. The form has no matmul, which autocast or TF32 would round.
 """
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ...core import internals
-from .problem import Clipped, Problem, scale_for, wide
+from .problem import Clipped, Problem, chunks_of, scale_for, wide
 
 
 def _rows(gradient: Tensor) -> Tensor:
@@ -17,10 +19,14 @@ def _rows(gradient: Tensor) -> Tensor:
 
 
 def _squares(rows: Tensor) -> Tensor:
-    return (rows.abs() if rows.is_complex() else rows).square().sum(1)
+    """Returns each row's squared norm in float64, where that of a large one does not overflow."""
+    widest = torch.promote_types(rows.dtype, torch.float64)
+    # The cast tells the pass that it may multiply the factors in their own type.
+    norms = torch.linalg.vector_norm(rows, dim=1, dtype=widest).to(rows.dtype.to_real())
+    return norms.double().square()
 
 
-def clip(problem: Problem) -> Clipped:
+def _clip_at_once(problem: Problem) -> Clipped:
     per_sample = torch.func.vmap(
         torch.func.grad_and_value(problem.loss, has_aux=True),
         (None, *problem.in_dims),
@@ -45,6 +51,26 @@ def clip(problem: Problem) -> Clipped:
     for gradient, row, group in zip(gradients, rows, bounds.groups):  # noqa: B905
         # Zero times an infinity is NaN, so a scale of zero does not drop a sample.
         kept = torch.where(counts.to(row.device)[:, None], row, 0)
-        with torch.autocast(row.device.type, enabled=False):
-            totals.append((scales[group].to(row) @ kept).view(gradient.shape[1:]))
+        totals.append((scales[group].to(row)[:, None] * kept).sum(0).view(gradient.shape[1:]))
     return Clipped(totals, losses, aux, [square.sqrt() for square in squares])
+
+
+def joined(chunks: Iterable[Clipped]) -> Clipped:
+    """Adds up the chunks' totals as they come, and concatenates what is for each sample."""
+    totals: list[Tensor] = []
+    others = []
+    for chunk in chunks:
+        totals = [a + b for a, b in zip(totals, chunk.totals)] if totals else chunk.totals  # noqa: B905
+        others.append((chunk.losses, chunk.aux, chunk.norms))
+        del chunk
+    if len(others) == 1:
+        return Clipped(totals, *others[0])
+    return Clipped(totals, *internals.tree_map(lambda *parts: torch.cat(parts), *others))
+
+
+def clip(problem: Problem) -> Clipped:
+    # Only vmap's own chunks can share their random numbers.
+    if problem.chunk_size is None or problem.randomness == "same":
+        return _clip_at_once(problem)
+    chunks = [chunk._replace(chunk_size=None) for chunk, _ in chunks_of(problem)]
+    return joined([_clip_at_once(chunk) for chunk in chunks])

@@ -1,6 +1,7 @@
 """The public function clipped_grad, which checks its arguments and chooses how to compute."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import internals, levels, subclasses, tracing
+from ...core import compiled_forms, internals, levels, subclasses, tracing
 from ...core.type_names import Function, PyTree
 from ...graphs import compiler_internals
 from ...graphs.dynamo import private_traces
 from ...runs import private_calls
 from . import bounds, eager, processes, traced
-from .problem import Clipped, Problem
+from .problem import Clipped, Problem, chunks_of
 
 
 class ClippingDetails(NamedTuple):
@@ -120,7 +121,7 @@ def _detached(clipped: Clipped) -> Clipped:
     return Clipped(*[internals.tree_map_only(Tensor, torch.detach, part) for part in clipped])
 
 
-def _run_while_compiling(options: _Options, problem: Problem) -> Any:
+def _clip_while_compiling(problem: Problem) -> Clipped:
     def marked(*args: PyTree) -> Any:
         private_traces.begin()
         result = problem.loss(*args)
@@ -128,15 +129,16 @@ def _run_while_compiling(options: _Options, problem: Problem) -> Any:
         return result
 
     clipped = traced.clip(problem._replace(loss=marked))
-    if not internals.are_transforms_active():
-        clipped = _detached(clipped)
-    return _result(
-        options, problem, clipped, processes.Ranks(options.process_group), problem.weights
-    )
+    return clipped if internals.are_transforms_active() else _detached(clipped)
 
 
-def _run_eagerly(options: _Options, problem: Problem) -> Any:
-    ranks, weights, loss = processes.Ranks(options.process_group), problem.weights, problem.loss
+def _run_while_compiling(options: _Options, problem: Problem) -> Any:
+    clipped, ranks = _clip_while_compiling(problem), processes.Ranks(options.process_group)
+    return _result(options, problem, clipped, ranks, problem.weights)
+
+
+def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
+    weights, loss = problem.weights, problem.loss
 
     def guard(level: int) -> contextlib.AbstractContextManager[object]:
         return private_calls.guarding(private_calls.PrivateCall(level, ranks.as_one_process))
@@ -153,7 +155,35 @@ def _run_eagerly(options: _Options, problem: Problem) -> Any:
             clipped = traced.clip(problem._replace(loss=guarded))
     else:
         clipped = eager.clip(problem)
-    return _result(options, problem, clipped, ranks, weights)
+    return clipped
+
+
+def _run_eagerly(options: _Options, problem: Problem) -> Any:
+    ranks = processes.Ranks(options.process_group)
+    return _result(options, problem, _clip_eagerly(problem, ranks), ranks, problem.weights)
+
+
+def _run_compiled_chunks(options: _Options, problem: Problem, step: Function) -> Any:
+    """`step(batch, mask)` clips one chunk, or returns None if Dynamo cannot compile the loss."""
+    is_sharded = any(map(processes.is_sharded, internals.tree_leaves(problem.weights)))
+    if is_sharded or levels.depth() or internals.has_dual_level():
+        return _run_eagerly(options, problem)
+    ranks = processes.Ranks(options.process_group)
+    given = set(map(id, internals.tree_leaves(problem.batch)))
+
+    def copy_if_sliced(x: Tensor) -> Tensor:
+        return x if id(x) in given else x.clone()
+
+    def clip(chunk: Problem, size: int) -> Clipped:
+        batch, mask = chunk.batch, chunk.mask
+        if batch is not problem.batch:
+            # Dynamo would compile again for a slice that starts at another offset.
+            batch, mask = internals.tree_map_only(Tensor, copy_if_sliced, (batch, mask))
+        # It would also compile again for no sample and for one, on which there is little to gain.
+        return (size > 1 and step(batch, mask)) or _clip_eagerly(chunk, ranks)
+
+    clipped = traced.joined(clip(chunk, size) for chunk, size in chunks_of(problem))
+    return _result(options, problem, clipped, ranks, problem.weights)
 
 
 _run_without_dynamo = compiler_internals.without_dynamo(_run_eagerly)
@@ -207,24 +237,29 @@ def clipped_grad(
         max_norm, in_dims, randomness, chunk_size, has_aux, return_details, process_group
     )
 
+    def problem_of(
+        weights: PyTree, batch: tuple[PyTree, ...], mask: Tensor | None, kwargs: dict[str, Any]
+    ) -> Problem:
+        _check_call(weights, batch, mask)
+        return Problem(
+            _checked(loss, has_aux, kwargs),
+            weights,
+            batch,
+            _dims_of_batch(in_dims, len(batch)),
+            mask,
+            bounds.of_weights(max_norm, weights),
+            randomness,
+            chunk_size,
+            contextlib.nullcontext,
+        )
+
     def clipped(
         weights: PyTree, /, *batch: PyTree, sample_mask: Tensor | None = None, **kwargs: Any
     ) -> Any:
         # After a graph break in a try block, Dynamo leaves the whole frame to eager. Otherwise it
         # would go on with the traced form, which writes out every gradient.
         try:
-            _check_call(weights, batch, sample_mask)
-            problem = Problem(
-                _checked(loss, has_aux, kwargs),
-                weights,
-                batch,
-                _dims_of_batch(in_dims, len(batch)),
-                sample_mask,
-                bounds.of_weights(max_norm, weights),
-                randomness,
-                chunk_size,
-                contextlib.nullcontext,
-            )
+            problem = problem_of(weights, batch, sample_mask, kwargs)
             if torch.compiler.is_dynamo_compiling():
                 if not any(processes.is_sharded(w) for w in internals.tree_leaves(weights)):
                     return _run_while_compiling(options, problem)
@@ -234,4 +269,35 @@ def clipped_grad(
         finally:
             del weights
 
+    def clip_chunk(
+        weights: PyTree, kwargs: dict[str, Any], batch: tuple[PyTree, ...], mask: Tensor | None
+    ) -> Clipped | None:
+        try:
+            if not torch.compiler.is_dynamo_compiling():
+                return None
+            problem = problem_of(weights, batch, mask, kwargs)
+            return _clip_while_compiling(problem._replace(chunk_size=None))
+        finally:
+            del weights
+
+    def compiled_form(compiler: compiled_forms.Compiler) -> Function:
+        step = compiler(clip_chunk)
+
+        @compiler_internals.without_dynamo
+        def run(weights: PyTree, batch: Any, mask: Tensor | None, kwargs: dict[str, Any]) -> Any:
+            problem = problem_of(weights, batch, mask, kwargs)
+            return _run_compiled_chunks(options, problem, functools.partial(step, weights, kwargs))
+
+        def compiled(
+            weights: PyTree, /, *batch: PyTree, sample_mask: Tensor | None = None, **kwargs: Any
+        ) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return clipped(weights, *batch, sample_mask=sample_mask, **kwargs)
+            return run(weights, batch, sample_mask, kwargs)
+
+        return compiled
+
+    # Only the chunks of one vmap can share their random numbers.
+    if chunk_size is None or randomness != "same":
+        compiled_forms.register(clipped, compiled_form)
     return clipped

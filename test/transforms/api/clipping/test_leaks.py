@@ -1,0 +1,130 @@
+"""A loss under clipped_grad may leave no sample data behind."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from helpers.clipping import clipped_by_loop, weights_of
+from helpers.compiling import compiled
+from helpers.oracles import assert_close
+from torch_batchrules import clipped_grad
+
+
+class Keeping(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.update, self.attribute, self.number = update, torch.zeros(()), 0.0
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.update(self, x.detach())
+        return x
+
+
+class Renormed(nn.Embedding):
+    def forward(self, x):
+        return x + super().forward(x[0, 0].gt(0).long())
+
+
+def flag_if_positive(layer, x):
+    if x.abs().sum() > 0:
+        layer.seen.fill_(1)
+
+
+LEAKS = {
+    "batch norm": lambda: nn.BatchNorm1d(3),
+    "instance norm": lambda: nn.InstanceNorm1d(3, track_running_stats=True),
+    "renormed rows": lambda: Renormed(2, 4, max_norm=0.1).requires_grad_(False),
+    "in place": lambda: Keeping(lambda m, x: m.seen.add_(x.mean())),
+    "through data": lambda: Keeping(lambda m, x: m.seen.data.copy_(x.mean())),
+    "assigned": lambda: Keeping(lambda m, x: setattr(m, "seen", x.mean())),
+    "through a number": lambda: Keeping(lambda m, x: m.seen.fill_(x.max().item())),
+    "through a branch": lambda: Keeping(flag_if_positive),
+    "attribute": lambda: Keeping(lambda m, x: setattr(m, "attribute", m.attribute + x.mean())),
+    "number": lambda: Keeping(lambda m, x: setattr(m, "number", x.max().item())),
+}
+
+
+def around(layer, gives_buffers=False):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(layer))
+    buffers = dict(model.named_buffers()) if gives_buffers else {}
+    return model, lambda w, x: functional_call(model, (w, buffers), x[None]).sin().sum()
+
+
+def state_of(model):
+    layer = model[1][0]
+    return copy.deepcopy(
+        [model.state_dict(), *(getattr(layer, n, 0) for n in ("attribute", "number"))]
+    )
+
+
+@pytest.mark.parametrize(("samples", "gives_buffers"), [(1, False), (3, False), (3, True)])
+@pytest.mark.parametrize("name", LEAKS)
+def test_it_raises_and_changes_nothing(name, samples, gives_buffers):
+    model, loss = around(LEAKS[name](), gives_buffers)
+    before = state_of(model)
+    with pytest.raises(RuntimeError, match=rf"layer `1.0` \({type(model[1][0]).__name__}\) writes"):
+        clipped_grad(loss, 1.0)(weights_of(model), torch.randn(samples, 3, 4))
+    torch.testing.assert_close(state_of(model), before)
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize("name", ["batch norm", "instance norm", "in place", "assigned"])
+def test_it_raises_when_compiled(name, fullgraph):
+    model, loss = around(LEAKS[name]())
+    layer = "the loss" if fullgraph and name == "assigned" else rf"\({type(model[1][0]).__name__}\)"
+    with pytest.raises(RuntimeError, match=f"{layer} writes"):
+        compiled(clipped_grad(loss, 1.0), fullgraph=fullgraph)(
+            weights_of(model), torch.randn(3, 3, 4)
+        )
+
+
+def test_the_guard_ends_with_the_call():
+    model, loss = around(nn.BatchNorm1d(3))
+    weights, x = weights_of(model), torch.randn(3, 3, 4)
+    for step in clipped_grad(loss, 1.0), compiled(clipped_grad(loss, 1.0)):
+        with pytest.raises(RuntimeError, match="GroupNorm"):
+            step(weights, x)
+        before = model[1][0].running_mean.clone()
+        vmap(grad(loss), (None, 0))(weights, x)
+        assert not torch.equal(model[1][0].running_mean, before)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(3).eval(),
+        lambda: nn.BatchNorm1d(3, track_running_stats=False),
+        lambda: Keeping(lambda m, x: m.seen.add_(1)),
+        lambda: Keeping(lambda m, x: setattr(m, "seen", torch.ones(()))),
+    ],
+)
+def test_state_without_sample_data_is_allowed(make):
+    model, loss = around(make())
+    weights, x = weights_of(model), torch.randn(3, 3, 4)
+    assert_close(clipped_grad(loss, 1.0)(weights, x), clipped_by_loop(loss, 1.0, weights, x)[0])
+
+
+def test_spectral_norm_takes_one_step_after_a_read():
+    model = nn.Sequential(Keeping(lambda m, x: bool(x.isfinite().all())), nn.Linear(4, 4))
+    nn.utils.parametrizations.spectral_norm(model[1])
+    weights, x = weights_of(model), torch.randn(3, 4)
+
+    def loss(w, x):
+        return functional_call(model, w, x).sin().sum()
+
+    total = clipped_grad(loss, 1.0)(weights, x)
+    model.eval()
+    assert_close(total, clipped_by_loop(loss, 1.0, weights, x)[0])
+
+
+def test_the_last_activations_do_not_stay_in_a_layer():
+    model, loss = around(Keeping(lambda m, x: vars(m).update(attribute=x, last=x)))
+    weights, x, old = weights_of(model), torch.randn(3, 3, 4), model[1][0].attribute
+    total = clipped_grad(loss, 1.0)(weights, x)
+    assert model[1][0].attribute is old
+    assert not hasattr(model[1][0], "last")
+    assert_close(total, clipped_by_loop(loss, 1.0, weights, x)[0])
