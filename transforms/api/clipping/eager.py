@@ -117,11 +117,12 @@ def _add_chunk(problem: Problem, size: int, totals: list[Tensor]) -> Clipped:
 @contextlib.contextmanager
 def _on_huge_pages() -> Iterator[None]:
     """A transform's own tensors ask for them, but the totals are made after the vmap has ended."""
-    internals.call_run_operator("advise_huge_pages", True)
+    advise = internals.direct_call(torch.ops._vmap.advise_huge_pages.default)
+    advise(True)
     try:
         yield
     finally:
-        internals.call_run_operator("advise_huge_pages", False)
+        advise(False)
 
 
 @torch.no_grad()
