@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
+from torch._functorch.vmap import _process_batched_inputs
 from torch.nn import Module, RNNBase
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -177,6 +178,26 @@ def keeping_unmapped_outputs(concatenate: Function) -> Function:
         if dims is None or None not in dims:
             return concatenate(out_dims, spec, chunks)
         return [c[0] if d is None else torch.cat(c, d) for c, d in zip(chunks, dims, strict=True)]
+
+    return run
+
+
+def unchunked_if_empty(vmap_impl: Function) -> Function:
+    """Drops chunk_size for an empty batch. Stock would run no chunk, and so have no result."""
+
+    def run(
+        func: Function,
+        in_dims: PyTree,
+        out_dims: PyTree,
+        randomness: str,
+        chunk_size: int | None,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if chunk_size is not None and _process_batched_inputs(in_dims, args, func)[0] == 0:
+            chunk_size = None
+        return vmap_impl(func, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
 
     return run
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.subclasses import ORDINARY
 from ..core.type_names import Function
-from ..runs import attempts, writes
+from ..runs import attempts, no_samples, writes
 from ..runs.run import run_at
 
 
@@ -31,13 +31,17 @@ def _memory_of_one_sample(tensor: Tensor) -> Tensor:
 
 def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> Any:
     """Calls stock's method on the plain value."""
-    if shares_memory:
+    inner = no_samples.made_up_value(tensor)
+    if inner is None and shares_memory:
         inner = _memory_of_one_sample(tensor)
-    else:
+    elif inner is None:
         inner = internals.call_run_operator("read_value", tensor)
     if internals.is_functorch_wrapped_tensor(inner):
         raise RuntimeError("Under functionalize a tensor has no memory for Python to read.")
     with levels.outside(), internals.DisableTorchFunction():
+        if internals.dispatch_mode_count() and inner.numel() and not tracing.is_traced():
+            # Neither method calls an operator, so a mode would not see that values leave torch.
+            inner[(0,) * inner.dim()].item()
         return stock(inner.detach(), **kwargs)
 
 

@@ -1,0 +1,172 @@
+"""Lets a vmap over no samples, such as an empty Poisson batch, run any function.
+
+Many kernels and batch rules refuse an empty batch, or cannot work out one sample's shape from it.
+Its results have no values, though. So each operator is called on one made-up sample, which gives
+the shapes and types, and the results are then emptied.
+
+Python may also read a value, as in `if mask.all():`. No answer is wrong for no samples, but one may
+lead to the function's own `raise`, or keep a loop from ending. Then the other answer is tried.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import internals, levels, modes, tracing, wrappers
+from ..core.type_names import Function
+from .answers import users_frame
+from .out_arguments import by_schema
+
+#: A file, a line, and the place of an instruction in its function.
+_Place = tuple[str, int, int]
+
+#: A place gets the other answer after this many reads, and an error after the second number.
+_READS_PER_ANSWER, _MOST_READS = 64, 1024
+
+
+class _Answers:
+    """The made-up answers to one call of a vmap's function."""
+
+    def __init__(self) -> None:
+        #: The places whose first answer has led to an error.
+        self.reversed: set[_Place] = set()
+        #: How often each place has read a value. That of the latest read comes last.
+        self.reads: collections.Counter[_Place] = collections.Counter()
+
+    def next(self, dtype: torch.dtype) -> bool:
+        """Returns the value to read: at first False for a test, and one for a number."""
+        frame = users_frame()
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
+        count = self.reads[place] = self.reads.pop(place, 0) + 1
+        if count > _MOST_READS:
+            raise RuntimeError(
+                f"vmap: {place[0]}:{place[1]} keeps reading values, but the batch has no samples. "
+                "Skip the call for an empty batch."
+            )
+        is_late = count // _READS_PER_ANSWER % 2 == 1
+        return (dtype != torch.bool) ^ (place in self.reversed) ^ is_late
+
+
+def trying_other_answers(func: Function) -> Function:
+    """Wraps the function of an empty vmap. If all tries fail, the first one's error stands."""
+
+    @functools.wraps(func, updated=())
+    def run(*args: object, **kwargs: object) -> object:
+        answers, errors = levels.state(internals.current_level()).part(_Answers), []
+        while True:
+            answers.reads.clear()
+            try:
+                return func(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+            untried = [place for place in answers.reads if place not in answers.reversed]
+            if not untried:
+                raise errors[0]
+            answers.reversed.add(untried[-1])
+
+    return run
+
+
+def made_up_value(tensor: Tensor) -> Tensor | None:
+    """Returns a plain tensor for Python to read, if an empty vmap maps this one."""
+    inner = tensor
+    while internals.is_functorch_wrapped_tensor(inner):
+        level, dim = internals.maybe_get_level(inner), internals.maybe_get_bdim(inner)
+        inner = internals.get_unwrapped(inner)
+        if dim >= 0 and not inner.shape[dim]:
+            value = levels.state(level).part(_Answers).next(tensor.dtype)
+            with levels.outside():
+                return torch.full(tensor.shape, value, dtype=tensor.dtype, device=tensor.device)
+    return None
+
+
+def _call_on_one_sample(
+    op: internals.OpOverload, values: Sequence[object], randomness: str, answer: bool | None
+) -> list[Any]:
+    """Makes the call one level down, in a vmap of its own. Returns its results with no samples."""
+    level = levels.depth() + 1
+    leaves, spec = internals.tree_flatten(list(values))
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    operands = {i: internals.unwrap_batched(leaves[i], level) for i in places}
+
+    def made_up(x: Tensor, dim: int | None) -> Tensor:
+        if dim is None:
+            return x.clone() if internals.schema(op).is_mutable else x
+        # Zero is a valid index, and one a valid divisor, weight or probability.
+        value = wrappers.is_inexact(x) if answer is None else answer
+        return x.new_full((1, *x.shape[:dim], *x.shape[dim + 1 :]), value)
+
+    with modes.without_derivatives():
+        samples = {i: made_up(*pair) for i, pair in operands.items()}
+        with internals.vmap_level(1, randomness):
+            for i, x in samples.items():
+                samples[i] = x if operands[i][1] is None else internals.add_batch_dim(x, 0, level)
+            given = [samples.get(i, x) for i, x in enumerate(leaves)]
+            args, kwargs = by_schema(op, internals.tree_unflatten(given, spec))
+            results = op(*args, **kwargs)
+
+    # Sums of no elements, through which autograd outside gives each operand a gradient of zero.
+    inexact = (x for x, _ in operands.values() if wrappers.is_inexact(x))
+    links = [x.unsqueeze(0)[:0].sum().real for x in inexact if x.layout == torch.strided]
+
+    def emptied(y: Tensor) -> tuple[Tensor, int | None]:
+        written = next((i for i, x in samples.items() if x is y), None)
+        if written is not None and internals.schema(op).is_mutable:
+            return operands[written]
+        inner, dim = internals.unwrap_batched(y, level)
+        if dim is None:
+            return inner, None
+        empty = inner.new_empty((0, *y.shape))
+        for link in links if wrappers.is_inexact(y) else []:
+            empty = empty + link.to(y.device, y.dtype)
+        return empty, 0
+
+    def wrapped(y: Tensor) -> Tensor:
+        inner, dim = emptied(y)
+        return inner if dim is None else internals.add_batch_dim(inner, dim, level)
+
+    results = internals.tree_map_only(Tensor, wrapped, results)
+    return list(results) if len(internals.schema(op).returns) > 1 else [results]
+
+
+def _goes_to_its_rule_first(op: internals.OpOverload) -> bool:
+    """Returns whether a made-up sample is only for a call that has failed without one."""
+    schema = internals.schema(op)
+    if _is_read(op) or any(r.alias_info and not r.alias_info.is_write for r in schema.returns):
+        return True
+    # A tracer cannot try the rule, since it reports each error of a fake kernel. In eager code, a
+    # user's operator may have side effects, and the rules of the others cannot get a shape wrong.
+    is_safe = op.namespace != "aten" or schema.is_mutable or torch.Tag.pointwise in op.tags
+    return is_safe and not tracing.is_traced()
+
+
+def _is_read(op: internals.OpOverload) -> bool:
+    return any("Tensor" not in str(result.type) for result in internals.schema(op).returns)
+
+
+def results_of(op: internals.OpOverload, values: Sequence[object], has_failed: bool) -> list[Any]:
+    """Returns the results of a call at the level of an empty vmap, or [] to leave it to the rule.
+
+    C++ asks before it tries the rule, and again if that has failed.
+    """
+    if not internals.schema(op).returns or torch.Tag.inplace_view in op.tags:
+        return []
+    if tracing.is_traced() if has_failed else _goes_to_its_rule_first(op):
+        return []
+    level = levels.stack()[-1]
+    answers: list[bool | None] = [None, True]
+    if _is_read(op) and isinstance(values[0], Tensor):
+        answers = [levels.state(level.number).part(_Answers).next(values[0].dtype)]
+    for answer in answers:
+        with contextlib.suppress(Exception), levels.outside(1):
+            results = _call_on_one_sample(op, values, level.randomness, answer)
+            tensors = (y for y in internals.tree_leaves(results) if isinstance(y, Tensor))
+            # A result that all samples share, as that of a check, may depend on the made-up one.
+            is_empty = all(internals.maybe_get_level(y) == level.number for y in tensors)
+            return results if is_empty or has_failed else []
+    return []
