@@ -22,7 +22,7 @@ from .transforms.autograd import (
     nested_tangents,
     saved_tensor_hooks,
 )
-from .transforms.core import levels, quick_trees, subclasses
+from .transforms.core import compiled_forms, levels, quick_trees, subclasses
 from .transforms.graphs.dynamo import (
     autograd_functions,
     double_backward,
@@ -108,6 +108,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     (f"{_TRANSFORMS}:grad_and_value_impl", shortcuts.for_grad),
     ("torch._functorch.vmap:vmap_impl", shortcuts.for_vmap),
     # No public extension point can do these jobs; see NOTE [ Why the compilers are hooked ].
+    ("torch:compile", compiled_forms.using_compiled_forms),
     ("torch:_TorchCompileInductorWrapper.__call__", _stand_ins.compiling_below_transforms),
     (_CALL_BACKEND, double_backward.eager_for_double_backward),
     (_CALL_BACKEND, autograd_functions.refusing_lost_derivatives),
@@ -144,6 +145,7 @@ DECORATED: list[tuple[str, Decorator]] = [
         reinplacing.writing_into_copies,
     ),
     ("torch._dynamo.utils:get_fake_value", mapped_writes.mapping_written_tensors),
+    ("torch._dynamo.utils:get_fake_value", traced_control_flow.with_loop_counters),
     ("torch._dynamo.utils:clone_input", strict.cloning_outside_transforms),
     ("torch.export._trace:_export_to_torch_ir", strict.with_transforms_as_calls),
     (
