@@ -46,6 +46,8 @@ class Aliasing:
         self._memory: dict[fx.Node, set[Hashable]] = {}
         #: The nodes that write into each key's memory, in the graph's order.
         self._writers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        #: The nodes that may hold each key's memory.
+        self._holders: dict[Hashable, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             dense = (x for x in tensors_of(node) if x.layout == torch.strided)
             keys: set[Hashable] = {StorageWeakRef(x.untyped_storage()) for x in dense}
@@ -53,6 +55,8 @@ class Aliasing:
                 keys.add("inputs")
             viewed = [self._memory[base] for base in _bases(node)]
             self._memory[node] = keys.union(*viewed) if viewed else keys | {node}
+            for key in self._memory[node]:
+                self._holders[key].append(node)
             for argument, is_written in _aliased_arguments(node):
                 if is_written:
                     for key in self._memory[argument]:
@@ -64,6 +68,16 @@ class Aliasing:
     def writers(self, node: fx.Node) -> set[fx.Node]:
         """Returns the nodes that may write into the memory of `node`, anywhere in the graph."""
         return {writer for key in self._memory[node] for writer in self._writers.get(key, ())}
+
+    def is_seen_only_as_result(self, writer: fx.Node) -> bool:
+        """Returns whether an in-place operator's write can be read only through its own result."""
+        place = self._positions[writer]
+        holders = (x for key in self._memory[writer] for x in self._holders[key])
+        return all(
+            x.op == "call_function" and all(self._positions[user] <= place for user in x.users)
+            for x in holders
+            if self._positions[x] < place
+        )
 
     def is_written(self, node: fx.Node, since: fx.Node) -> bool:
         """Returns whether `since`, or a later node, may write into the memory of `node`."""

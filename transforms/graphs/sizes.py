@@ -16,6 +16,10 @@ def same(a: Size, b: Size) -> bool:
     return statically_known_true(a == b)
 
 
+def at_most(a: Size, b: Size) -> bool:
+    return statically_known_true(a <= b)
+
+
 def divides(a: Size, b: Size) -> bool:
     return same(b % a, 0)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import internals, wrappers
+from ..core import internals, levels, wrappers
 from ..core.internals import OpOverload, tree_leaves, tree_map_only
 from . import compiler_internals
 
@@ -22,6 +22,8 @@ aten = torch.ops.aten
 Rule = Callable[..., object]
 
 _BATCHED = internals.DispatchKey.FuncTorchBatched
+_VMAP_MODE = internals.DispatchKey.FuncTorchVmapMode
+_FRONT_MODE = internals.DispatchKey.FuncTorchDynamicLayerFrontMode
 
 
 def _is_mapped(x: object) -> bool:
@@ -58,9 +60,7 @@ def _rule_for(*ops: OpOverload) -> Callable[[Rule], Rule]:
 
 def _on_stacks(f: Callable[..., object], *tensors: Tensor) -> object:
     """Calls `f` on the unwrapped tensors with the batch dim first, and wraps its results."""
-    level = internals.current_level()
-    unwrapped = (internals.unwrap_batched(x, level) for x in tensors if _is_mapped(x))
-    batch_size = next(inner.shape[dim] for inner, dim in unwrapped if dim is not None)
+    level, _, batch_size, _ = levels.stack()[-1]
 
     def stacked(x: Tensor) -> Tensor:
         inner, dim = internals.unwrap_batched(x, level)
@@ -198,6 +198,87 @@ def _decomposed(op: OpOverload, *args: object, **kwargs: object) -> object:
 def _group_norm_backward(op: OpOverload, *args: Any) -> object:
     """Fixes the number of channels, which the decomposition needs as an int."""
     return _decomposed(op, *args[:6], int(args[6]), *args[7:])
+
+
+def _randomness() -> str:
+    return levels.stack()[-1].randomness
+
+
+def _draw(op: OpOverload, *args: object, **kwargs: object) -> object:
+    """Draws with parameters that are tensors, such as bernoulli's probabilities."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    is_shared = _randomness() == "same" and not any(map(_is_mapped, tensors))
+    is_ours = is_shared or (_randomness() == "different" and len({x.dim() for x in tensors}) == 1)
+    if not is_ours or not any(map(_is_symbolic, tensors)):
+        return internals.call_at_key(op)(_VMAP_MODE, *args, **kwargs)
+
+    def run(*stacks: Tensor) -> object:
+        given = iter(stacks)
+        return op(*(next(given) if isinstance(x, Tensor) else x for x in args), **kwargs)
+
+    with compiler_internals.excluding(_VMAP_MODE):
+        if is_shared:
+            return run(*tensors)
+        is_matrix = op == aten.multinomial.default and tensors[0].dim() == 2
+        return (_on_rows if is_matrix else _on_stacks)(run, *tensors)
+
+
+def _draw_in_place(op: OpOverload, x: Tensor, *args: object, **kwargs: object) -> object:
+    if _randomness() != "same" or not _is_mapped(x) or not _is_symbolic(x):
+        return internals.call_at_key(op)(_VMAP_MODE, x, *args, **kwargs)
+    with compiler_internals.excluding(_VMAP_MODE):
+        return x.copy_(op(torch.empty(x.shape, dtype=x.dtype, device=x.device), *args, **kwargs))
+
+
+for _op in (
+    aten.bernoulli.default,
+    aten.bernoulli.p,
+    aten.multinomial.default,
+    aten.normal.Tensor_float,
+    aten.normal.Tensor_Tensor,
+    aten.normal.float_Tensor,
+    aten.poisson.default,
+):
+    _add_python_kernel(_op, _VMAP_MODE, functools.partial(_draw, _op))
+for _op in (
+    aten.bernoulli_.float,
+    aten.exponential_.default,
+    aten.normal_.default,
+    aten.uniform_.default,
+):
+    _add_python_kernel(_op, _VMAP_MODE, functools.partial(_draw_in_place, _op))
+
+#: Where SELU saturates: its alpha times its scale.
+_SELU_FLOOR = 1.7580993408473766
+
+
+def _dropout(op: OpOverload, x: Tensor, p: float, train: bool) -> object:
+    """Stands in for functorch's front-mode kernels of all dropouts, which read concrete sizes."""
+    if not _is_symbolic(x) or not 0 <= p <= 1:
+        return internals.call_at_key(op)(_FRONT_MODE, x, p, train)
+    if not train or p == 0:
+        return x
+    name, is_in_place = op.overloadpacket.__name__, internals.schema(op).is_mutable
+    multiply, add = (Tensor.mul_, Tensor.add_) if is_in_place else (Tensor.mul, Tensor.add)
+    if p == 1:
+        return multiply(x, 0)
+    shape = list(x.shape)
+    if "feature" in name:
+        if len(shape) < 2:
+            raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
+        shape[2:] = [1] * (len(shape) - 2)
+    # The template is not mapped, so that vmap's `randomness` alone decides if samples share a mask.
+    template = torch.empty((), dtype=x.dtype, device=x.device).expand(shape)
+    is_kept = torch.bernoulli(template, 1 - p)
+    if "alpha" not in name:
+        return multiply(x, is_kept / (1 - p))
+    scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+    return add(multiply(x, is_kept * scale), (is_kept - (1 - p)) * (_SELU_FLOOR * scale))
+
+
+for _name in "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout":
+    for _op in getattr(aten, _name).default, getattr(aten, f"{_name}_").default:
+        _add_python_kernel(_op, _FRONT_MODE, functools.partial(_dropout, _op))
 
 
 def _zeros_for_tangent(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:

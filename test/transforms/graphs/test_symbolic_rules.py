@@ -57,6 +57,24 @@ def test_gradients(name):
     check(of(vmap, grad), of(loop, plain_grad))
 
 
+@pytest.mark.parametrize("randomness", ["different", "same"])
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    "dropout", [F.dropout, F.dropout1d, F.alpha_dropout, F.feature_alpha_dropout]
+)
+def test_dropout_draws_what_eager_vmap_draws(dropout, inplace, randomness):
+    def loss(x):
+        return dropout(x[None] * 2, 0.3, True, inplace).sin().sum()
+
+    f = vmap(grad(loss), randomness=randomness)
+    traced, x = make_fx(f, tracing_mode="symbolic")(torch.randn(5, 7, 4)), torch.randn(6, 9, 3)
+    found = []
+    for g in traced, f:
+        torch.manual_seed(0)
+        found.append(g(x))
+    assert_close(*found)
+
+
 def test_hessians():
     def of(map, hessian):
         return lambda x, w: map(lambda x: hessian(lambda v: (x @ v).tanh().sum())(w[1]))(x)

@@ -21,9 +21,9 @@ def _rows(gradient: Tensor) -> Tensor:
 def _squares(rows: Tensor) -> Tensor:
     """Returns each row's squared norm in float64, where that of a large one does not overflow."""
     widest = torch.promote_types(rows.dtype, torch.float64)
-    # The cast tells the pass that it may multiply the factors in their own type.
-    norms = torch.linalg.vector_norm(rows, dim=1, dtype=widest).to(rows.dtype.to_real())
-    return norms.double().square()
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=widest)
+    # The cast to float32 tells the pass that it may multiply the factors in that type.
+    return (norms if rows.dtype == widest else norms.float().double()).square()
 
 
 def _clip_at_once(problem: Problem) -> Clipped:
@@ -51,7 +51,9 @@ def _clip_at_once(problem: Problem) -> Clipped:
     for gradient, row, group in zip(gradients, rows, bounds.groups):  # noqa: B905
         # Zero times an infinity is NaN, so a scale of zero does not drop a sample.
         kept = torch.where(counts.to(row.device)[:, None], row, 0)
-        totals.append((scales[group].to(row)[:, None] * kept).sum(0).view(gradient.shape[1:]))
+        # A subnormal scale has too few digits to keep the bound.
+        scale = torch.where(scales[group] >= torch.finfo(row.dtype).tiny, scales[group], 0)
+        totals.append((scale.to(row)[:, None] * kept).sum(0).view(gradient.shape[1:]))
     return Clipped(totals, losses, aux, [square.sqrt() for square in squares])
 
 

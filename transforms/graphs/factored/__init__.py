@@ -12,10 +12,13 @@ We call such a `g` a deferred product, and a tensor that is held as einsums of s
 factored tensor. Each module imports only from those above it:
 
     algebra        represents factored tensors, and does views, products and sums on them
+    exact_products a matmul that TF32 does not round
     contraction    plans the order in which an einsum is computed, and estimates its cost
     recomputation  the operator that writes the gradients out after all, if a check fails
     cancellation   the check, made in each call, that a result from factors is accurate
     embeddings     recognises an embedding's per-sample gradients in a graph
+    finiteness     follows tests such as `isnan` and `isfinite`
     analysis       follows the deferred products through a graph, up to their reductions
+    report         logs, for each weight, whether its gradients stay in factors
     rewrite        `keep_factors`, the pass itself
 """

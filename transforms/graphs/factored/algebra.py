@@ -11,7 +11,6 @@ expression is a tree in the program's own order of operations. Multiplying it ou
 `Term`s, each a single einsum that may be computed in any order. Nothing here changes a graph.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,10 +18,10 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from ..sizes import Size, divides, same
+from ..sizes import Size, at_most, divides, same
 
-#: These bound the compile time: the search for a term's best order is exponential in its factors.
-_MOST_TERMS, _MOST_FACTORS = 64, 7
+#: These bound the compile time, which grows with each term and factor.
+_MOST_TERMS, _MOST_FACTORS = 64, 16
 #: A term's constant and its inverse must stay well inside the range of float32.
 _LARGEST_SCALE = 2.0**100
 
@@ -106,6 +105,14 @@ class Step(NamedTuple):
     args: tuple[Size | list[Size], ...] = ()
 
 
+class Where(NamedTuple):
+    """A step that selects the elements of a factor under a mask, and makes the others zero."""
+
+    mask: "Factor"
+    #: Those of the factor at this step. They include all of the mask's.
+    indices: Indices
+
+
 @dataclass(frozen=True)
 class Factor:
     """An ordinary tensor, with an index for each dimension that it has after its steps."""
@@ -113,9 +120,20 @@ class Factor:
     #: A node while a graph is compiled, and a tensor when `recomputation` runs.
     source: fx.Node | Tensor
     indices: Indices
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Step | Where, ...] = ()
     #: If given, the source holds ids, and the factor is their one-hot encoding along this index.
     one_hot: Index | None = None
+    #: If given, the graph later overwrites the source, so it is copied just before this node.
+    copied_before: fx.Node | None = None
+
+    def then(self, *steps: Step | Where) -> "Factor":
+        return replace(self, steps=(*self.steps, *steps))
+
+    def sources(self) -> Iterator[fx.Node | Tensor]:
+        """Yields the factor's own source, and those of its masks."""
+        yield self.source
+        for step in self.steps:
+            yield from step.mask.sources() if isinstance(step, Where) else ()
 
 
 @dataclass(frozen=True)
@@ -157,13 +175,35 @@ class Deferred:
     node: fx.Node | None = None
 
 
-Expression = Factor | Number | Product | Plus | Square | SumOver | Deferred
+@dataclass(frozen=True)
+class Masked:
+    """`where(right, left, 0)`. It equals the product of the two only if `left` is finite."""
+
+    left: "Expression"
+    right: "Expression"
+
+
+@dataclass(frozen=True)
+class NanToNum:
+    """Replaces the elements that are not finite. If there are none, it changes nothing."""
+
+    part: "Expression"
+    #: What NaN, +inf and -inf become.
+    numbers: tuple[float, float, float]
+    #: The largest finite number of the tensor's dtype.
+    limit: float
+    #: If true, finite elements become zero, so that a sum counts the others.
+    is_count: bool = False
+
+
+Expression = Factor | Number | Product | Plus | Square | SumOver | Deferred | Masked | NanToNum
+_BINARY, _UNARY = (Product, Plus, Masked), (Square, SumOver, Deferred, NanToNum)
 
 
 def children(x: Expression) -> tuple[Expression, ...]:
-    if isinstance(x, Product | Plus):
+    if isinstance(x, _BINARY):
         return x.left, x.right
-    return (x.part,) if isinstance(x, Square | SumOver | Deferred) else ()
+    return (x.part,) if isinstance(x, _UNARY) else ()
 
 
 def walk(x: Expression) -> Iterator[Expression]:
@@ -174,11 +214,16 @@ def walk(x: Expression) -> Iterator[Expression]:
 
 def rebuilt(x: Expression, edit: Callable[[Expression], Expression]) -> Expression:
     """Applies `edit` to every part of an expression, from the leaves up."""
-    if isinstance(x, Product | Plus):
+    if isinstance(x, _BINARY):
         x = replace(x, left=rebuilt(x.left, edit), right=rebuilt(x.right, edit))
-    elif isinstance(x, Square | SumOver | Deferred):
+    elif isinstance(x, _UNARY):
         x = replace(x, part=rebuilt(x.part, edit))
     return edit(x)
+
+
+def with_factors(x: Expression, edit: Callable[[Factor], Factor]) -> Expression:
+    """Applies `edit` to each factor, other than one-hot ids."""
+    return rebuilt(x, lambda y: edit(y) if isinstance(y, Factor) and not y.one_hot else y)
 
 
 def free_indices(x: Expression) -> Indices:
@@ -222,7 +267,7 @@ def narrowed(x: Expression, index: Index, start: Size, shorter: Index) -> Expres
         if isinstance(y, Factor):
             reshape = Step("reshape", ([i.size for i in indices],))
             narrow = Step("narrow", (indices.index(index), start, shorter.size))
-            y = replace(y, steps=(*y.steps, reshape, narrow))
+            y = y.then(reshape, narrow)
         return replace(y, indices=tuple(shorter if i is index else i for i in indices))
 
     return rebuilt(x, edit)
@@ -246,7 +291,7 @@ class Term:
 
 
 def terms_of(x: Expression) -> list[Term]:
-    """Multiplies an expression out."""
+    """Multiplies an expression out, as if all its factors were finite."""
     match x:
         case Factor():
             return [Term((x,))]
@@ -254,7 +299,7 @@ def terms_of(x: Expression) -> list[Term]:
             return [Term((), scale=scale, divisor=divisor)]
         case Deferred(part, fx.Node() as node):
             return [replace(term, deferred=frozenset([node])) for term in terms_of(part)]
-        case SumOver(part) | Deferred(part):
+        case SumOver(part) | Deferred(part) | NanToNum(part):
             return terms_of(part)
         case Square(part):
             # The two copies must not share the indices that each sums over.
@@ -278,10 +323,9 @@ class Piece:
         object.__setattr__(self, "terms", terms_of(self.expression))
 
     @classmethod
-    def of(cls, node: fx.Node, shape: Sequence[Size], steps: tuple[Step, ...]) -> "Piece":
-        """Makes an ordinary tensor into a piece with one factor."""
-        indices = tuple(map(Index, shape))
-        return cls(tuple((index,) for index in indices), Factor(node, indices, steps))
+    def of(cls, factor: Factor) -> "Piece":
+        """Makes an ordinary tensor into a piece."""
+        return cls(tuple((index,) for index in factor.indices), factor)
 
     @property
     def shape(self) -> list[Size]:
@@ -325,10 +369,34 @@ class Piece:
         return Piece(dims, Product(self.expression, theirs))
 
     def plus(self, other: "Piece") -> "Piece":
-        if not all(map(same, self.shape, other.shape)):
+        shape = [b if same(a, 1) else a for a, b in zip(self.shape, other.shape, strict=True)]
+        ours = self.expand(shape)
+        dims, theirs = ours._broadcast(other.expand(shape))
+        return Piece(dims, Plus(ours.expression, theirs))
+
+    def expand(self, shape: Sequence[Size]) -> "Piece":
+        """Multiplies by a factor of ones, since each term must have every index of its piece."""
+        pairs = list(zip(self.shape, shape, strict=True))
+        if all(same(old, new) for old, new in pairs):
+            return self
+        if not all(same(old, new) or same(old, 1) for old, new in pairs):
             raise Unsupported
-        dims, theirs = self._broadcast(other)
-        return Piece(dims, Plus(self.expression, theirs))
+        sizes = [1 if same(old, new) else new for old, new in pairs]
+        steps = (Step("new_ones", (sizes,)),)
+        ones = Factor(self.terms[0].factors[0].source, tuple(map(Index, sizes)), steps)
+        return self.times(Piece.of(ones))
+
+    def masked(self, mask: "Piece") -> "Piece":
+        """Returns where(mask, self, 0), for a mask that is an ordinary tensor."""
+        dims, theirs = self._broadcast(mask)
+        assert isinstance(theirs, Factor)
+        factors = (f for term in self.terms for f in term.factors if not f.one_hot)
+        if not all(set(finest(theirs.indices)) <= set(finest(f.indices)) for f in factors):
+            return Piece(dims, Masked(self.expression, theirs))
+        # Every factor is masked, since a zero in one would not undo an infinity in another.
+        return Piece(
+            dims, with_factors(self.expression, lambda f: f.then(Where(theirs, f.indices)))
+        )
 
     def _broadcast(self, other: "Piece") -> tuple[tuple[Indices, ...], Expression]:
         """Returns the joint dims of two pieces of equal rank, and other's expression in those."""
@@ -352,14 +420,18 @@ class Piece:
 
 @dataclass(frozen=True)
 class Factored:
-    """A factored tensor: pieces that are concatenated along `dim`, or added up if that is None.
+    """A factored tensor: parts that are concatenated along `dim`, or added up if that is None.
 
-    Several pieces come from `cat`, as when the gradients of all layers are joined into one vector.
-    A sum over `dim` leaves them to be added.
+    Several parts come from `cat`, as when the gradients of all layers are joined into one vector,
+    and each of those may be joined from vmap's chunks. A sum over `dim` leaves them to be added.
     """
 
-    pieces: tuple[Piece, ...]
+    parts: tuple["Piece | Factored", ...]
     dim: int | None = None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [p for x in self.parts for p in (x.pieces if isinstance(x, Factored) else [x])]
 
     @property
     def terms(self) -> list[Term]:
@@ -371,45 +443,79 @@ class Factored:
 
     @property
     def shape(self) -> list[Size]:
-        shape = self.pieces[0].shape
+        shape = self.parts[0].shape
         if self.dim is not None:
-            shape[self.dim] = sum(piece.shape[self.dim] for piece in self.pieces)
+            shape[self.dim] = sum(part.shape[self.dim] for part in self.parts)
         return shape
 
+    @property
+    def has_parts_to_add(self) -> bool:
+        """Whether it is a sum of several parts, on which only views and sums are defined."""
+        inner = (part for part in self.parts if isinstance(part, Factored))
+        return (self.dim is None and len(self.parts) > 1) or any(x.has_parts_to_add for x in inner)
+
+    def each(self, f: Callable[[Piece], Piece]) -> "Factored":
+        """Applies an elementwise function to each piece."""
+        parts = (x.each(f) if isinstance(x, Factored) else f(x) for x in self.parts)
+        return Factored(tuple(parts), self.dim)
+
+    def with_expressions(self, edit: Callable[[Expression], Expression]) -> "Factored":
+        return self.each(lambda piece: Piece(piece.dims, edit(piece.expression)))
+
     def scaled(self, scale: float, divisor: Size = 1) -> "Factored":
-        return Factored(tuple(piece.scaled(scale, divisor) for piece in self.pieces), self.dim)
+        return self.each(lambda piece: piece.scaled(scale, divisor))
 
     def permute(self, order: Sequence[int]) -> "Factored":
         dim = None if self.dim is None else order.index(self.dim)
-        return Factored(tuple(piece.permute(order) for piece in self.pieces), dim)
+        return Factored(tuple(part.permute(order) for part in self.parts), dim)
 
     def view(self, shape: Sequence[Size]) -> "Factored":
         if self.dim is None:
-            return Factored(tuple(piece.view(shape) for piece in self.pieces))
-        # The pieces stay whole only if some new dimension starts where the concatenated one did.
+            return Factored(tuple(part.view(shape) for part in self.parts))
+        # The parts stay whole only if some new dimension starts where the concatenated one did.
         before, length = math.prod(self.shape[: self.dim]), self.shape[self.dim]
         for dim, size in enumerate(shape):
             if same(math.prod(shape[:dim]), before) and divides(length, size):
-                lengths = (piece.shape[self.dim] * (size // length) for piece in self.pieces)
+                lengths = (part.shape[self.dim] * (size // length) for part in self.parts)
                 shapes = ([*shape[:dim], n, *shape[dim + 1 :]] for n in lengths)
-                return Factored(tuple(map(Piece.view, self.pieces, shapes)), dim)
+                views = (part.view(x) for part, x in zip(self.parts, shapes, strict=True))
+                return Factored(tuple(views), dim)
         raise Unsupported
 
-    def sum(self, dims: Sequence[int]) -> "Factored":
-        pieces = tuple(piece.sum(dims) for piece in self.pieces)
-        return Factored(pieces, None if self.dim in dims else self.dim)
+    def expand(self, shape: Sequence[Size]) -> "Factored":
+        def for_part(part: Piece | Factored) -> list[Size]:
+            return [part.shape[d] if d == self.dim else size for d, size in enumerate(shape)]
 
-    def split(self, dim: int, lengths: Sequence[Size]) -> list[Piece]:
-        if len(self.pieces) > 1:
+        if self.dim is not None and not same(self.shape[self.dim], shape[self.dim]):
             raise Unsupported
-        starts = itertools.accumulate(lengths, initial=0)
-        return [self.pieces[0].narrow(dim, *part) for part in zip(starts, lengths, strict=False)]
+        return Factored(tuple(part.expand(for_part(part)) for part in self.parts), self.dim)
+
+    def sum(self, dims: Sequence[int]) -> "Factored":
+        parts = tuple(part.sum(dims) for part in self.parts)
+        return Factored(parts, None if self.dim in dims else self.dim)
+
+    def narrow(self, dim: int, start: Size, length: Size) -> "Factored":
+        if dim != self.dim:
+            return Factored(tuple(x.narrow(dim, start, length) for x in self.parts), self.dim)
+        found, end = [], start + length
+        for part in self.parts:
+            size = part.shape[dim]
+            if not at_most(size, start) and not at_most(end, 0):
+                first, last = _larger(start, 0), -_larger(-end, -size)
+                found.append(part.narrow(dim, first, last - first))
+            start, end = start - size, end - size
+        return Factored(tuple(found), dim if len(found) > 1 else None)
 
     def times(self, other: "Factored") -> "Factored":
-        return _piecewise(Piece.times, self, other)
+        if other is self:
+            return self.each(lambda piece: piece.times(piece))
+        return Factored((_piecewise(Piece.times, self, other),))
 
     def plus(self, other: "Factored") -> "Factored":
-        return _piecewise(Piece.plus, self, other)
+        return Factored((_piecewise(Piece.plus, self, other),))
+
+    def masked(self, mask: "Factored") -> "Factored":
+        return Factored((_piecewise(Piece.masked, self, mask),))
 
     def matmul(self, other: "Factored") -> "Factored":
         """Multiplies vectors, matrices or batches. The result has extra dimensions of size one."""
@@ -419,17 +525,25 @@ class Factored:
         return rows.times(columns).sum([len(x.shape) - 1])
 
 
-def _piecewise(f: Callable[[Piece, Piece], Piece], x: Factored, y: Factored) -> Factored:
-    """Applies the commutative `f` to two tensors of equal rank, with y cut into pieces like x's."""
-    if x.dim is None and y.dim is not None:
-        x, y = y, x
-    if x.dim is None:
-        return Factored((f(x.pieces[0], y.pieces[0]),))
-    if y.dim is None and same(y.shape[x.dim], 1) and f is Piece.times:
-        return Factored(tuple(f(piece, y.pieces[0]) for piece in x.pieces), x.dim)
-    lengths = [piece.shape[x.dim] for piece in x.pieces]
-    theirs = y.pieces if y.dim == x.dim else y.split(x.dim, lengths)
-    their_lengths = [piece.shape[x.dim] for piece in theirs]
-    if len(theirs) != len(lengths) or not all(map(same, lengths, their_lengths)):
+def _larger(a: Size, b: Size) -> Size:
+    if not at_most(a, b) and not at_most(b, a):
         raise Unsupported
-    return Factored(tuple(map(f, x.pieces, theirs)), x.dim)
+    return b if at_most(a, b) else a
+
+
+def _piecewise(
+    f: Callable[[Piece, Piece], Piece], x: Piece | Factored, y: Piece | Factored
+) -> Piece | Factored:
+    """Applies `f` to two tensors of equal rank, each cut wherever the other one is."""
+    if isinstance(x, Piece):
+        return f(x, y) if isinstance(y, Piece) else _piecewise(lambda b, a: f(a, b), y, x)
+    if x.dim is None:
+        if len(x.parts) > 1:
+            raise Unsupported
+        return _piecewise(f, x.parts[0], y)
+    found, start, is_broadcast = [], 0, same(y.shape[x.dim], 1)
+    for part in x.parts:
+        length = part.shape[x.dim]
+        found.append(_piecewise(f, part, y if is_broadcast else y.narrow(x.dim, start, length)))
+        start += length
+    return Factored(tuple(found), x.dim)

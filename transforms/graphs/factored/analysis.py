@@ -9,6 +9,7 @@ import contextlib
 import math
 import operator
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +17,31 @@ from torch import fx
 
 from ..aliasing import Aliasing
 from ..nodes import arguments_of, aten_name, dense_value, shape_of
-from ..sizes import hint, numel_hint, same
-from . import algebra, cancellation
-from .algebra import Deferred, Factor, Factored, Index, Piece, Product, Step, SumOver, Unsupported
+from ..sizes import at_most, hint, numel_hint, same
+from . import algebra, cancellation, finiteness
+from .algebra import (
+    Deferred,
+    Factor,
+    Factored,
+    Index,
+    NanToNum,
+    Piece,
+    Product,
+    Step,
+    SumOver,
+    Unsupported,
+)
 from .contraction import MEMORY_COST, count, plan_einsum
 from .embeddings import RESHAPES, stacked_tables
 
-NORMS = {"linalg_vector_norm", "norm"}
-_MATMULS = {"bmm", "dot", "mm", "mv"}
-_REDUCTIONS = {"mean", "sum", *NORMS, *_MATMULS}
+_NORMS = {"linalg_vector_norm", "norm"}
+#: For these the analysis gives the square of the result.
+ROOTS = {"std", *_NORMS}
+MATMULS = {"bmm", "dot", "mm", "mv"}
+_REDUCTIONS = {"mean", "sum", "var", *ROOTS, *MATMULS}
+#: For these, on a test of finiteness, it gives the number of exceptions.
+_COUNTS = {"all", "any", "sum"}
+_ELEMENTWISE = {"add", "div", "mul", "sub"}
 
 
 def _numel(node: fx.Node) -> int:
@@ -46,7 +63,7 @@ def _is_large(value: Factored) -> bool:
 def _only_feeds_matmuls(node: fx.Node) -> bool:
     views = RESHAPES | {"expand", "permute", "t", "transpose"}
     return all(
-        aten_name(user) in _MATMULS or (aten_name(user) in views and _only_feeds_matmuls(user))
+        aten_name(user) in MATMULS or (aten_name(user) in views and _only_feeds_matmuls(user))
         for user in node.users
     )
 
@@ -63,11 +80,36 @@ def _can_skip_cast(node: fx.Node) -> bool:
     return before.dtype == after.dtype or (is_autocast and _only_feeds_matmuls(node))
 
 
+def _dims(named: dict[str, Any], rank: int) -> list[int]:
+    """Returns the dimensions that a reduction with these arguments runs over."""
+    given = named.get("dim")
+    return sorted({d % rank for d in ([given] if isinstance(given, int) else given or range(rank))})
+
+
+def _constant(node: object) -> float | None:
+    """Returns the number that an argument is, or that fills it, if the graph says so."""
+    if not isinstance(node, fx.Node):
+        return node if isinstance(node, int | float) else None
+    name = aten_name(node)
+    if name in ("new_zeros", "zeros", "zeros_like"):
+        return 0
+    if name in ("full", "full_like", "new_full", "scalar_tensor"):
+        named = arguments_of(node)
+        number = named.get("fill_value", named.get("s"))
+        return number if isinstance(number, int | float) else None
+    if name in ("lift_fresh", "lift_fresh_copy") and not shape_of(node):
+        # Only a number of Python's becomes such a tensor, as in `g[mask] = 0`.
+        (attribute,) = node.all_input_nodes
+        if attribute.op == "get_attr":
+            return float(getattr(node.graph.owning_module, str(attribute.target)).item())
+    return None
+
+
 class Analysis:
     """What can stay factored in a graph, given the nodes that are to be `written_out`."""
 
     def __init__(self, graph: fx.Graph, aliasing: Aliasing, written_out: set[fx.Node]) -> None:
-        self._graph, self._aliasing, self._written_out = graph, aliasing, written_out
+        self._graph, self.aliasing, self._written_out = graph, aliasing, written_out
         #: The nodes whose users get a factored tensor.
         self.factored: dict[fx.Node, Factored] = {}
         #: Those among them that are deferred products.
@@ -75,10 +117,32 @@ class Analysis:
         #: The reductions that can be computed from factors. One whose result is still large is
         #: also in `factored`.
         self.reductions: dict[fx.Node, Factored] = {}
+        #: The nodes that test the elements of a factored tensor for being finite.
+        self.tests: dict[fx.Node, finiteness.Test] = {}
         for node in graph.nodes:
-            if _is_real(node) and not aliasing.is_written(node, since=node):
+            value = dense_value(node)
+            if value is not None and _numel(node) and not aliasing.is_written(node, since=node):
                 with contextlib.suppress(Unsupported):
-                    self._visit(node)
+                    (self._visit if value.is_floating_point() else self._visit_test)(node)
+
+    def _add_reduction(self, node: fx.Node, value: Factored) -> None:
+        for piece in value.pieces:
+            # This raises Unsupported if the piece cannot be computed or checked.
+            cancellation.plan_with_checks(piece)
+        self.reductions[node] = value
+
+    def _visit_test(self, node: fx.Node) -> None:
+        name = aten_name(node)
+        if name in _COUNTS and (test := self.tests.get(node.all_input_nodes[0])):
+            named = arguments_of(node)
+            counted = (test.negated() if name == "all" else test).as_numbers()
+            # Unlike sum, `all` and `any` take an empty list for no dimension.
+            if _numel(node) == _numel(node.all_input_nodes[0]):
+                raise Unsupported
+            total = counted.sum(_dims(named, len(counted.shape)))
+            self._add_reduction(node, total.view(shape_of(node)))
+        elif node.meta["val"].dtype == torch.bool:
+            self.tests[node] = finiteness.as_test(node, self.factored, self.tests)
 
     def _visit(self, node: fx.Node) -> None:
         name = aten_name(node)
@@ -88,31 +152,27 @@ class Analysis:
         elif name and operands:
             value = self._apply(node)
             is_reduced = name in _REDUCTIONS and _numel(node) < max(map(_numel, operands))
-            # The algebra can do nothing more with pieces that are to be added, or with a root.
-            can_go_on = (value.dim is not None or len(value.pieces) == 1) and name not in NORMS
+            can_go_on = not value.has_parts_to_add and name not in ROOTS
             should_go_on = not is_reduced or (_is_large(value) and node not in self._written_out)
             if can_go_on and should_go_on:
                 self.factored[node] = value
             if is_reduced:
-                for piece in value.pieces:
-                    # This raises Unsupported if the piece cannot be computed or checked.
-                    cancellation.plan_with_checks(piece)
-                self.reductions[node] = value
+                self._add_reduction(node, value)
         elif node not in self._written_out and _is_large(value := self._as_product(node)):
             (piece,) = value.pieces
             self.deferred.add(node)
             self.factored[node] = Factored((Piece(piece.dims, Deferred(piece.expression, node)),))
 
     def _part_of_split(self, getitem: fx.Node) -> Factored:
-        """Follows one result of the split by which jacrev divides its rows among the outputs."""
+        """Follows one result of a split, such as that by which jacrev divides its rows."""
         split, position = getitem.all_input_nodes[0], getitem.args[1]
-        if aten_name(split) != "split_with_sizes" or not isinstance(position, int):
+        if aten_name(split) not in ("split", "split_with_sizes") or not isinstance(position, int):
             raise Unsupported
         if not (whole := self.factored.get(split.all_input_nodes[0])):
             raise Unsupported
         dim = arguments_of(split)["dim"] % len(whole.shape)
         lengths = [part.shape[dim] for part in split.meta["val"]]
-        return Factored((whole.split(dim, lengths)[position],))
+        return whole.narrow(dim, sum(lengths[:position]), lengths[position])
 
     def _as_product(self, node: fx.Node) -> Factored:
         """Expresses a node as a product of its ordinary operands, if it is one."""
@@ -133,50 +193,116 @@ class Analysis:
         """Expresses the samples' tables as one-hot ids times the cotangents of their rows."""
         if not (found := stacked_tables(node)) or same(found.rows, 1):
             raise Unsupported
-        is_written = self._aliasing.is_written
-        if is_written(found.cotangent, node) or is_written(found.ids, found.shifted_ids):
-            raise Unsupported
         samples, *tokens = shape_of(found.ids)
         sample, token = Index(samples), Index(math.prod(tokens))
         row, column = Index(found.rows, can_split=False), Index(shape_of(node)[1])
-        ids = Factor(found.ids, (sample, token), one_hot=row)
-        cotangents = Factor(found.cotangent, (sample, token, column))
+        ids = replace(self._factor(found.shifted_ids, found.ids, (sample, token)), one_hot=row)
+        cotangents = self._factor(node, found.cotangent, (sample, token, column))
         tables = SumOver(Product(ids, cotangents), (token,))
         return Factored((Piece(((sample, row), (column,)), tables),))
 
+    def _factor(self, user: fx.Node, node: fx.Node, indices: algebra.Indices) -> Factor:
+        """A factor is read only at the reduction, so one that may change by then is copied."""
+        may_change = self.aliasing.is_written(node, since=user)
+        return Factor(node, indices, copied_before=user if may_change else None)
+
     def _operand(self, user: fx.Node, node: object, rank: int = 0, *steps: Step) -> Factored:
-        """Returns an argument of `user` as a factored tensor, unsqueezed to at least `rank`."""
+        """Returns an argument of `user` as a factored tensor.
+
+        With a `rank`, the caller broadcasts it. So it is unsqueezed to that, and not expanded.
+        """
         if not isinstance(node, fx.Node) or (value := dense_value(node)) is None:
             raise Unsupported
-        # A factor is read only at the reduction, so it must not change after this use.
-        if value.is_complex() or not _numel(node) or self._aliasing.is_written(node, since=user):
+        if value.is_complex() or not _numel(node) or node in self.tests:
             raise Unsupported
         if node in self.factored and not steps:
             found = self.factored[node]
+        elif rank and aten_name(node) == "expand" and self._is_followed(user):
+            return self._operand(user, node.args[0], rank, *steps)
         else:
-            found = Factored((Piece.of(node, shape_of(node), steps),))
+            factor = self._factor(user, node, tuple(map(Index, value.shape)))
+            found = Factored((Piece.of(factor.then(*steps)),))
         return found.view([1] * (rank - value.dim()) + found.shape) if rank > value.dim() else found
+
+    def _is_followed(self, node: fx.Node) -> bool:
+        return any(x in self.factored for x in node.all_input_nodes)
+
+    def _number(self, node: object) -> float | None:
+        is_changed = isinstance(node, fx.Node) and self.aliasing.is_written(node, since=node)
+        return None if is_changed else _constant(node)
+
+    def _where(self, node: fx.Node, mask: object, chosen: object, other: object) -> Factored:
+        """Returns where(mask, chosen, other)."""
+        rank = len(shape_of(node))
+        if isinstance(mask, fx.Node) and (test := self.tests.get(mask)):
+            for kept, filler, is_filled in (chosen, other, test.negated()), (other, chosen, test):
+                is_tested = isinstance(kept, fx.Node) and self.factored.get(kept) is test.tested
+                if is_tested and (number := self._number(filler)) is not None:
+                    return is_filled.filled(number)
+            raise Unsupported
+
+        def side(value: object, *steps: Step) -> Factored:
+            # The mask of index_put stands for the first dimensions, and any other for the last.
+            is_taken = self._operand(
+                node, mask, 0 if aten_name(node) == "index_put" else rank, *steps
+            )
+            is_taken = is_taken.view(is_taken.shape + [1] * (rank - len(is_taken.shape)))
+            return self._operand(node, value, rank).masked(is_taken)
+
+        if self._number(other) == 0:
+            return side(chosen)
+        if self._number(chosen) == 0:
+            return side(other, Step("logical_not"))
+        return side(chosen).plus(side(other, Step("logical_not")))
 
     def _apply(self, node: fx.Node) -> Factored:
         """Applies a node's operator to factored tensors. For a norm it returns the square."""
+        return self._before_broadcasting(node).expand(shape_of(node))
+
+    def _before_broadcasting(self, node: fx.Node) -> Factored:
         name, shape, named = aten_name(node), shape_of(node), arguments_of(node)
         given: list[Any] = [*named.values(), None]
         first, second = given[:2]
-        if name == "cat":
-            dim = named["dim"] % len(shape)
-            parts = [self._operand(node, x) for x in first if _numel(x)]
-            if any(part.dim not in (None, dim) for part in parts):
-                raise Unsupported
-            return Factored(tuple(piece for part in parts for piece in part.pieces), dim)
-        x = self._operand(node, first, len(shape) if name in ("add", "div", "mul", "sub") else 0)
+        match name, given:
+            case "cat", _:
+                parts = (self._operand(node, x) for x in first if _numel(x))
+                return Factored(tuple(parts), named["dim"] % len(shape))
+            case "where", [mask, chosen, other, _]:
+                return self._where(node, mask, chosen, other)
+            case "masked_fill", [kept, mask, filler, _]:
+                return self._where(node, mask, filler, kept)
+            case "index_put", [kept, [fx.Node() as mask], filler, False, _]:
+                if mask.meta["val"].dtype != torch.bool or shape_of(filler):
+                    raise Unsupported
+                return self._where(node, mask, filler, kept)
+        x = self._operand(node, first, len(shape) if name in ("expand", *_ELEMENTWISE) else 0)
         rank = len(x.shape)
         match name:
             case "div" if named.get("rounding_mode"):
                 raise Unsupported
             case _ if name in RESHAPES and "dtype" not in named:
                 return x.view(shape)
-            case "expand" if same(math.prod(shape), math.prod(x.shape)):
-                return x.view(shape)
+            case "expand":
+                return x
+            case "detach":
+                return x.with_expressions(
+                    lambda y: algebra.with_factors(y, lambda f: f.then(Step("detach")))
+                )
+            case "select" | "slice" if named.get("step", 1) == 1 and rank:
+                dim, start = named["dim"] % rank, named.get("index", named.get("start")) or 0
+                if not isinstance(start, int) or not at_most(-start, x.shape[dim]):
+                    raise Unsupported
+                length = shape[dim] if name == "slice" else 1
+                return x.narrow(dim, start + x.shape[dim] if start < 0 else start, length).view(
+                    shape
+                )
+            case "nan_to_num":
+                limit = torch.finfo(node.meta["val"].dtype).max
+                pairs = zip(given[1:4], (0.0, limit, -limit), strict=True)
+                nan, above, below = (usual if n is None else n for n, usual in pairs)
+                if not all(isinstance(n, int | float) for n in (nan, above, below)):
+                    raise Unsupported
+                return x.with_expressions(lambda y: NanToNum(y, (nan, above, below), limit))
             case "_to_copy" if _can_skip_cast(node):
                 return x
             case "permute":
@@ -199,13 +325,21 @@ class Analysis:
             case "add" | "sub" if isinstance(alpha := named["alpha"], int | float):
                 y = self._operand(node, second, rank)
                 return x.plus(y.scaled(alpha if name == "add" else -alpha))
-            case _ if name in _MATMULS:
+            case _ if name in MATMULS:
                 return x.matmul(self._operand(node, second)).view(shape)
-            case _ if name in _REDUCTIONS and rank:
-                if name in NORMS and second not in (2, None):
+            case "std" | "var" if rank and isinstance(named.get("correction", ""), int | None):
+                dims, correction = _dims(named, rank), named["correction"]
+                length = math.prod(x.shape[d] for d in dims)
+                centred = x.plus(x.sum(dims).scaled(-1, length))
+                freedom = length - (1 if correction is None else correction)
+                if not at_most(1, freedom):
                     raise Unsupported
-                dims = sorted({d % rank for d in named.get("dim") or range(rank)})
-                total = (x.times(x) if name in NORMS else x).sum(dims)
+                return centred.times(centred).sum(dims).scaled(1, freedom).view(shape)
+            case _ if name in ("mean", "sum", *_NORMS) and rank:
+                if name in _NORMS and second not in (2, None):
+                    raise Unsupported
+                dims = _dims(named, rank)
+                total = (x.times(x) if name in _NORMS else x).sum(dims)
                 length = math.prod(x.shape[d] for d in dims) if name == "mean" else 1
                 return total.scaled(1, length).view(shape)
         raise Unsupported
@@ -217,7 +351,7 @@ class Analysis:
             if node not in live and not node.is_impure():
                 continue
             if value := self.reductions.get(node):
-                sources = (factor.source for term in value.terms for factor in term.factors)
+                sources = (x for term in value.terms for f in term.factors for x in f.sources())
                 live.update(source for source in sources if isinstance(source, fx.Node))
             else:
                 live.update(node.all_input_nodes)

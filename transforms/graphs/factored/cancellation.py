@@ -14,9 +14,13 @@ The square of one factor may also overflow or underflow where g does not. No par
 H, the product of those squared norms of the factors that are above 1, and one that has underflowed
 is later multiplied by at most H. So H must be finite, and the result above H times the smallest
 normal number, unless that is about where the squares of g's own elements underflow.
+
+H also bounds the square of every element of g. So `nan_to_num(g)` is g, and `g.isnan()` is false,
+wherever H is finite, and only the other samples are written out.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -31,6 +35,8 @@ from .algebra import (
     Expression,
     Factor,
     Indices,
+    Masked,
+    NanToNum,
     Number,
     Piece,
     Plus,
@@ -83,20 +89,20 @@ def _can_cancel(x: Expression) -> bool:
 
 def _absolute_leaf(x: Expression) -> Expression:
     if isinstance(x, Factor):
-        return replace(x, steps=(*x.steps, Step("abs")))
+        return x.then(Step("abs"))
     return replace(x, scale=abs(x.scale)) if isinstance(x, Number) else x
 
 
 def _squared_leaf(x: Expression) -> Expression:
     """Squares a factor or a number. Doing that to all leaves of g, and summing, gives D."""
     if isinstance(x, Factor) and not x.one_hot:
-        return replace(x, steps=(*x.steps, Step("square")))
+        return x.then(Step("square"))
     return Number(x.scale * x.scale, x.divisor * x.divisor) if isinstance(x, Number) else x
 
 
 def _without_weights(x: Expression) -> tuple[Expression, list[Expression]]:
     """Separates an expression from its weights: the plain tensors and numbers that multiply it."""
-    if isinstance(x, Product):
+    if isinstance(x, Product | Masked):
         for core, weight in (x.left, x.right), (x.right, x.left):
             if not _degree(weight):
                 core, weights = _without_weights(core)
@@ -124,16 +130,34 @@ def _multiplied_gradients(
             yield from _multiplied_gradients(child, [*weights, *more])
 
 
-def _ceiling(term: Term, kept: Indices, ev: Evaluator) -> Tensor:
-    """Returns H for one term of D."""
-    squared_norms = []
-    for place, factor in enumerate(term.factors):
-        others = term.factors[:place] + term.factors[place + 1 :]
-        if not factor.one_hot:
-            # D takes the first of these two sums too, so the factor is read only once.
-            rows = summed(reading(factor), union(kept, *map(free_indices, others)))
-            squared_norms.append(summed(rows, ()).make(ev).clamp_min(1))
-    return functools.reduce(torch.mul, squared_norms) * max(1, term.scale)
+def _ceiling(terms: list[Term], kept: Indices, along: Indices, ev: Evaluator) -> Tensor:
+    """Returns H, for each position along that index, with a dimension for each of `kept`."""
+
+    def of_term(term: Term) -> Tensor:
+        squared_norms = []
+        for place, factor in enumerate(term.factors):
+            others = term.factors[:place] + term.factors[place + 1 :]
+            if not factor.one_hot:
+                # D takes the first of these two sums too, so the factor is read only once.
+                rows = summed(reading(factor), union(kept, *map(free_indices, others)))
+                total = summed(rows, tuple(i for i in along if i in kept))
+                squared_norms.append(ev.run(total, one_dim_each(kept)).clamp_min(1))
+        return functools.reduce(torch.mul, squared_norms) * max(1, term.scale)
+
+    return functools.reduce(torch.add, map(of_term, terms))
+
+
+class _IsFinite(NamedTuple):
+    """The check that a gradient has no element that `nan_to_num` or a mask would have to mend."""
+
+    gradient: Expression
+    limit: float = math.inf
+
+    def fails(self, ev: Evaluator, along: Indices) -> Tensor:
+        terms = terms_of(rebuilt(self.gradient, _squared_leaf))
+        ceiling = _ceiling(terms, along, along, ev) * len(terms)
+        highest = min(self.limit * self.limit, torch.finfo(ev.dtype).max)
+        return ~(ceiling <= highest).reshape(-1).expand(ev.shape([along]))
 
 
 class _Check(NamedTuple):
@@ -145,16 +169,20 @@ class _Check(NamedTuple):
     allowed_loss: int
     #: How many squares eager code would add up for each element of `squares`.
     length: int
+    #: Whether a NaN in a factor is sure to be in the true result, as it is in the one from factors.
+    passes_nan_on: bool = False
 
     def fails(self, ev: Evaluator, along: Indices) -> Tensor:
         """Returns a mask with the indices `along`, true where the result is inaccurate or NaN."""
         kept, tiny = self.squares.indices, torch.finfo(ev.dtype).tiny
         squares = ev.run(self.squares, one_dim_each(kept))
-        ceiling = functools.reduce(torch.add, (_ceiling(term, kept, ev) for term in self.terms))
+        ceiling = _ceiling(self.terms, kept, along, ev)
         needed = (ceiling - float(_LOSS_IN_RANGE * self.length)) * tiny
         if self.magnitude:
             needed = needed + ev.run(self.magnitude, one_dim_each(kept)) / self.allowed_loss
         failed = ~((squares >= needed) & (squares >= 0) & (ceiling < torch.inf))
+        if self.passes_nan_on and kept == along:
+            failed = failed & ~ceiling.isnan()
         return ev.run(summed(Plan(lambda _: failed, kept), along), [along]) > 0
 
 
@@ -169,7 +197,7 @@ def _check_of_norm(gradient: Expression, weights: list[Expression], result: Indi
     magnitude = in_cheapest_order(terms, kept) if _can_cancel(gradient) else None
     length = count(i for i in free_indices(square) if i not in kept)
     squares = in_cheapest_order(terms_of(square), kept)
-    return _Check(squares, terms, magnitude, _LOSS_IN_SQUARES, length)
+    return _Check(squares, terms, magnitude, _LOSS_IN_SQUARES, length, kept == result)
 
 
 def _checks(piece: Piece, from_factors: Plan) -> list[_Check]:
@@ -184,16 +212,40 @@ def _checks(piece: Piece, from_factors: Plan) -> list[_Check]:
     return [_Check(squares, terms, magnitude, _LOSS_IN_SUMS, count(piece.indices))]
 
 
-def plan_with_checks(piece: Piece) -> Callable[[GraphWriter], Tensor]:
-    """Returns a function that adds the nodes for a piece and its checks, or raises Unsupported."""
-    if any(term.deferred for term in piece.terms):
-        plan = in_cheapest_order(piece.terms, piece.indices)
-        checks = _checks(piece, plan)
-    else:
-        plan, checks = in_program_order(piece.expression), []
+def _checks_of_finiteness(x: Expression) -> Iterator[_IsFinite]:
+    for part in walk(x):
+        if isinstance(part, Masked):
+            yield _IsFinite(part.left)
+        elif isinstance(part, NanToNum):
+            yield _IsFinite(part.part, part.limit)
 
-    def write(writer: GraphWriter) -> Tensor:
-        result = writer.run(plan, one_dim_each(piece.indices))
+
+def _zeros(piece: Piece) -> Plan:
+    def make(ev: Evaluator) -> Tensor:
+        like = ev.source_of(piece.terms[0].factors[0])
+        return like.new_zeros(ev.shape(one_dim_each(piece.indices)), dtype=ev.dtype)
+
+    return Plan(make, piece.indices)
+
+
+def plan_with_checks(piece: Piece) -> Callable[[GraphWriter, torch.dtype], Tensor]:
+    """Returns a function that adds the nodes for a piece and its checks, or raises Unsupported.
+
+    That function also takes the result's dtype. If it is wider than the writer's, it holds a result
+    that overflows in the writer's and is computed again.
+    """
+    x = piece.expression
+    checks: list[_Check | _IsFinite] = [*_checks_of_finiteness(x)]
+    if not any(term.deferred for term in piece.terms):
+        plan, checks = in_program_order(x), []
+    elif any(isinstance(part, NanToNum) and part.is_count for part in walk(x)):
+        plan = _zeros(piece)
+    else:
+        plan = in_cheapest_order(piece.terms, piece.indices)
+        checks += _checks(piece, plan)
+
+    def write(writer: GraphWriter, dtype: torch.dtype) -> Tensor:
+        result = writer.run(plan, one_dim_each(piece.indices)).to(dtype)
         if checks:
             along = tuple(i for i in recomputation.slicing_index(piece) if i in piece.indices)
             failed = functools.reduce(operator.or_, (c.fails(writer, along) for c in checks))

@@ -17,12 +17,15 @@ from torch import Tensor, fx
 from ...core import internals
 from .. import compiler_internals
 from ..sizes import Size, numel_hint, same
+from . import exact_products
 from .algebra import (
     Deferred,
     Expression,
     Factor,
     Index,
     Indices,
+    Masked,
+    NanToNum,
     Number,
     Plus,
     Product,
@@ -30,6 +33,7 @@ from .algebra import (
     SumOver,
     Term,
     Unsupported,
+    Where,
     extent,
     finest,
     free_indices,
@@ -38,6 +42,10 @@ from .algebra import (
 
 #: Costs are in multiplications. Writing an element, or reading it back, costs about this many.
 MEMORY_COST = 16
+#: The search for the best order is exponential, so it is made among at most this many operands.
+_MOST_SEARCHED = 6
+#: The steps of a factor that round, and so are made in the working dtype.
+_ARITHMETIC = {"abs", "reciprocal", "square"}
 
 
 def count(indices: Iterable[Index]) -> int:
@@ -66,19 +74,28 @@ class Evaluator:
     def size(self, size: Size) -> Size:
         return size
 
-    def tensor(self, source: fx.Node | Tensor) -> Tensor:
-        assert isinstance(source, Tensor)
-        return source
+    def source_of(self, factor: Factor) -> Tensor:
+        assert isinstance(factor.source, Tensor)
+        return factor.source
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
 
     def shape(self, dims: Iterable[Indices]) -> list[Size]:
         return [self.size(extent(dim)) for dim in dims]
 
     def read(self, factor: Factor) -> Tensor:
-        """Returns a factor after its steps. It keeps its own dtype if they are only views."""
-        x = self.tensor(factor.source)
-        for method, args in factor.steps:
-            x = x if method in ("narrow", "reshape") else x.to(self.dtype)
-            x = getattr(x, method)(*internals.tree_map(self.size, args))
+        """Returns a factor after its steps. It keeps its own dtype if they do no arithmetic."""
+        x = self.source_of(factor)
+        for step in factor.steps:
+            if isinstance(step, Where):
+                dims = one_dim_each(finest(step.indices))
+                x = torch.where(
+                    self.run(_mask(step.mask), dims), x.reshape(self.shape(dims)), False
+                )
+            else:
+                x = x.to(self.dtype) if step.method in _ARITHMETIC else x
+                x = getattr(x, step.method)(*internals.tree_map(self.size, step.args))
         return x
 
     def run(self, plan: Plan, dims: Sequence[Indices]) -> Tensor:
@@ -109,15 +126,25 @@ class _SharingTracer(fx.proxy.GraphAppendingTracer):
 class GraphWriter(Evaluator):
     """Carries out a plan by adding nodes to a graph, with an fx.Proxy for each tensor and size."""
 
-    def __init__(self, graph: fx.Graph, dtype: torch.dtype, may_be_differentiated: bool) -> None:
+    def __init__(
+        self, graph: fx.Graph, dtype: torch.dtype, may_be_differentiated: bool, may_round: bool
+    ) -> None:
         super().__init__(dtype)
         self.may_be_differentiated = may_be_differentiated
+        #: Whether TF32 will do, as it does where the program itself has a matmul.
+        self.may_round = may_round
         self.tracer = _SharingTracer(graph)
+        self._copies: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self.symbols = {
             value.node.expr: fx.Proxy(node, self.tracer)
             for node in graph.find_nodes(op="placeholder")
             if isinstance(value := node.meta.get("val"), torch.SymInt)
         }
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.may_round or self.dtype != torch.float32 or not exact_products.are_needed():
+            return a @ b
+        return cast(Tensor, torch.ops._vmap.exact_matmul.default(a, b))
 
     def size(self, size: Size) -> Size:
         """Computes a symbolic size from the sizes that are inputs of the graph."""
@@ -127,9 +154,19 @@ class GraphWriter(Evaluator):
             return int(size.node.expr)
         return cast(Size, compiler_internals.evaluate_size(size, self.symbols))
 
-    def tensor(self, source: fx.Node | Tensor) -> Tensor:
-        assert isinstance(source, fx.Node)
-        return cast(Tensor, fx.Proxy(source, self.tracer))
+    def source_of(self, factor: Factor) -> Tensor:
+        assert isinstance(factor.source, fx.Node)
+        source = cast(Tensor, fx.Proxy(factor.source, self.tracer))
+        if not factor.copied_before:
+            return source
+        if (key := (factor.source, factor.copied_before)) not in self._copies:
+            with self.tracer.graph.inserting_before(factor.copied_before):
+                self._copies[key] = self.tracer.graph.call_method("clone", (factor.source,))
+        return cast(Tensor, fx.Proxy(self._copies[key], self.tracer))
+
+
+def _mask(factor: Factor) -> Plan:
+    return Plan(lambda ev: ev.read(factor), finest(factor.indices))
 
 
 def reading(factor: Factor) -> Plan:
@@ -183,15 +220,26 @@ def _contracted(a: Plan, b: Plan, kept: Indices) -> Plan:
     cost = a.cost + b.cost + count(indices + inner) + MEMORY_COST * count(indices)
 
     def make(ev: Evaluator) -> Tensor:
-        if batch:
-            return ev.run(a, [batch, rows, inner]).bmm(ev.run(b, [batch, inner, columns]))
-        return ev.run(a, [rows, inner]).mm(ev.run(b, [inner, columns]))
+        first = [batch] if batch else []
+        return ev.matmul(ev.run(a, [*first, rows, inner]), ev.run(b, [*first, inner, columns]))
 
     return Plan(make, indices, cost)
 
 
+def _with_smallest_pair_joined(operands: Sequence[Plan], result: Indices) -> list[Plan]:
+    def size(pair: tuple[int, int]) -> int:
+        return count(union(*(operands[i].indices for i in pair)))
+
+    first, second = min(itertools.combinations(range(len(operands)), 2), key=size)
+    others = [x for i, x in enumerate(operands) if i not in (first, second)]
+    kept = union(result, *(x.indices for x in others))
+    return [*others, _contracted(operands[first], operands[second], kept)]
+
+
 def _cheapest_einsum(operands: Sequence[Plan], result: Indices) -> Plan:
     """Tries every order of pairwise contractions, by dynamic programming over the subsets."""
+    while len(operands) > _MOST_SEARCHED:
+        operands = _with_smallest_pair_joined(operands, result)
 
     @functools.cache
     def best(chosen: frozenset[int]) -> Plan:
@@ -280,6 +328,19 @@ def _embedding_gradients(ids: Factor, one_hot: Index, rows: Plan, kept: Indices)
     return Plan(make, (*samples, one_hot, *columns))
 
 
+def _nan_to_num(x: NanToNum, values: Tensor) -> Tensor:
+    """The values may be wider than the program's, in which all above the limit are infinite."""
+    result = torch.zeros_like(values) if x.is_count else values
+    places = values.isnan(), values > x.limit, values < -x.limit
+    for is_there, number in zip(places, x.numbers, strict=True):
+        result = result.masked_fill(is_there, number)
+    return result
+
+
+def _selected(values: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask != 0, values, 0)
+
+
 def in_program_order(x: Expression) -> Plan:
     """Plans to write out every intermediate tensor that eager code would."""
     match x:
@@ -289,6 +350,10 @@ def in_program_order(x: Expression) -> Plan:
             return in_program_order(part)
         case Square(part):
             return in_program_order(part).then(torch.square)
+        case NanToNum(part):
+            return in_program_order(part).then(functools.partial(_nan_to_num, x))
+        case Masked(left, right):
+            return _elementwise(_selected, in_program_order(left), in_program_order(right))
         case Plus(left, right):
             return _elementwise(operator.add, in_program_order(left), in_program_order(right))
         case Product(left, Number(scale, divisor)):

@@ -23,6 +23,8 @@ from .algebra import (
     Factor,
     Index,
     Indices,
+    Masked,
+    NanToNum,
     Number,
     Piece,
     Plus,
@@ -42,7 +44,7 @@ from .contraction import Evaluator, GraphWriter, count, in_program_order
 _ELEMENTS_AT_ONCE = 1 << 20
 #: The expressions that consist of nothing but their children.
 _COMBINATIONS: dict[str, Callable[..., Expression]] = {
-    kind.__name__: kind for kind in (Product, Plus, Square, Deferred)
+    kind.__name__: kind for kind in (Product, Plus, Square, Deferred, Masked)
 }
 
 
@@ -80,6 +82,8 @@ def where_failed(failed: Tensor, piece: Piece, result: Tensor, writer: GraphWrit
             fields = [x.scale, *place((Index(x.divisor),))]
         elif isinstance(x, SumOver):
             fields.append(place(finest(x.indices)))
+        elif isinstance(x, NanToNum):
+            fields += x.numbers, x.limit, x.is_count
         return [type(x).__name__, *fields]
 
     recipe = [encode(piece.expression), place(piece.indices), place(slicing_index(piece))]
@@ -103,6 +107,8 @@ def _decode(code: list[Any], factors: list[Tensor], indices: list[Index]) -> Exp
             return Number(scale, indices[divisor].size)
         case ["SumOver", part, places]:
             return SumOver(_decode(part, factors, indices), tuple(indices[n] for n in places))
+        case ["NanToNum", part, numbers, *options]:
+            return NanToNum(_decode(part, factors, indices), tuple(numbers), *options)
     return _COMBINATIONS[code[0]](*(_decode(part, factors, indices) for part in code[1:]))
 
 

@@ -8,21 +8,50 @@ import functools
 from typing import cast
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from ..aliasing import Aliasing
-from ..nodes import aten_name
-from . import cancellation, embeddings
-from .algebra import Factored
-from .analysis import NORMS, Analysis
+from ..nodes import aten_name, dense_value
+from ..sizes import same
+from . import cancellation, embeddings, report
+from .algebra import Factored, Piece
+from .analysis import MATMULS, ROOTS, Analysis
 from .contraction import GraphWriter
 
+aten = torch.ops.aten
 
-def _squeeze_out_of_place(graph: fx.Graph) -> None:
-    """Replaces the `squeeze_` that matmul calls on its own result, which would count as a write."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze_.dim):
-        if aten_name(product := node.args[0]) in ("bmm", "mm") and len(product.users) == 1:
-            node.target = torch.ops.aten.squeeze.dim
+#: The in-place operators whose other form the analysis follows.
+_OUT_OF_PLACE = {
+    aten.add_.Tensor: aten.add.Tensor,
+    aten.div_.Tensor: aten.div.Tensor,
+    aten.index_put_.default: aten.index_put.default,
+    aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
+    aten.mul_.Tensor: aten.mul.Tensor,
+    aten.nan_to_num_.default: aten.nan_to_num.default,
+    aten.neg_.default: aten.neg.default,
+    aten.pow_.Scalar: aten.pow.Tensor_Scalar,
+    aten.sub_.Tensor: aten.sub.Tensor,
+}
+
+
+def _write_out_of_place(graph: fx.Graph) -> None:
+    """Replaces each in-place operator whose out-of-place form does just the same."""
+    aliasing = Aliasing(graph)
+    for node in graph.nodes:
+        target = dense_value(node)
+        if node.target == aten.squeeze_.dim:
+            # matmul calls this on its own result.
+            if aten_name(product := node.args[0]) in ("bmm", "mm") and len(product.users) == 1:
+                node.target = aten.squeeze.dim
+        elif (
+            node.target in _OUT_OF_PLACE
+            and target is not None
+            and aliasing.is_seen_only_as_result(node)
+        ):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+            result = _OUT_OF_PLACE[node.target](*args, **kwargs)
+            if result.dtype == target.dtype and all(map(same, result.stride(), target.stride())):
+                node.target = _OUT_OF_PLACE[node.target]
 
 
 def _choose_reductions(graph: fx.Graph) -> dict[fx.Node, Factored]:
@@ -33,6 +62,7 @@ def _choose_reductions(graph: fx.Graph) -> dict[fx.Node, Factored]:
     """
     aliasing = Aliasing(graph, inputs_may_overlap=True)
     written_out: set[fx.Node] = set()
+    reasons: dict[fx.Node, str] = {}
     while True:
         analysis = Analysis(graph, aliasing, written_out)
         live = analysis.live_nodes()
@@ -47,23 +77,50 @@ def _choose_reductions(graph: fx.Graph) -> dict[fx.Node, Factored]:
             or reductions.keys() & analysis.factored.keys()
             or analysis.cheaper_written_out(reductions)
         )
+        if report.is_wanted():
+            reasons |= {node: report.why_needed(node, analysis, live) for node in more}
+            if not more:
+                report.log_weights(graph, analysis, reasons)
         if not more:
             return reductions
         written_out |= more
 
 
-def _write_reduction(node: fx.Node, value: Factored, may_be_differentiated: bool) -> fx.Node:
-    """Adds nodes that compute `node` from its factors, in at least float32. Returns the last."""
+def _working_dtype(node: fx.Node, value: Factored) -> torch.dtype:
+    """Returns the type in which to multiply the factors: the result's, and at least float32."""
     dtype = node.meta["val"].dtype
-    working = torch.promote_types(dtype, torch.float32)
-    writer = GraphWriter(node.graph, working, may_be_differentiated)
+    sources = (cast(fx.Node, factor.source) for term in value.terms for factor in term.factors)
+    of_factors = [source.meta["val"].dtype for source in sources]
+    is_checked = all(any(term.deferred for term in piece.terms) for piece in value.pieces)
+    is_rounded = (
+        is_checked
+        and aten_name(node) in ROOTS
+        and all(
+            aten_name(user) == "_to_copy" and user.meta["val"].dtype == torch.float32
+            for user in node.users
+        )
+    )
+    # A norm that is at once cast to float32 needs float64 only for its range, and a count neither.
+    given = of_factors if is_rounded or not dtype.is_floating_point else [dtype]
+    return functools.reduce(torch.promote_types, given, torch.float32)
+
+
+def _write_reduction(node: fx.Node, value: Factored, may_be_differentiated: bool) -> fx.Node:
+    """Adds nodes that compute `node` from its factors. Returns the last."""
+    dtype, working = node.meta["val"].dtype, _working_dtype(node, value)
+    writer = GraphWriter(node.graph, working, may_be_differentiated, aten_name(node) in MATMULS)
+
+    def joined(x: Piece | Factored) -> Tensor:
+        if isinstance(x, Piece):
+            return cancellation.plan_with_checks(x)(writer, torch.promote_types(dtype, working))
+        parts = list(map(joined, x.parts))
+        return functools.reduce(torch.add, parts) if x.dim is None else torch.cat(parts, x.dim)
+
     with node.graph.inserting_before(node):
-        parts = [cancellation.plan_with_checks(piece)(writer) for piece in value.pieces]
-        if value.dim is None:
-            result = functools.reduce(torch.add, parts)
-        else:
-            result = torch.cat(parts, value.dim)
-        if aten_name(node) in NORMS:
+        result = joined(value)
+        if aten_name(node) == "all":
+            result = result == 0
+        elif aten_name(node) in ROOTS:
             # A norm's derivative at zero is zero, where that of sqrt would be infinite.
             is_zero = result == 0
             result = result.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
@@ -75,7 +132,7 @@ def keep_factors(module: fx.GraphModule, may_be_differentiated: bool = True) -> 
     graph = module.graph
     graph.eliminate_dead_code()
     embeddings.mask_padding_rows(graph)
-    _squeeze_out_of_place(graph)
+    _write_out_of_place(graph)
     replacements = {
         node: _write_reduction(node, value, may_be_differentiated)
         for node, value in _choose_reductions(graph).items()

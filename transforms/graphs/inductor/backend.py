@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ...core import internals, wrappers
 from .. import compiler_internals
+from ..dynamo import control_flow
 from ..nodes import function_name, takes_derivative, tensors_of
 
 Compiled = Callable[..., object]
@@ -30,10 +31,10 @@ def _rewrite(module: fx.GraphModule) -> bool:
 
     if not (traced := retracing.trace_aten_calls(module)):
         return False
-    inputs = retracing.example_inputs(module)
-    is_recorded = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    keep_factors(traced, may_be_differentiated=is_recorded and torch.is_grad_enabled())
-    retracing.replace_graph(module, traced)
+    has_changed = keep_factors(traced.module, traced.may_be_differentiated)
+    if traced.had_checkpoints and traced.may_be_differentiated and not has_changed:
+        return False
+    retracing.replace_graph(module, traced.module)
     return True
 
 
@@ -94,4 +95,8 @@ def below_transforms(backend: Backend) -> Backend:
             compiled = backend(module, *args, **kwargs)
         return _with_huge_pages(compiled) if is_large else compiled
 
-    return compile_graph
+    def compile_with_loops(module: fx.GraphModule, *args: object, **kwargs: object) -> Compiled:
+        with control_flow.for_inductor(module):
+            return compile_graph(module, *args, **kwargs)
+
+    return compile_with_loops

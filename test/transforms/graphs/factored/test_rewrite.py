@@ -141,6 +141,95 @@ def test_each_kind_of_layer_is_factored(model):
     check_is_factored(clipped(net, choose(NORMS), choose(SUMS)), weights_of(net), draw())
 
 
+def zeroed_in_place(g):
+    g[~g.isfinite().all(1)] = 0
+    return g
+
+
+def centred_in_place(g):
+    g -= g.mean(0)
+    return g.div_(len(g) ** 0.5)
+
+
+def reweighted(g):
+    weights = torch.arange(1.0, len(g) + 1).softmax(0)
+    return (g - weights @ g) * weights.sqrt()[:, None]
+
+
+def small_norm(g):
+    return g.norm(dim=1, keepdim=True) < g.norm(dim=1).nanmedian()
+
+
+#: Each takes and returns a matrix with a row for each sample.
+EDITS = {
+    "centre": lambda g: g - g.mean(0),
+    "centre in place": centred_in_place,
+    "centre with weights": reweighted,
+    "scale by the spread": lambda g: g / g.std(1, keepdim=True),
+    "normalise": lambda g: F.normalize(g, dim=1),
+    "detach": lambda g: g.detach()[1:],
+    "where": lambda g: torch.where(g.norm(dim=1, keepdim=True).isfinite(), g, 0),
+    "where, zeros first": lambda g: torch.where(~small_norm(g), torch.zeros_like(g), g),
+    "where, two sides": lambda g: torch.where(small_norm(g), g, g / 2),
+    "where, centred": lambda g: torch.where(small_norm(g), g - g.mean(0), 0),
+    "where, on elements": lambda g: torch.where(g.isfinite(), g, 1),
+    "masked_fill": lambda g: g.masked_fill((g.isnan() | g.isinf()).any(1, keepdim=True), 0),
+    "masked_fill, on elements": lambda g: g.masked_fill(g.isnan(), 0),
+    "count": lambda g: g * (1 + g.isinf().sum(1, keepdim=True)),
+    "index": zeroed_in_place,
+    "nan_to_num": lambda g: g.nan_to_num(0, 2, -3),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_of_the_gradients_is_factored_with_any_values(name):
+    """The rows come from two chunks, and the columns from two weights."""
+
+    def f(a, b):
+        chunks = [x.mT @ y for x, y in zip(a.split(SAMPLES), b.split(SAMPLES), strict=True)]
+        g = EDITS[name](joined([torch.cat(chunks), a.sum(1)]))
+        return g.norm(dim=1), g @ g.T, torch.arange(1.0, len(g) + 1) @ g
+
+    a, b = torch.randn(2, SAMPLES + 1, 2, WIDTH)
+    module, largest = rewritten(f, a, b)
+    assert largest < SAMPLES * WIDTH * WIDTH
+    for odd in 0, torch.inf, torch.nan:
+        b[1, 0, 0] = odd
+        torch.testing.assert_close(module(a, b), f(a, b), equal_nan=True)
+
+
+def test_influence_scores_are_factored():
+    net = nn.Linear(WIDTH, WIDTH)
+
+    def scores(p, x):
+        train, test = (joined(per_sample(net)(p, rows)) for rows in (x, x[:2] + 1))
+        cosines = F.cosine_similarity(train[:, None], test, dim=-1)
+        return cosines, F.normalize(train) @ F.normalize(test).T
+
+    check_is_factored(scores, weights_of(net), torch.randn(SAMPLES, WIDTH))
+
+
+def test_an_overflow_of_the_gradients_own_type_is_found():
+    def f(a, b):
+        return (a.mT @ b).isfinite().flatten(1).all(1)
+
+    a, b = torch.ones(2, SAMPLES, 1, WIDTH, dtype=torch.float16)
+    a[1], b[1] = 300, 300
+    module, largest = rewritten(f, a, b)
+    assert largest < SAMPLES * WIDTH * WIDTH
+    assert module(a, b).tolist() == [True, False, True, True, True]
+
+
+def test_a_write_that_another_view_sees_stays_in_place():
+    def f(a, b):
+        g = a.mT @ b
+        g.flatten(1).mul_(2)
+        return g.norm(dim=(1, 2))
+
+    a, b = torch.randn(2, SAMPLES, 1, WIDTH)
+    assert_close(rewritten(f, a, b)[0](a, b), f(a, b))
+
+
 def test_a_tangent_kernel_is_factored():
     net = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))
 
@@ -166,10 +255,16 @@ STEPS = [
     lambda g, r: g.clone().mul_(2),
     lambda g, r: torch.cat([g, -g], r.randrange(g.dim())),
     lambda g, r: torch.stack([g, g * 2], 1),
-    lambda g, r: g[1:],
+    lambda g, r: g[1:] if len(g) > 2 else g,
+    lambda g, r: g[..., -2:],
+    lambda g, r: g.nan_to_num(),
+    lambda g, r: g.where(torch.arange(g.shape[-1]) % 3 > 0, 0),
+    lambda g, r: g.where(along(torch.arange(len(g)) % 2 == 0, g), r.choice([0.0, 1.0])),
+    lambda g, r: g[:1].expand(3, *g.shape[1:]),
 ]
 ENDS = [
     lambda g: g.sum(0),
+    lambda g: g.var(0),
     lambda g: g.norm(),
     lambda g: g.flatten(1).norm(1, dim=1),
     lambda g: g.square().mean(0),
@@ -202,7 +297,9 @@ def test_a_factor_that_is_overwritten_is_not_read_later():
         return product.flatten(1).norm(dim=1)
 
     a, b = torch.randn(2, SAMPLES, WIDTH)
-    assert_close(rewritten(f, a, b)[0](a, b), a.norm(dim=1) * b.norm(dim=1))
+    module, largest = rewritten(f, a, b)
+    assert largest < SAMPLES * WIDTH * WIDTH
+    assert_close(module(a, b), a.norm(dim=1) * b.norm(dim=1))
 
 
 def test_a_long_sequence_is_written_out_since_that_is_cheaper():
