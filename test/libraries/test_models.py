@@ -13,8 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 from torchdiffeq import odeint
 
+from helpers.clipping import clipped_by_loop, weights_of
 from helpers.oracles import assert_close, loop, plain_grad
 from helpers.programs import fallback_on
+from torch_batchrules import clipped_grad
 
 SMALL = {
     "vocab_size": 20,
@@ -128,3 +130,17 @@ def test_a_model(build, transform, request):
             with sdpa_kernel(SDPBackend.MATH):
                 want = plain_grad(slope)(weights)
     assert_close(got, want, 2e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_clipping(name):
+    model, calls = MODELS[name]()
+    weights = weights_of(model.eval())
+
+    def loss(state, call):
+        return tree_leaves(functional_call(model, state, (), call))[0].sin().mean()
+
+    bound = float(clipped_by_loop(loss, 1, weights, calls)[1].median())
+    with fallback_on(quiet=name in ("dopri5", "GAT")):
+        got = clipped_grad(loss, bound)(weights, calls)
+    assert_close(got, clipped_by_loop(loss, bound, weights, calls)[0], 2e-4)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ...autograd import deferred_gradients
 from ...autograd.deferred_gradients import Term
-from ...core import backend_settings, batch_dims, generators, internals, levels
+from ...core import backend_settings, batch_dims, errors, generators, internals, levels
 from ...core.type_names import PyTree
 from . import explanations, sums
 from .gradients import Gradients
-from .problem import Clipped, Problem, chunks_of, wide
+from .problem import Clipped, Problem, chunks_of, wide, with_one_blank_sample
 
 
 class _Run(NamedTuple):
@@ -114,6 +114,21 @@ def _add_chunk(problem: Problem, size: int, totals: list[Tensor]) -> Clipped:
     return Clipped(totals, losses, aux, list(norms))
 
 
+def _of_no_samples(problem: Problem, totals: list[Tensor]) -> Clipped:
+    """The loss still runs, since it gives the shapes of aux, and shows which ranks share the model.
+
+    An empty vmap makes up the values that Python reads, and they may not fit together, as the
+    counts of a mixture of experts must. Then the loss gets one sample of zeros, as padding.
+    """
+    try:
+        return _add_chunk(problem, 0, totals)
+    except Exception as error:
+        if errors.is_refusal(error):
+            raise
+    clipped = _add_chunk(with_one_blank_sample(problem), 1, totals)
+    return Clipped(totals, *internals.tree_map(lambda x: x[:0], clipped[1:]))
+
+
 @contextlib.contextmanager
 def _on_huge_pages() -> Iterator[None]:
     """A transform's own tensors ask for them, but the totals are made after the vmap has ended."""
@@ -134,7 +149,9 @@ def clip(problem: Problem) -> Clipped:
     states = generators.default_states(internals.tree_leaves(problem.weights)) if is_same else {}
     for chunk, size in chunks_of(problem):
         generators.set_states(states)
-        chunks.append(_add_chunk(chunk, size, totals)[1:])
+        chunks.append(
+            (_add_chunk(chunk, size, totals) if size else _of_no_samples(chunk, totals))[1:]
+        )
     if len(chunks) == 1:
         return Clipped(totals, *chunks[0])
     return Clipped(totals, *internals.tree_map(lambda *parts: torch.cat(parts), *chunks))

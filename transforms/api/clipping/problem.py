@@ -85,6 +85,17 @@ def chunks_of(problem: Problem) -> Iterator[tuple[Problem, int]]:
         )
 
 
+def with_one_blank_sample(problem: Problem) -> Problem:
+    """Replaces the batch by one sample of zeros, which the mask leaves out."""
+    leaves, dims, spec = _mapped_leaves(problem)
+    blanks = [
+        x if d is None else x.new_zeros((*x.shape[:d], 1, *x.shape[d + 1 :]))
+        for x, d in zip(leaves, dims, strict=True)
+    ]
+    mask = torch.zeros(1, dtype=torch.bool, device="cpu")
+    return problem._replace(batch=internals.tree_unflatten(blanks, spec), mask=mask)
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """Returns the type of a weight's sum. Rounding it to a half type would break the bound."""
     return torch.promote_types(dtype, torch.float32)

@@ -138,6 +138,15 @@ def test_every_sample_has_its_own_length(loops):
     assert_close(clipped_grad(loss, 50.0)(weight, x, lengths), want)
 
 
+def test_an_empty_batch_for_a_loss_whose_counts_must_add_up():
+    def loss(w, x):
+        counts = torch.stack([x.gt(0).sum(), x.le(0).sum()]).tolist()
+        return (x.split(counts)[1].sum() * w).sum(), x[:2]
+
+    total, aux = clipped_grad(loss, 1.0, has_aux=True)(torch.ones(3), torch.ones(0, 7))
+    assert_close((total, aux), (torch.zeros(3), torch.ones(0, 2)))
+
+
 def test_a_graph_break_leaves_the_whole_call_to_the_eager_form(problem, monkeypatch):
     loss, weights, x, y = problem
     calls, clip = [], eager.clip
