@@ -1,26 +1,29 @@
 """Importing this package adds the batch rules, derivatives and kernels to the running torch.
 
 The import installs all of them, or raises ImportError and leaves torch as it was. On a torch that
-was built with the patches it does nothing.
+was built with the patches it installs nothing, and exports that torch's own functions.
 """
 
-from ._loader import Registration, activate
-from .transforms.api.clipping.transform import ClippingDetails, clipped_grad
-from .transforms.api.laplacians import laplacian, laplacian_grad_and_value
-from .transforms.api.sparse_jacobians import sparse_hessian, sparse_jacobian
-from .transforms.graphs.sparsity.matrices import SparseMatrix
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ClippingDetails",
-    "Registration",
-    "SparseMatrix",
-    "clipped_grad",
-    "laplacian",
-    "laplacian_grad_and_value",
-    "registrations",
-    "sparse_hessian",
-    "sparse_jacobian",
-]
+from ._identity import is_patched
+from ._loader import Registration, activate
 
 #: What the import did with each of the overlay's kernels. Empty on a patched torch.
 registrations: tuple[Registration, ...] = activate()
+
+if TYPE_CHECKING or not is_patched():
+    from .transforms.api import public as _public
+else:
+    from torch._functorch.api import public as _public
+
+ClippingDetails = _public.ClippingDetails
+SparseMatrix = _public.SparseMatrix
+clipped_grad = _public.clipped_grad
+laplacian = _public.laplacian
+laplacian_grad_and_value = _public.laplacian_grad_and_value
+sparse_hessian = _public.sparse_hessian
+sparse_jacobian = _public.sparse_jacobian
+
+__all__ = ["Registration", "registrations"]
+__all__ += _public.__all__
