@@ -55,21 +55,19 @@ def _finite_where_still(jet: Jet, slope: Factor, curvature: Factor | None) -> De
     return torch.where(is_dropped, 0, slope), torch.where(is_dropped, 0, curvature)
 
 
-def _tanh(step: Step) -> Derivatives:
+def _tanh(step: Step) -> Jet:
     y = step.tensor("result")
-    slope = 1 - y * y
-    return slope, -2 * y * slope
+    return jets.chained_by_ratio(step.typed_input, 1 - y.square(), y, -2)
 
 
-def _sigmoid(step: Step) -> Derivatives:
+def _sigmoid(step: Step) -> Jet:
     y = step.tensor("result")
-    slope = y * (1 - y)
-    return slope, slope * (1 - 2 * y)
+    rest = 1 - y
+    return jets.chained_by_ratio(step.typed_input, y * rest, rest - y)
 
 
-def _exp(step: Step) -> Derivatives:
-    y = step.tensor("result")
-    return y, y
+def _exp(step: Step) -> Jet:
+    return jets.chained_by_ratio(step.typed_input, step.tensor("result"), 1)
 
 
 def _log(step: Step) -> Derivatives:
@@ -152,15 +150,21 @@ def _sum(signs: Callable[[Step], tuple[complex, ...]]) -> Formula:
     return formula
 
 
+def _product_of(step: Step, a: Jet | None, first: str, b: Jet | None, second: str) -> Jet | None:
+    """Takes the jets of the two factors, and the names under which the node saves the factors."""
+    if a and b:
+        return jets.product(a, step.number(first), b, step.number(second), step.wants_jacobian)
+    jet = a or b
+    return jet and jets.scaled(jet, step.number(second if a else first))
+
+
 def _product(step: Step) -> Jet | None:
-    a, b = step.operands()
-    terms = [(jet, step.number(name)) for jet, name in ((a, "other"), (b, "self")) if jet]
-    shares_slots = a and b and a.first.base is b.first.base
-    found = jets.total(
-        jets.scaled(jet if shares_slots else step.for_linear_part(jet), factor)
-        for jet, factor in terms
-    )
-    return found.adding(jets.times(jets.dot(a.first, b.first), 2)) if found and a and b else found
+    return _product_of(step, step.operand(0), "self", step.operand(1), "other")
+
+
+def _sum_with_product(step: Step) -> Jet | None:
+    found = _product_of(step, step.operand(1), "tensor1", step.operand(2), "tensor2")
+    return jets.total([step.operand(0), found and jets.scaled(found, step.option("value"))])
 
 
 def _quotient(step: Step) -> Jet | None:
@@ -202,7 +206,7 @@ _KINKED = """
     Ceil Floor Round Round:1 Trunc Sign Deg2Rad Rad2Deg NativeDropout FusedDropout
 """
 _CURVED = """
-    Abs Acos Acosh Addcdiv Addcmul Angle Asin Asinh Atan Atan2 Atanh Celu Celu:1 Copysign Copysign:1
+    Abs Acos Acosh Addcdiv Angle Asin Asinh Atan Atan2 Atanh Celu Celu:1 Copysign Copysign:1
     Cosh Digamma Div:2 Div:3 Elu Elu:1 Erf Erfc Erfinv Exp2 Expm1 Fmod Fmod:1 Gelu Hardswish Hypot
     I0 Lerp Lerp:1 Lgamma Log10 Log1P Log2 LogSigmoid Logaddexp Logaddexp2 Logit Mish Mvlgamma Polar
     Polygamma Pow:1 Pow:2 PreluKernel Remainder Remainder:1 Sgn Silu Sinc Sinh Softplus SpecialEntr
@@ -215,9 +219,9 @@ _CURVED = """
 RULES: dict[str, Rule] = {
     **each(_KINKED, linear(_from_backward(is_curved=False))),
     **each(_CURVED, nonlinear(_from_backward(is_curved=True))),
-    **each("Tanh", nonlinear(_unary(_tanh))),
-    **each("Sigmoid", nonlinear(_unary(_sigmoid))),
-    **each("Exp", nonlinear(_unary(_exp))),
+    **each("Tanh", nonlinear(_tanh)),
+    **each("Sigmoid", nonlinear(_sigmoid)),
+    **each("Exp", nonlinear(_exp)),
     **each("Sin", nonlinear(_unary(_sin))),
     **each("Cos", nonlinear(_unary(_cos))),
     **each("Log", nonlinear(_unary(_log, has_poles=True))),
@@ -235,6 +239,7 @@ RULES: dict[str, Rule] = {
     **each("Complex", linear(_sum(lambda _: (1, 1j)))),
     **each("Conj ConjPhysical ConjPhysical:1", linear(_conjugate)),
     **each("Mul", bilinear(_product)),
+    **each("Addcmul", bilinear(_sum_with_product, first=1)),
     **each("Div", Rule(_quotient, lambda moves: not moves[1])),
     **each("Where", linear(lambda s: _selected(s, s.tensor("condition"), s.operands()))),
     **each("MaskedFill MaskedFill:1", linear(_masked_fill)),

@@ -29,6 +29,15 @@ def times(x: Tensor | None, factor: Factor | None) -> Tensor | None:
     return x if _is_one(factor) else x * factor
 
 
+def plus_product(total: Tensor | None, a: Tensor | None, b: Factor, scale: int = 1) -> Tensor | None:
+    """Returns total + scale * a * b, by as few operators as it can."""
+    if a is None:
+        return total
+    if not isinstance(b, Tensor):
+        return times(a, b * scale) if total is None else total.add(a, alpha=b * scale)
+    return times(a * b, scale) if total is None else total.addcmul(a, b, value=scale)
+
+
 def _is_one(factor: Factor) -> bool:
     return not isinstance(factor, Tensor) and factor == 1
 
@@ -66,6 +75,11 @@ class Jacobian:
     @staticmethod
     def of(table: Table, values: Tensor) -> "Jacobian":
         return Jacobian(Slots(table, values))
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the factor has yet to be multiplied in."""
+        return self._values is None
 
     def values(self) -> Tensor:
         if self._values is None:
@@ -170,10 +184,10 @@ def mapped(jet: Jet, function: Callable[[Tensor], Tensor]) -> Jet:
 
 
 def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
-    parts = [jet.laplacian, *([jet.jacobian.base.values] if jet.jacobian else [])]
-    if all(x is None or (x.dtype == dtype and x.device == device) for x in parts):
-        return jet
-    return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
+    for x in jet.laplacian, jet.jacobian and jet.jacobian.base.values:
+        if x is not None and (x.dtype != dtype or x.device != device):
+            return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
+    return jet
 
 
 def scaled(jet: Jet, factor: Factor) -> Jet:
@@ -186,13 +200,35 @@ def chained(jet: Jet, slope: Factor, curvature: Factor | None) -> Jet:
     """Applies an elementwise function with these first and second derivatives."""
     if curvature is None:
         return scaled(jet, slope)
-    return scaled(jet, slope).adding(times(dot(jet.first, jet.first), curvature))
+    laplacian = plus_product(times(jet.laplacian, slope), dot(jet.first, jet.first), curvature)
+    return Jet(jet.shape, jet.first.scaled(slope), laplacian)
+
+
+def chained_by_ratio(jet: Jet, slope: Tensor, ratio: Factor, scale: int = 1) -> Jet:
+    """Acts as `chained`, where the second derivative is `scale * ratio * slope`."""
+    laplacian = plus_product(jet.laplacian, dot(jet.first, jet.first), ratio, scale)
+    return Jet(jet.shape, jet.first.scaled(slope), times(laplacian, slope))
+
+
+def product(a: Jet, x: Tensor, b: Jet, y: Tensor, wants_jacobian: bool) -> Jet:
+    """Returns the jet of x * y, from theirs."""
+    p, q, jacobian = a.first, b.first, None
+    laplacian = plus_product(times(a.laplacian, y), b.laplacian, x)
+    if p.base is q.base:
+        laplacian = plus_product(laplacian, times(p.base.squares(), p.factor), q.factor, 2)
+    else:
+        laplacian = plus_product(laplacian, dot(p, q), 2)
+    if wants_jacobian:
+        jacobian = _added(p.scaled(y), q.scaled(x))
+    return Jet(a.shape, jacobian, laplacian)
 
 
 def _added(a: Jacobian, b: Jacobian) -> Jacobian:
     if a.base is b.base:
         return Jacobian(a.base, a.factor + b.factor)
     table = tables.union((a.table, b.table))
+    if b.table is table and b.is_pending and isinstance(b.factor, Tensor):
+        return Jacobian.of(table, in_slots(a, table).addcmul(b.base.values, b.factor))
     return Jacobian.of(table, in_slots(a, table) + in_slots(b, table))
 
 
@@ -200,6 +236,8 @@ def total(terms: Iterable[Jet | None]) -> Jet | None:
     """Adds jets that have one shape."""
     if not (given := [term for term in terms if term]):
         return None
+    if len(given) == 1:
+        return given[0]
     # Those with few slots are added first, while that is cheap.
     jacobians = sorted((x.jacobian for x in given if x.jacobian), key=lambda x: x.table.slots)
     jacobian = functools.reduce(_added, jacobians) if len(jacobians) == len(given) else None

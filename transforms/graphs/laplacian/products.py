@@ -29,7 +29,9 @@ def _jacobian_times(jet: Jet, matrix: Tensor, is_left: bool) -> Jacobian:
         sizes = (*jet.shape, matrix.shape[-1]) if is_left else (*matrix.shape, jet.shape[-1])
         shape = tuple(map(int, sizes))
         summed = jets.summed(jets.broadcast(wide, shape), [ndim - 1])
-        return jets.reshaped(summed, shape[:-2] + shape[-1:]).first
+        found = jets.reshaped(summed, shape[:-2] + shape[-1:]).first
+        # With its slots in front, a later product takes them as more rows of one matrix.
+        return Jacobian.of(found.table, found.values().contiguous())
     jacobian = jets.aligned(jacobian, [inner])
     values = _inner_expanded(jacobian.values(), inner + 1, jet.shape[inner])
     return Jacobian.of(jacobian.table, values @ matrix if is_left else matrix @ values)

@@ -15,9 +15,8 @@ def _all_dims(step: Step) -> tuple[int, ...]:
     return tuple(range(len(step.input.shape)))
 
 
-def _sum(step: Step, dims: Sequence[int], is_mean: bool = False) -> Jet | None:
-    if not (jet := step.typed(step.input)):
-        return None
+def _sum(step: Step, dims: Sequence[int], is_mean: bool = False) -> Jet:
+    jet = step.typed_input
     found = jets.reshaped(jets.summed(jet, dims), step.shape)
     return jets.scaled(found, 1 / math.prod(jet.shape[d] for d in dims)) if is_mean else found
 
@@ -30,7 +29,7 @@ def _kept(step: Step, name: str, dims: Sequence[int]) -> Tensor:
 
 def _log_sum_exp(jet: Jet, probabilities: Tensor, dims: Sequence[int]) -> Jet:
     """The exponentials are scaled so that their sum is 1, where the logarithm has 1 and -1."""
-    return jets.chained(jets.summed(jets.chained(jet, probabilities, probabilities), dims), 1, -1)
+    return jets.chained(jets.summed(jets.chained_by_ratio(jet, probabilities, 1), dims), 1, -1)
 
 
 def _logsumexp(step: Step) -> Found:
@@ -42,8 +41,7 @@ def _logsumexp(step: Step) -> Found:
 
 
 def _log_softmax(step: Step, probabilities: Tensor) -> Jet | None:
-    if not (jet := step.operand(0)):
-        return None
+    jet = step.typed_input
     normalizer = _log_sum_exp(jet, probabilities, step.dims())
     return jets.total([jet, jets.scaled(normalizer, -1)._replace(shape=jet.shape)])
 
@@ -51,7 +49,7 @@ def _log_softmax(step: Step, probabilities: Tensor) -> Jet | None:
 def _softmax(step: Step) -> Jet | None:
     y = step.tensor("result")
     logarithm = _log_softmax(step, y)
-    return logarithm and jets.chained(logarithm, y, y)
+    return logarithm and jets.chained_by_ratio(logarithm, y, 1)
 
 
 def _norm(step: Step) -> Found:

@@ -126,6 +126,10 @@ class Step:
         """Returns an argument's jet in the dtype of the result."""
         return jet and jets.converted(jet, *self.results[0][1:])
 
+    @property
+    def typed_input(self) -> Jet:
+        return jets.converted(self.input, *self.results[0][1:])
+
     def argument(self, place: int) -> Result:
         node, number = self.edges[place]
         return results_of(node)[number]
