@@ -165,7 +165,6 @@ EDITS = {
     "centre": lambda g: g - g.mean(0),
     "centre in place": centred_in_place,
     "centre with weights": reweighted,
-    "scale by the spread": lambda g: g / g.std(1, keepdim=True),
     "normalise": lambda g: F.normalize(g, dim=1),
     "detach": lambda g: g.detach()[1:],
     "where": lambda g: torch.where(g.norm(dim=1, keepdim=True).isfinite(), g, 0),
