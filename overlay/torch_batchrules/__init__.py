@@ -6,13 +6,12 @@ was built with the patches it installs nothing, and exports that torch's own fun
 
 from typing import TYPE_CHECKING
 
-from ._identity import is_patched
 from ._loader import Registration, activate
 
 #: What the import did with each of the overlay's kernels. Empty on a patched torch.
 registrations: tuple[Registration, ...] = activate()
 
-if TYPE_CHECKING or not is_patched():
+if TYPE_CHECKING or registrations:
     from .transforms.api import public as _public
 else:
     from torch._functorch.api import public as _public
