@@ -355,10 +355,6 @@ def inline_call(
     return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
 
-def items_of(sequence: Variable) -> list[Variable]:
-    return [x.realize() for x in cast(Any, sequence).items]
-
-
 def tuple_variable(number: int, *others: Variable) -> Variable:
     variables = torch._dynamo.variables
     return variables.TupleVariable([variables.ConstantVariable.create(number), *others])
@@ -427,6 +423,18 @@ def scan_operator(body: Any, state: Any, rows: Any, others: Any) -> Sequence[Ten
 def while_operator(goes_on: Any, body: Any, state: Any, others: Any) -> Sequence[Tensor]:
     results = torch.ops.higher_order.while_loop(goes_on, body, (*state,), (*others,))
     return cast("Sequence[Tensor]", results)
+
+
+@functools.cache
+def set_mkl_threads() -> Callable[[int], int]:
+    """Returns a function that sets MKL's threads for the calling thread, and returns the old number.
+
+    torch.set_num_threads would change them for new threads too, and make its thread pool again.
+    """
+    import ctypes
+
+    library = ctypes.CDLL(torch._C.__file__)
+    return getattr(library, "MKL_Set_Num_Threads_Local", lambda count: count)
 
 
 def compile_lock() -> AbstractContextManager[object]:

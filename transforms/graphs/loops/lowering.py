@@ -5,27 +5,32 @@ wrapper writes a C++ loop. Elsewhere Python calls a compiled step.
 """
 
 import concurrent.futures
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core import internals, logs
-from .. import compiler_internals
+from .. import compiler_internals, sizes
 from ..nodes import aten_name, tensors_of
-from . import small_operators
-from .loop import Kind, Loop, Parts, Step, Values, run_in_python
+from . import paddings, small_operators
+from .loop import Kind, Loop, Parts, Step, Values, one_steps_results, run_in_python
 from .step_graphs import StepGraph
 
 #: Tests turn these off: to run the traced steps as they are, or as other devices than the CPU do.
 enabled = loops_in_cpp = True
+
+#: Threads cost more than they save on tensors up to this size.
+_SMALL_NUMEL = 1 << 14
 
 _OPTIONS = {
     # The same numbers as in eager.
@@ -34,6 +39,8 @@ _OPTIONS = {
     "size_asserts": False,
     # It runs operators on real tensors, for constants that `hoisting` has already moved.
     "joint_graph_constant_folding": False,
+    "unroll_reductions_threshold": small_operators.MAX_TERMS + 1,
+    "cpp.min_chunk_size": _SMALL_NUMEL // 2,
 }
 
 Decompositions = Mapping[internals.OpOverload, Callable[..., object]]
@@ -63,8 +70,11 @@ class _Checks:
 
 def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
     """Calls torch's operator for a loop. `step` returns error codes after the state."""
-    count, first = len(operands.carry), _first_results(kind, step, operands)
-    zeros = [x.new_zeros(x.shape) for x in (*first.carry[count:], *first.whole)]
+    count, first = len(operands.carry), one_steps_results(Loop(kind, step), operands)
+    zeros = [
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+        for x in (*first.carry[count:], *first.whole)
+    ]
     state, end_of_codes = [*operands.carry, *zeros], len(first.carry)
 
     def body(*flat: Any) -> list[Tensor]:
@@ -88,11 +98,6 @@ def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
     return [*flat[:end_of_codes], *flat[len(state) :], *flat[end_of_codes : len(state)]]
 
 
-def _first_results(kind: Kind, step: Step, operands: Values) -> Values:
-    """Runs a step, for the shapes of its results. Nothing reads them, so Inductor drops the calls."""
-    return step(dataclasses.replace(operands, rows=[x[0] for x in operands.rows]))
-
-
 class _Version(NamedTuple):
     """The compiled code for some sizes."""
 
@@ -113,6 +118,11 @@ class CompiledLoop:
         self.kind, self.step = kind, step
         self.decompositions = {**small_operators.decompositions(), **decompositions}
         self.is_on_cpu = all(x.is_cpu for node in step.nodes for x in tensors_of(node))
+        shapes = (x.shape for node in step.nodes for x in tensors_of(node))
+        self.has_small_steps = all(
+            not free_unbacked_symbols(shape) and sizes.numel_hint(shape) <= _SMALL_NUMEL
+            for shape in shapes
+        )
         self.versions: dict[bool, list[_Version]] = {True: [], False: []}
         self.by_sizes: dict[object, _Version] = {}
         self.has_failed = False
@@ -125,10 +135,8 @@ class CompiledLoop:
         is_whole = self.is_on_cpu and loops_in_cpp and compiler_internals.HAS_LOOPS_IN_CPP
         is_long = self.kind == Kind.WHILE or (self.kind == Kind.SCAN and len(operands.rows[0]) > 1)
         if is_whole and is_long and (version := self._version(operands, is_whole=True)):
-            results = self.checks.step.outputs.like(version.call(*operands))
-            results, codes = results.split(self.step.outputs)
-            self.checks.raise_any(codes.carry)
-            return results
+            with self._threads(operands):
+                return self._checked(version.call(*operands))
         is_worth_it = self.kind == Kind.WHEN or (is_long and not is_whole)
         return run_in_python(
             Loop(self.kind, self._one_step if is_worth_it else self.step), operands
@@ -137,10 +145,25 @@ class CompiledLoop:
     def _one_step(self, operands: Values) -> Values:
         if not (version := self._version(operands, is_whole=False)):
             return self.step(operands)
-        results = self.checks.step.outputs.like(version.call(*operands))
-        results, codes = results.split(self.step.outputs)
+        return self._checked(version.call(*operands))
+
+    def _checked(self, flat: Sequence[Tensor]) -> Values:
+        results, codes = self.checks.step.outputs.like(flat).split(self.step.outputs)
         self.checks.raise_any(codes.carry)
         return results
+
+    @contextlib.contextmanager
+    def _threads(self, operands: Values) -> Iterator[None]:
+        """Keeps MKL on one thread if the steps are small. With two, a product takes twice as long."""
+        of_a_step = (x for x in (*operands.carry, *operands.whole) if isinstance(x, Tensor))
+        if not self.has_small_steps or any(x.numel() > _SMALL_NUMEL for x in of_a_step):
+            yield
+            return
+        before = compiler_internals.set_mkl_threads()(1)
+        try:
+            yield
+        finally:
+            compiler_internals.set_mkl_threads()(before)
 
     def _version(self, operands: Values, is_whole: bool) -> _Version | None:
         """Returns the code for a whole loop or for one step, or None if Inductor cannot make it."""
@@ -182,9 +205,10 @@ class CompiledLoop:
 
     def _compile(self, operands: Values, is_whole: bool) -> _Version:
         def function(*flat: object) -> list[Tensor]:
+            step = paddings.with_concatenations(self.checks.step)
             if is_whole:
-                return _whole_loop(self.kind, self.checks.step, operands.like(flat))
-            return _fresh([*self.checks.step(operands.like(flat))])
+                return _whole_loop(self.kind, step, operands.like(flat))
+            return _fresh([*step(operands.like(flat))])
 
         start, fake_mode = time.perf_counter(), compiler_internals.fake_mode_for([])
         options = _OPTIONS | {"cpp_wrapper": self.is_on_cpu and compiler_internals.HAS_LOOPS_IN_CPP}

@@ -12,10 +12,10 @@ from helpers.oracles import Case, assert_close, normal
 
 def through_views(x, w):
     out = torch.zeros(2, 3)
-    row, before = out[1], out + 1
+    column, before = out[:, 1], out + 1
     out[0, 1:] = x[:2] * w[0]
-    row += x.sin()
-    return out.T * before.T, row
+    out[1] += x.sin()
+    return out.T * before.T, column * 2
 
 
 def into_copies(x, w):

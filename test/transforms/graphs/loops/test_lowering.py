@@ -1,16 +1,14 @@
 """Loops through Inductor itself. Each loop takes it seconds, so each test checks several things."""
 
-import logging
-
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.func import grad, vmap
 
 from helpers.compiling import compiled, without_inductor
 from helpers.loops import PYTHON, TORCH, check_compiled
 from helpers.oracles import assert_close, loop, plain_grad
+from helpers.programs import Counted
 from torch_batchrules.transforms.graphs import compiler_internals
 from torch_batchrules.transforms.graphs.loops import lowering, small_operators
 
@@ -27,18 +25,14 @@ def loss(f, w, xs, leak=0.25):
     return f.scan(step, torch.zeros(len(w)), xs)[1].mean()
 
 
-def test_other_lengths_and_batches_compile_nothing(caplog):
-    counter, w = CompileCounterWithBackend("inductor"), torch.randn(3, 3)
-    ours = compiled(vmap(grad(lambda w, xs: loss(TORCH, w, xs)), (None, 0)), counter, dynamic=True)
-    theirs = loop(plain_grad(lambda w, xs: loss(PYTHON, w, xs)), (None, 0))
-    with caplog.at_level(logging.INFO, "torch.func.loops"):
-        logging.getLogger("torch.func.loops").addHandler(caplog.handler)
-        for xs in torch.randn(2, 5, 3), torch.randn(2, 9, 3), torch.randn(4, 3, 3):
-            assert_close(ours(w, xs), theirs(w, xs))
-        logging.getLogger("torch.func.loops").removeHandler(caplog.handler)
-    assert counter.frame_count == 1
-    if compiler_internals.HAS_LOOPS_IN_CPP:
-        assert len({id(r) for r in caplog.records if r.name == "torch.func.loops"}) == 2
+def test_other_lengths_and_batches_compile_nothing(monkeypatch):
+    graphs, loops = Counted(without_inductor), Counted(compiler_internals.compile_with_inductor)
+    monkeypatch.setattr(compiler_internals, "compile_with_inductor", loops)
+    ours = compiled(vmap(grad(lambda w, xs: loss(TORCH, w, xs)), (None, 0)), graphs, dynamic=True)
+    theirs, w = loop(plain_grad(lambda w, xs: loss(PYTHON, w, xs)), (None, 0)), torch.randn(3, 3)
+    for xs in torch.randn(2, 5, 3), torch.randn(2, 9, 3), torch.randn(4, 3, 3):
+        assert_close(ours(w, xs), theirs(w, xs))
+    assert (graphs.calls, loops.calls) == (1, 2)
 
 
 def solves(f, matrices, x):
@@ -74,6 +68,13 @@ def test_a_loop_that_inductor_cannot_compile_runs_with_a_warning(monkeypatch):
     monkeypatch.setattr(compiler_internals, "compile_with_inductor", fail)
     with pytest.warns(UserWarning, match="runs in Python instead: no compiler"):
         check_compiled(lambda f, w, v, xs: loss(f, w, xs * v, 0.3), "vmap")
+
+
+def test_the_quick_tanh_is_accurate():
+    sizes = torch.cat([torch.logspace(-30, 2, 100_000), torch.linspace(0, 1, 100_000)]).cpu()
+    x = torch.cat([sizes, -sizes, sizes.new_tensor([torch.inf, -torch.inf, torch.nan])]).float()
+    got = small_operators.decompositions()[torch.ops.aten.tanh.default](x)
+    torch.testing.assert_close(got.double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
