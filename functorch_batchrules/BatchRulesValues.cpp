@@ -178,7 +178,8 @@ void masked_select(const RuleCall& call) {
 
 void masked_select_backward(const RuleCall& call) {
   const auto grad = call[0].toTensor(), mask = call[2].toTensor();
-  if (!is_mapped(mask)) {
+  // Stock's rule lines up the dimensions wrongly if the input is broadcast to the mask.
+  if (!is_mapped(mask) && (!is_mapped(grad) || call[1].toTensor().dim() >= mask.dim())) {
     return call.run_rule();
   }
   const auto all = at::broadcast_tensors({call[1].toTensor(), mask})[1];

@@ -81,3 +81,63 @@ def test_the_gradient_of_a_sparse_argument():
         return over(lambda x: torch.sparse.mm(a, x).tanh())(x).sum()
 
     assert_close(grad(loss)(a, vmap).to_dense(), plain_grad(loss)(a, loop).to_dense())
+
+
+def rows_of(a):
+    return torch.repeat_interleave(a.crow_indices().diff())
+
+
+#: Each takes a CSR matrix, its dense form and features. The second of each pair uses no CSR.
+WITH_CSR = {
+    "t": (lambda a, x: a.t() @ x[:4], lambda d, x: d.T @ x[:4]),
+    "mT": (lambda a, x: a.mT @ (a @ x), lambda d, x: d.T @ (d @ x)),
+    "transpose": (lambda a, x: x.T @ a.transpose(0, 1), lambda d, x: x.T @ d.T),
+    "sum": (lambda a, x: (2 * a + a) @ x, lambda d, x: 3 * d @ x),
+    "dense": (lambda a, x: a.to_dense().mul_(x[:, 0]), lambda d, x: d * x[:, 0]),
+    "coo": (lambda a, x: a.to_sparse_coo() @ x, lambda d, x: d @ x),
+    "parts": (
+        lambda a, x: a.values() * x[a.col_indices(), 0] * x[rows_of(a), 1],
+        lambda d, x: (d * x[:, 0] * x[:4, 1:])[d != 0],
+    ),
+}
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp", "jvp vjp"])
+@pytest.mark.parametrize("name", WITH_CSR)
+def test_operations_on_a_captured_csr_matrix(stack, name):
+    dense, (f, oracle) = matrix(torch.randn(6)).to_dense(), WITH_CSR[name]
+    a = dense.to_sparse_csr()
+    check(stack, lambda x: f(a, x).tanh(), normal(5, 2), oracle=lambda x: oracle(dense, x).tanh())
+
+
+STARTS, COLUMNS = torch.tensor([[0, 2, 3, 4, 6, 0], [1, 4, 1, 2, 0, 2]])
+PLACES = torch.tensor([[0, 0, 1, 2, 3, 3], COLUMNS.tolist()])
+ASSEMBLIES = {
+    "from COO": lambda v: torch.sparse_coo_tensor(
+        PLACES.flip(1), v.flip(0), (4, 5)
+    ).to_sparse_csr(),
+    "by layout": lambda v: torch.sparse_coo_tensor(PLACES, v).to_sparse(layout=torch.sparse_csr),
+    "from parts": lambda v: torch.sparse_csr_tensor(STARTS[:5], COLUMNS, v, (4, 5)),
+    "without a size": lambda v: torch.sparse_csr_tensor(STARTS[:5], COLUMNS, v),
+}
+
+
+@pytest.mark.parametrize("stack", ["vjp", "vmap vjp"])
+@pytest.mark.parametrize("use", ["t", "parts", "coo"])
+@pytest.mark.parametrize("name", ASSEMBLIES)
+def test_derivatives_in_the_values_of_a_csr_matrix(stack, use, name):
+    def oracle(values, x):
+        return WITH_CSR[use][1](torch.zeros(4, 5).index_put(tuple(PLACES), values), x).tanh()
+
+    def f(values, x):
+        return WITH_CSR[use][0](ASSEMBLIES[name](values), x).tanh()
+
+    check(stack, f, normal(6), normal(5, 2), oracle=oracle)
+
+
+def test_a_csr_matrix_whose_indices_do_not_fit_is_refused():
+    def loss(values):
+        return torch.sparse_csr_tensor(STARTS[:5], COLUMNS, values, (4, 3)).values().sum()
+
+    with pytest.raises(RuntimeError, match="do not fit"):
+        grad(loss)(torch.ones(6))
