@@ -1,14 +1,16 @@
-"""Extends jacrev and jacfwd: complex constant arguments, and for jacfwd any aux and chunk_size."""
+"""Extends jacrev and jacfwd: complex results and constants, and for jacfwd any aux and chunk_size."""
 
 from collections.abc import Callable
 from functools import wraps
+from types import FunctionType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core import generators, internals, levels
 from ..core.quick_trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
-from ..core.type_names import Function
+from ..core.type_names import Function, PyTree
 
 Argnums = int | tuple[int, ...]
 
@@ -18,35 +20,101 @@ def _chosen(argnums: Argnums, args: tuple[object, ...]) -> list[int]:
     return list(internals.slice_argnums(tuple(range(len(args))), argnums))
 
 
-def beside_complex_constants(jacobian: Callable[..., Function]) -> Callable[..., Function]:
-    """Decorates jacrev and jacfwd, which refuse any complex argument, even a constant one.
+def named_like(func: Function, wrapper: Function) -> Function:
+    """Does what functools.wraps does, but leaves out the marks of a compiled function.
 
-    The arguments that are not differentiated are hidden from them in a closure.
+    With those, Dynamo would take the wrapper for its own, and drop it.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return wrapper
+    if isinstance(func, FunctionType):
+        vars(wrapper).update((k, x) for k, x in vars(func).items() if "dynamo" not in k)
+    return wraps(func, updated=())(wrapper)
+
+
+class _Parts(NamedTuple):
+    """A complex result as two real ones. In the Jacobian, each is a tree like the arguments."""
+
+    real: PyTree
+    imag: PyTree
+
+
+def _is_complex(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_complex()
+
+
+def _split(output: PyTree) -> PyTree:
+    if not any(map(_is_complex, [output] if isinstance(output, Tensor) else tree_leaves(output))):
+        return output
+    return tree_map(lambda y: _Parts(y.real, y.imag) if _is_complex(y) else y, output)
+
+
+def _complex(real: Tensor, imag: Tensor) -> Tensor:
+    # jacrev gives the argument's dtype, and there is no complex bfloat16.
+    dtype = torch.promote_types(real.dtype, torch.float32)
+    return torch.complex(real.to(dtype), imag.to(dtype))
+
+
+def _rejoined(jacobian: PyTree) -> PyTree:
+    """Undoes `_split`. The common containers are walked here, since that is quicker than pytree."""
+    kind = type(jacobian)
+    if isinstance(jacobian, Tensor):
+        return jacobian
+    if kind is _Parts:
+        return tree_map(_complex, jacobian.real, jacobian.imag)
+    if kind is dict:
+        return {key: _rejoined(x) for key, x in jacobian.items()}
+    if kind is tuple or kind is list:
+        return kind([_rejoined(x) for x in jacobian])
+    return internals.tree_map(
+        lambda x: _rejoined(x) if type(x) is _Parts else x,
+        jacobian,
+        is_leaf=lambda x: type(x) is _Parts,
+    )
+
+
+def _with_real_results(func: Function, has_aux: bool) -> Function:
+    def real(*args: object) -> object:
+        result = func(*args)
+        if not has_aux:
+            return _split(result)
+        # torch says what is wrong with any other result.
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        return (_split(result[0]), result[1]) if is_pair else result
+
+    return real
+
+
+def beside_complex_constants(jacobian: Callable[..., Function]) -> Callable[..., Function]:
+    """Decorates jacrev and jacfwd, which refuse any complex tensor, even a constant or a result.
+
+    The arguments that are not differentiated are hidden from them in a closure. A complex result is
+    given to them as its two parts, since its Jacobian in real arguments needs no convention.
     """
 
     @wraps(jacobian)
     def make(
         func: Function, argnums: Argnums = 0, *options: object, **keywords: object
     ) -> Function:
-        usual = jacobian(func, argnums, *options, **keywords)
-        if torch.compiler.is_dynamo_compiling():
-            return usual
+        has_aux = bool(options[0] if options else keywords.get("has_aux"))
+        real = _with_real_results(func, has_aux)
+        usual = jacobian(real, argnums, *options, **keywords)
 
-        @wraps(usual)
         def run(*args: object) -> object:
-            if torch.compiler.is_dynamo_compiling() or not any(
-                isinstance(x, Tensor) and x.is_complex() for x in tree_leaves(args)
-            ):
-                return usual(*args)
-            chosen = _chosen(argnums, args)
+            found: PyTree
+            if any(map(_is_complex, tree_leaves(args))):
+                chosen = _chosen(argnums, args)
 
-            def of_chosen(*given: object) -> object:
-                return func(*(given[i] if i in chosen else x for i, x in enumerate(args)))
+                def of_chosen(*given: object) -> object:
+                    return real(*[given[i] if i in chosen else x for i, x in enumerate(args)])
 
-            given = (x if i in chosen else None for i, x in enumerate(args))
-            return jacobian(of_chosen, argnums, *options, **keywords)(*given)
+                given = [x if i in chosen else None for i, x in enumerate(args)]
+                found = jacobian(of_chosen, argnums, *options, **keywords)(*given)
+            else:
+                found = usual(*args)
+            return (_rejoined(found[0]), found[1]) if has_aux else _rejoined(found)
 
-        return run
+        return named_like(func, run)
 
     return make
 
@@ -69,7 +137,7 @@ def _in_chunks(
     )
     sizes = [x.numel() for x in primals]
     total, chunks = sum(sizes), []
-    states = generators.default_states(primals)
+    states = generators.default_states(primals) if has_same_randomness else {}
     for start in range(0, max(total, 1), size):
         width = max(min(size, total - start), 1)
 

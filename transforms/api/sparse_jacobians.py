@@ -1,17 +1,15 @@
 """Defines sparse_jacobian and sparse_hessian; see NOTE [ Sparse Jacobians ] in graphs/sparsity."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..core import internals
-from ..core.quick_trees import tree_flatten, tree_unflatten
+from ..core.quick_trees import tree_flatten, tree_leaves, tree_unflatten
 from ..core.type_names import Function, PyTree
 from ..graphs.sparsity import finding, matrices
-
-Argnums = int | tuple[int, ...]
+from .jacobians import Argnums, named_like
 
 
 def _check_arguments(name: str, primals: Sequence[object]) -> None:
@@ -51,50 +49,51 @@ def _jacobian(
     is_single = isinstance(argnums, int)
     primals, spec = tree_flatten(args[chosen[0]] if is_single else tuple(args[i] for i in chosen))
     _check_arguments(name, primals)
-    # For each run of the function: the structure of its result, and its aux without the tensors.
-    structures = []
+    # For each run of the function: its aux without the tensors, and the structure of its result.
+    auxes, result_specs = [], []
 
-    def flat(*leaves: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        given, trees = list(args), tree_unflatten(leaves, spec)
+    def of_chosen(trees: PyTree) -> tuple[PyTree, list[Tensor]]:
+        given = list(args)
         for place, i in enumerate(chosen):
             given[i] = trees if is_single else trees[place]
         output = func(*given)
         if has_aux and not (isinstance(output, tuple) and len(output) == 2):
             raise RuntimeError(
-                f"{name}: Expected the function to return a tuple (output, aux), since has_aux=True."
+                f"{name}: Expected the function to return a tuple (output, aux), as has_aux=True."
             )
-        results, result_spec = tree_flatten(output[0] if has_aux else output)
-        _check_results(name, results)
-        aux, aux_spec = tree_flatten(output[1] if has_aux else ())
-        others = [(i, x) for i, x in enumerate(aux) if not isinstance(x, Tensor)]
-        structures.append((result_spec, aux_spec, others))
-        return results, [x for x in aux if isinstance(x, Tensor)]
+        output, aux = output if has_aux else (output, ())
+        _check_results(name, tree_leaves(output))
+        aux, aux_spec = tree_flatten(aux)
+        auxes.append((aux_spec, [(i, x) for i, x in enumerate(aux) if not isinstance(x, Tensor)]))
+        return output, [x for x in aux if isinstance(x, Tensor)]
+
+    def flat(*leaves: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        f = torch.func.jacrev(of_chosen, has_aux=True) if name == "sparse_hessian" else of_chosen
+        output, aux = f(tree_unflatten(leaves, spec))
+        results, result_spec = tree_flatten(output)
+        result_specs.append(result_spec)
+        return results, aux
 
     blocks, values, tensors = finding.evaluate(flat, primals, cache)
-    result_spec, aux_spec, others = structures[-1]
     found = [matrices.matrix_of(block, values[i]) for i, block in enumerate(blocks)]
     width = len(primals)
     rows = [tree_unflatten(found[i : i + width], spec) for i in range(0, len(found), width)]
-    jacobian = tree_unflatten(rows, result_spec)
+    jacobian = tree_unflatten(rows, result_specs[-1])
     if not has_aux:
         return jacobian
-    aux = list(tensors)
+    aux, (aux_spec, others) = list(tensors), auxes[-1]
     for i, x in others:
         aux.insert(i, x)
     return jacobian, tree_unflatten(aux, aux_spec)
 
 
-def _transformed(
-    name: str, users: Function, func: Function, argnums: Argnums, has_aux: bool
-) -> Function:
-    is_traced = torch.compiler.is_dynamo_compiling()
-    cache = None if is_traced else finding.Cache(users, (name, argnums))
+def _transformed(name: str, func: Function, argnums: Argnums, has_aux: bool) -> Function:
+    cache = None if torch.compiler.is_dynamo_compiling() else finding.Cache(func, (name, argnums))
 
     def run(*args: object) -> PyTree:
         return _jacobian(name, func, argnums, has_aux, cache, args)
 
-    # With the attributes of a compiled function, torch 2.6 would take this for its own wrapper.
-    return run if is_traced else functools.update_wrapper(run, users, updated=())
+    return named_like(func, run)
 
 
 def sparse_jacobian(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -119,7 +118,7 @@ def sparse_jacobian(func: Function, argnums: Argnums = 0, has_aux: bool = False)
         tensor([[2., 1., 0.],
                 [0., 3., 2.]])
     """
-    return _transformed("sparse_jacobian", func, func, argnums, has_aux)
+    return _transformed("sparse_jacobian", func, argnums, has_aux)
 
 
 def sparse_hessian(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -129,5 +128,4 @@ def sparse_hessian(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
     numbers with one result, the matrix is n by n. With m results it is m such matrices, one above
     the other, and their gradients are dense.
     """
-    gradient = torch.func.jacrev(func, argnums, has_aux=has_aux)
-    return _transformed("sparse_hessian", func, gradient, argnums, has_aux)
+    return _transformed("sparse_hessian", func, argnums, has_aux)

@@ -157,6 +157,10 @@ def saved_by(node: object, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def saves(node: object, name: str) -> bool:
+    return hasattr(type(node), f"_saved_{name}")
+
+
 def next_node_number() -> int:
     """Returns the sequence number that this thread's next autograd node will get."""
     return int(_C._autograd._get_sequence_nr())
@@ -220,6 +224,20 @@ set_eval_frame = _late("torch._C._dynamo.eval_frame", "set_eval_frame")
 def is_default_device_mode(mode: object) -> bool:
     """Whether it is the function mode of torch.set_default_device, or of `with torch.device`."""
     return isinstance(mode, getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ()))
+
+
+_LAZY_VALUES = (
+    _C.DispatchKeySet(DispatchKey.Conjugate)
+    | _C.DispatchKeySet(DispatchKey.Negative)
+    | _C.DispatchKeySet(DispatchKey.ZeroTensor)
+)
+
+
+def with_lazy_values() -> Context:
+    """Lets operators resolve conjugate views and the like, which they do not in a dispatch mode."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
+    guard: Context = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+    return guard
 
 
 def has_fake_mode() -> bool:

@@ -49,8 +49,10 @@ class _DryRun(Recorder):
     def run(self, op: Any, args: Any, kwargs: Any) -> object:
         tensors = tensors_in(internals.tree_leaves((args, kwargs)))
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        if not (is_random or self.has_unknown_number or any(self.memory(x).varies for x in tensors)):
-            return op(*args, **kwargs)
+        if not (
+            is_random or self.has_unknown_number or any(self.memory(x).varies for x in tensors)
+        ):
+            return super().run(op, args, kwargs)
         with self.fake_mode:
             fakes = {id(x): _empty_like(x) for x in tensors}
             args, kwargs = internals.tree_map_only(Tensor, lambda x: fakes[id(x)], (args, kwargs))
@@ -152,7 +154,9 @@ class _Interpreter:
         self.values[node] = compiler_internals.run_node(self.tx, node, args, kwargs)
         return self.values[node]
 
-    def record(self, nodes: list[fx.Node], mode: str, directions: list[fx.Node], matrix: fx.Node) -> Tape:
+    def record(
+        self, nodes: list[fx.Node], mode: str, directions: list[fx.Node], matrix: fx.Node
+    ) -> Tape:
         with compiler_internals.unwinding_transforms(), self.recorder:
             for node in nodes:
                 self.run(node)
@@ -225,7 +229,9 @@ def _trace(tx: Translator, f: Variable, primals: Variable) -> Variable:
 
     before = set(tx.output.graph.nodes)
     function = compiler_internals.global_variable(tx, _compute if call.planned else _probe)
-    result = function.call_function(tx, [f, primals, compiler_internals.global_variable(tx, plan)], {})
+    result = function.call_function(
+        tx, [f, primals, compiler_internals.global_variable(tx, plan)], {}
+    )
     nodes = [x for x in tx.output.graph.nodes if x not in before and x.op != "placeholder"]
     if call.planned is None:
         _analyse(tx, call, nodes, result)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...core import errors, generators, internals, levels, tracing
 from ...core.type_names import Function
-from . import patterns, planning, plans
+from . import patterns, planning, plans, replays
 from .patterns import Pattern
 from .planning import Planned, Sizes, log
-from .plans import Entries, FlatFunction, Plan
+from .plans import Entries, FlatFunction, Plan, Products
 from .tapes import Recorder, Tape
 
 #: How many tapes, and how many plans, are kept for one function. Each branch needs its own.
@@ -41,12 +41,14 @@ class Cache:
         self.plans: list[tuple[Planned, Pattern]] = []
         #: The plan of which the log has last been told.
         self.reported: Planned | None = None
+        self.replayer = replays.Replayer()
         # A function that is made anew for each call, as inside vmap, has the same code each time.
         with contextlib.suppress(TypeError):
             inner = inspect.unwrap(function)  # type: ignore[arg-type]
             caches = _latest.setdefault(getattr(inner, "__code__", inner), {})
             if earlier := caches.get(options):
                 self.analyses, self.plans = earlier.analyses, earlier.plans
+                self.replayer = earlier.replayer
             caches[options] = self
 
     def analysis(self, tape: Tape) -> _Analysis:
@@ -130,7 +132,8 @@ class _Search:
         return None
 
 
-def _evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> Entries:
+def _confirmed(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> tuple[Products, Plan]:
+    """Runs the function until a run confirms its plan."""
     search, states = _Search(cache, primals), generators.default_states(primals)
     wants_lines = log.isEnabledFor(logging.INFO)
     for _ in range(_MOST_RUNS):
@@ -150,7 +153,7 @@ def _evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> Entri
                 if wants_lines and planned is not cache.reported:
                     cache.reported = planned
                     planned.report()
-                return plans.entries(found, primals, plan)
+                return found, plan
         with planning.aside():
             recorder.undo_writes()
         generators.set_states(states)
@@ -172,6 +175,12 @@ def evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache | None) ->
             )
         if any(level.kind == levels.FUNCTIONALIZE for level in levels.stack()):
             raise errors.refusal("A sparse Jacobian cannot be taken under functionalize.")
-        return _evaluate(f, primals, cache or Cache())
+        own = cache or Cache()
+        # The log is told of a plan by the general way.
+        if own.reported or not log.isEnabledFor(logging.INFO):
+            if quick := own.replayer.entries(f, primals, lambda g: _confirmed(g, primals, own)[1]):
+                return quick
+        found, plan = _confirmed(f, primals, own)
+        return plans.entries(found, primals, plan)
     finally:
         internals.set_eval_frame(dynamo)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from ...core import internals, levels, wrappers
+from ..dynamo import double_backward
+
+_NO_SECOND = "torch's CSR tensors lose second derivatives. Differentiate the sparse Jacobian with torch.func."
 
 
 class Block:
@@ -39,7 +42,12 @@ class Block:
             starts, columns = self.starts.clone(), self.columns.clone()
         shape = *batch, self.starts.shape[0] - 1, self.width
         return torch.sparse_csr_tensor(
-            starts, columns, values.contiguous(), shape, device=values.device, check_invariants=False
+            starts,
+            columns,
+            values.contiguous(),
+            shape,
+            device=values.device,
+            check_invariants=False,
         )
 
 
@@ -49,6 +57,7 @@ class _FromValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, values: Tensor) -> Tensor:
         ctx.block = block
+        ctx.save_for_backward(values)
         return block.tensor(values)
 
     @staticmethod
@@ -56,15 +65,25 @@ class _FromValues(torch.autograd.Function):
         block: Block = ctx.block
         if gradient.layout == torch.strided:
             return None, gradient[block.rows(), block.columns]
-        if gradient.layout == torch.sparse_csr and block.has_entries_of(gradient):
-            return None, gradient.values()
-        given = gradient.to_sparse_coo().coalesce()
-        keys = given.indices()[0] * block.width + given.indices()[1]
-        wanted = block.rows() * block.width + block.columns
-        places = torch.searchsorted(keys, wanted)
-        # The padding is where an entry is looked up that lies past the gradient's last.
-        keys, values = (torch.constant_pad_nd(x, (0, 1), -1) for x in (keys, given.values()))
-        return None, values[places].where(keys[places] == wanted, 0)
+        values = _values_at(block, gradient)
+        if torch.is_grad_enabled():
+            values = double_backward.refusing_derivatives([values], ctx.saved_tensors, _NO_SECOND)[
+                0
+            ]
+        return None, values
+
+
+def _values_at(block: Block, matrix: Tensor) -> Any:
+    """Returns the elements of a sparse matrix at the block's entries."""
+    if matrix.layout == torch.sparse_csr and block.has_entries_of(matrix):
+        return matrix.values()
+    given = matrix.to_sparse_coo().coalesce()
+    keys = given.indices()[0] * block.width + given.indices()[1]
+    wanted = block.rows() * block.width + block.columns
+    places = torch.searchsorted(keys, wanted)
+    # The padding is where an entry is looked up that lies past the matrix's last.
+    keys, values = (torch.constant_pad_nd(x, (0, 1), -1) for x in (keys, given.values()))
+    return values[places].where(keys[places] == wanted, 0)
 
 
 class SparseMatrix:

@@ -47,7 +47,11 @@ class Planned:
             *self.pattern.shape,
             logs.users_line(),
             len(self.pattern.rows),
-            " and ".join(f"{n} colours in {mode} mode" for mode, n in counts.items() if n),
+            " and ".join(
+                f"{n} {'colour' if n == 1 else 'colours'} in {mode} mode"
+                for mode, n in counts.items()
+                if n
+            ),
         )
         for note in self.notes:
             log.info("The Jacobian %s.", note)

@@ -76,7 +76,7 @@ class Tape:
 class Memory:
     """What the recorder knows of one storage."""
 
-    __slots__ = "inputs", "is_carrier", "is_captured", "is_hidden", "is_unwritten", "number", "varies"  # fmt: skip
+    __slots__ = "inputs", "is_captured", "is_carrier", "is_hidden", "is_unwritten", "number", "varies"  # fmt: skip
 
     def __init__(self, is_captured: bool) -> None:
         self.number = -1
@@ -97,6 +97,7 @@ class Memory:
 class _Traits(NamedTuple):
     names: tuple[str, ...]
     written: tuple[str, ...]
+    statistics: tuple[str, ...]
     read_by_rule: tuple[str, ...]
     is_view: bool
     is_random: bool
@@ -119,6 +120,7 @@ def _traits(op: internals.OpOverload) -> _Traits:
     return _Traits(
         names=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        statistics=tuple(a.name for a in arguments if a.name.startswith("running_")),
         read_by_rule=tuple(a.name for a in arguments if a.name in rules.READS.get(name, ())),
         is_view=bool(name) and is_view,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
@@ -223,7 +225,8 @@ class Recorder(internals.TorchDispatchMode):
     def undo_writes(self) -> None:
         """Puts back the old values of captured tensors, such as a module's running statistics."""
         for tensor, old in reversed(self._overwritten):
-            tensor.detach().copy_(old)
+            # Through `data` the version stays, which autograd outside may have saved.
+            tensor.data.copy_(old)
 
     def _lose(self, what: str, line: str) -> None:
         self.tape.loss = self.tape.loss or f"{what} at {line}"
@@ -260,7 +263,9 @@ class Recorder(internals.TorchDispatchMode):
         return Known(values.to("cpu", copy=True))
 
     def run(self, op: internals.OpOverload, args: Any, kwargs: Any) -> object:
-        return op(*args, **kwargs)
+        # A kernel that takes a conjugate view of its own, as pinv's does, would otherwise be wrong.
+        with internals.with_lazy_values():
+            return op(*args, **kwargs)
 
     def _note_view(self, op: internals.OpOverload, tensor: Tensor) -> None:
         if op is torch.ops.aten.detach.default and tensor.is_cpu:
@@ -282,7 +287,9 @@ class Recorder(internals.TorchDispatchMode):
         operands = [] if traits.reads_only_shapes else tensors_in(given.values())
         written = tensors_in(given.get(name) for name in traits.written)
         line = self._line()
-        for x in written:
+        # The schemas of most batch norms do not say that they update these.
+        statistics = tensors_in(given.get(name) for name in traits.statistics)
+        for x in written + statistics:
             if (memory := self.memory(x)).is_captured and not memory.is_carrier:
                 self._overwritten.append((x, x.clone()))
             memory.is_unwritten = False
