@@ -6,7 +6,7 @@ from functools import wraps
 import torch
 from torch import Tensor
 
-from ..core import logs
+from ..core import levels, logs
 from ..core.quick_trees import tree_flatten, tree_unflatten
 from ..core.type_names import Args, Function, Kwargs, PyTree
 
@@ -41,9 +41,10 @@ def _check_leaves(name: str, leaves: list[object], what: str, may_be_complex: bo
 
 def _call(func: Function, args: list[object], kwargs: Kwargs) -> PyTree:
     """Calls `func`. For the log, anomaly mode makes each autograd node remember its line."""
-    if torch.compiler.is_dynamo_compiling() or torch.is_anomaly_enabled():
+    if torch.compiler.is_dynamo_compiling():
         return func(*args, **kwargs)
-    if not logs.about("laplacian").isEnabledFor(logging.INFO):
+    levels.state(levels.depth()).reads_graph = True
+    if torch.is_anomaly_enabled() or not logs.about("laplacian").isEnabledFor(logging.INFO):
         return func(*args, **kwargs)
     with torch.autograd.set_detect_anomaly(True, check_nan=False):
         return func(*args, **kwargs)

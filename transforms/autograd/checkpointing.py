@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import modes, tracing, wrappers
+from ..core import levels, modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import tree_flatten, tree_unflatten
 from ..core.type_names import Function, PyTree
@@ -73,6 +73,8 @@ def _may_tape() -> bool:
     if not enabled or not torch.is_grad_enabled():
         return False
     if checkpoint_tape.recording() or tracing.is_being_compiled():
+        return False
+    if any(levels.state(level.number).reads_graph for level in levels.stack()):
         return False
     # Samples that run apart are handed the numbers that they drew before, which no replay draws.
     return draws.may_repeat()

@@ -136,6 +136,11 @@ class _Through(torch.autograd.Function):
         return tangents
 
 
+def is_module_hook(node: object) -> bool:
+    """Whether an autograd node calls a module's backward hook, or collects gradients for one."""
+    return getattr(getattr(node, "derivative", None), "name", "") == _Through.__name__
+
+
 def pass_through_hook(
     stock: Function, owner: object, register: Function, args: Args
 ) -> tuple[Args, list[int] | None]:

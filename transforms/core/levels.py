@@ -65,6 +65,8 @@ class State:
     is_around_jacobian = False
     #: False if the transform was called under no_grad.
     began_with_grad = True
+    #: Whether the level's autograd graph will be read node by node, as `laplacian` does.
+    reads_graph = False
 
     def __init__(self) -> None:
         self.exits: list[Callable[[], object]] = []

@@ -289,6 +289,13 @@ def with_captured(x):
     return Sine.apply(x + 0).prod()
 
 
+def with_module_hook(x):
+    layer = nn.Softmax(0)
+    layer.register_full_backward_hook(lambda _, given, __: (2 * given[0],))
+    return layer(x.sin()).exp().prod()
+
+
+SPARSE = torch.tensor([[1, 0, 2], [0, 0, 3]], dtype=torch.float64).to_sparse()
 PROGRAMS = {
     "writes": written_to,
     "no_grad": partly_constant,
@@ -298,11 +305,21 @@ PROGRAMS = {
     "captured by a backward": with_captured,
     "checkpoint": lambda x: checkpoint(lambda y: y.sin().cumsum(0), x * x, use_reentrant=False),
     "own leaf": lambda x: (x * x.detach().requires_grad_()).sin(),
+    "infinity that is masked": lambda x: (-x.masked_fill(x < 0, math.inf).square()).exp(),
+    "poles at zeros": lambda x: (
+        (y := x.relu()).xlogy(y) + y ** (1.5 + x.sigmoid()) + (y + 0j).sqrt().real
+    ),
+    "deviation of zeros": lambda x: (x.relu()[:, None] * torch.arange(3)).std(1).square(),
+    "constant sparse matrix": lambda x: (SPARSE @ x.sin()).tanh(),
+    "argument from another": lambda x: (y := x.view(1, 1, 3, 1)).atan2(
+        F.scaled_dot_product_attention(y, y, y)
+    ),
     "root of zeros": lambda x: F.pad(x.relu(), (1, 0)).pow(1.5) + (x - x.flip(0)).norm(),
 }
 #: Their gradients are not linear in the cotangent, so a weighted sum of results would not do.
 SCALAR_PROGRAMS = {
     "hook": hooked,
+    "module hook": with_module_hook,
     "clipped gradient": with_backward(lambda g: g.clamp(-0.5, 0.5)),
     "detached gradient": with_backward(lambda g: g.detach()),
 }
@@ -317,6 +334,27 @@ def test_a_program_has_the_derivatives_of_plain_autograd(name):
     assert_close(
         laplacian_grad_and_value(f)(xs[0])[1], torch.autograd.functional.jacobian(f, xs[0])
     )
+
+
+def test_a_sparse_tensor_that_depends_on_the_inputs_is_refused():
+    with pytest.raises(RuntimeError, match="laplacian does not support SparseCoo"):
+        laplacian(lambda x: torch.sparse_coo_tensor([[0, 2]], x.sin()).to_dense())(torch.randn(2))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda r: 1 / (1 + (22 * r).exp()),
+        lambda r: 1 / (22 * r).cosh(),
+        lambda r: (-14 * r * r).exp().sqrt(),
+        lambda r: torch.stack([(-10 * r * r).exp(), (-11 * r * r).exp()]).sum().log(),
+        lambda r: (torch.stack([(-10 * r * r).exp()] * 2).sum() * 1e22).sin(),
+        lambda r: (-10 * r * r).exp() / torch.stack([(r - 10 * r * r).exp()] * 2).sum(),
+    ],
+)
+def test_values_near_the_ends_of_the_range_of_float32(f):
+    r = torch.tensor(2.3)
+    assert_close(laplacian(f)(r.float()).double(), dense_laplacian(f)(r), rtol=1e-2, atol=0)
 
 
 def test_a_function_that_is_differentiable_once_is_refused():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import generic, jets
-from .jets import Factor, Jet
+from .jets import Jet
 from .steps import (
     Formula,
     Found,
@@ -18,41 +18,19 @@ from .steps import (
     linear,
     nonlinear,
     pull_back,
+    results_of,
+    selecting,
     untracked,
 )
-
-#: The first and the second derivative of a function.
-Derivatives = tuple[Factor, Factor | None]
 
 
 def _apart(step: Step) -> list[Jet | None]:
     return generic.by_backward(step, dims=())
 
 
-def _unary(derivatives: Callable[[Step], Derivatives], has_poles: bool = False) -> Formula:
-    def formula(step: Step) -> Jet | None:
-        if not (jet := step.operand(0)):
-            return None
-        slope, curvature = derivatives(step)
-        if has_poles and not step.results[0].dtype.is_complex:
-            slope, curvature = _finite_where_still(jet, slope, curvature)
-        return jets.chained(jet, slope, curvature)
-
-    return formula
-
-
-def _finite_where_still(jet: Jet, slope: Factor, curvature: Factor | None) -> Derivatives:
-    """Drops an infinite derivative at an element that does not move with the inputs.
-
-    Such an element is, for example, the square root of a zero from relu, `where` or padding. A
-    backward pass selects it away, and here it would give inf * 0.
-    """
-    squares = jets.dot(jet.first, jet.first)
-    if squares is None or not isinstance(slope, Tensor) or not isinstance(curvature, Tensor):
-        return slope, curvature
-    is_still = (squares == 0) if jet.laplacian is None else (squares == 0) & (jet.laplacian == 0)
-    is_dropped = is_still & ~curvature.isfinite()
-    return torch.where(is_dropped, 0, slope), torch.where(is_dropped, 0, curvature)
+def _unary(step: Step, slope: Tensor, curvature: Tensor) -> Jet:
+    jet = step.typed_input
+    return jets.chained(jet, *step.finite(jet, slope, curvature))
 
 
 def _tanh(step: Step) -> Jet:
@@ -67,79 +45,90 @@ def _sigmoid(step: Step) -> Jet:
 
 
 def _exp(step: Step) -> Jet:
-    return jets.chained_by_ratio(step.typed_input, step.tensor("result"), 1)
+    jet = step.typed_input
+    return jets.chained_by_ratio(jet, *step.finite(jet, step.tensor("result")), 1)
 
 
-def _log(step: Step) -> Derivatives:
-    slope = step.number("self").reciprocal()
-    return slope, -slope * slope
-
-
-def _reciprocal(step: Step) -> Derivatives:
-    y = step.tensor("result")
-    slope = -y * y
-    return slope, -2 * y * slope
-
-
-def _sqrt(step: Step) -> Derivatives:
-    inverse = step.tensor("result").reciprocal()
-    return 0.5 * inverse, -0.25 * inverse.pow(3)
-
-
-def _rsqrt(step: Step) -> Derivatives:
-    y = step.tensor("result")
-    slope = -0.5 * y.pow(3)
-    return slope, -1.5 * slope * y * y
-
-
-def _sin(step: Step) -> Derivatives:
+def _sin(step: Step) -> Jet:
     x = step.number("self")
-    return x.cos(), -x.sin()
+    return _unary(step, x.cos(), -x.sin())
 
 
-def _cos(step: Step) -> Derivatives:
+def _cos(step: Step) -> Jet:
     x = step.number("self")
-    return -x.sin(), -x.cos()
+    return _unary(step, -x.sin(), -x.cos())
 
 
-def _power_derivatives(step: Step) -> Derivatives:
-    x, p = step.number("self"), step.option("exponent")
-    if p == 2:
-        return 2 * x, 2
-    return p * x.pow(p - 1), p * (p - 1) * x.pow(p - 2)
+def _log(step: Step) -> Jet:
+    """Divides the jet by x before it squares it, so x may be near the ends of its dtype's range."""
+    jet = step.typed_input
+    return jets.chained(
+        jets.scaled(jet, *step.finite(jet, step.number("self").reciprocal())), 1, -1
+    )
 
 
-def _power(step: Step) -> Found:
-    p = step.option("exponent")
+def _power_law(step: Step, p: complex, inverse: Tensor, y: Tensor) -> Jet:
+    """Takes 1 / x and y = x^p, and divides the jet first, as `_log` does."""
+    jet = step.typed_input
+    inverse, y = step.finite(jet, inverse, y)
+    return jets.chained_by_ratio(jets.scaled(jet, inverse), p * y, p - 1)
+
+
+def _reciprocal(step: Step) -> Jet:
+    y = step.tensor("result")
+    return _power_law(step, -1, y, y)
+
+
+def _sqrt(step: Step) -> Jet:
+    y = step.tensor("result")
+    return _power_law(step, 0.5, y.pow(-2), y)
+
+
+def _rsqrt(step: Step) -> Jet:
+    y = step.tensor("result")
+    return _power_law(step, -0.5, y.square(), y)
+
+
+def _power(step: Step) -> Jet | None:
+    x, p, jet = step.number("self"), step.option("exponent"), step.typed_input
     if p in (0, 1):
-        return step.operand(0) if p else None
-    return _unary(_power_derivatives, has_poles=isinstance(p, complex) or p < 2)(step)
+        return jet if p else None
+    if p == 2:
+        return jets.chained(jet, *step.finite(jet, 2 * x), 2)
+    if p.real < 1:
+        return _power_law(step, p, x.reciprocal(), x.pow(p))
+    return _unary(step, p * x.pow(p - 1), p * (p - 1) * x.pow(p - 2))
 
 
-def _from_backward(is_curved: bool) -> Formula:
-    """Returns the formula for a real function of one tensor, which asks the backward for both."""
+def _from_backward(step: Step) -> Found:
+    """The backward gives the slopes of a real function, if no argument is broadcast."""
+    sources = {edge: jet for edge, jet in zip(step.edges, step.inputs, strict=True) if jet}
+    result, edges = step.results[0], list(sources)
+    if result.dtype.is_complex or any(results_of(node)[i] != result for node, i in edges):
+        return _apart(step)
+    ones = torch.ones(result.shape, dtype=result.dtype, device=result.device)
+    slopes = pull_back([(step.node, 0)], [ones], edges)
+    terms, curvatures = [], []
+    for a, slope in zip(sources.values(), slopes, strict=True):
+        if slope is None:
+            continue
+        if step.is_linear:
+            terms.append(jets.scaled(a, untracked(slope)))
+            continue
+        terms.append(jets.chained(step.for_linear_part(a), *step.finite(a, untracked(slope)), None))
+        row = pull_back([slope], [ones], edges) if slope.requires_grad else ()
+        for b, curvature in zip(sources.values(), row, strict=False):
+            if curvature is not None:
+                (weight,) = step.finite(a, untracked(curvature))
+                (weight,) = (weight,) if b is a else step.finite(b, weight)
+                curvatures.append(jets.dot(a.first, b.first, weight))
+    found = jets.total(terms)
+    return found and found.adding(jets.plus(*curvatures))
 
-    def derivatives(step: Step) -> Derivatives:
-        shape, dtype, device = step.results[0]
-        ones = torch.ones(shape, dtype=dtype, device=device)
-        (slope,) = pull_back([(step.node, 0)], [ones], step.edges[:1])
-        if slope is None or not is_curved or not slope.requires_grad:
-            return 0 if slope is None else untracked(slope), None
-        (curvature,) = pull_back([slope], [ones], step.edges[:1])
-        return untracked(slope), None if curvature is None else untracked(curvature)
 
-    def formula(step: Step) -> Found:
-        jet, result = step.inputs[0], step.results[0]
-        if not jet or any(step.inputs[1:]) or step.argument(0) != result or result.dtype.is_complex:
-            return _apart(step)
-        return _unary(derivatives, has_poles=is_curved)(step)
-
-    return formula
-
-
-def _by_scalar(step: Step) -> Derivatives:
+def _by_scalar(step: Step) -> Jet:
     divisor = step.option("other")
-    return 1 / divisor if divisor else math.inf, None
+    return jets.scaled(step.typed_input, 1 / divisor if divisor else math.inf)
 
 
 def _sum(signs: Callable[[Step], tuple[complex, ...]]) -> Formula:
@@ -153,7 +142,8 @@ def _sum(signs: Callable[[Step], tuple[complex, ...]]) -> Formula:
 def _product_of(step: Step, a: Jet | None, first: str, b: Jet | None, second: str) -> Jet | None:
     """Takes the jets of the two factors, and the names under which the node saves the factors."""
     if a and b:
-        return jets.product(a, step.number(first), b, step.number(second), step.wants_jacobian)
+        (x,), (y,) = step.finite(b, step.number(first)), step.finite(a, step.number(second))
+        return jets.product(a, x, b, y, step.wants_jacobian)
     jet = a or b
     return jet and jets.scaled(jet, step.number(second if a else first))
 
@@ -175,13 +165,12 @@ def _quotient(step: Step) -> Jet | None:
     inverse = divisor.reciprocal()
     found = found and jets.scaled(found, inverse)
     if found and b:
-        return found.adding(jets.times(jets.dot(found.first, b.first), -2 * inverse))
+        return found.adding(jets.dot(found.first, b.first, -2 * inverse))
     return found
 
 
-def _selected(step: Step, condition: Tensor, jets_given: list[Jet | None]) -> Jet | None:
+def _selected(condition: Tensor, a: Jet | None, b: Jet | None) -> Jet | None:
     """Takes the first jet where the condition holds, and the second elsewhere."""
-    a, b = jets_given
     return jets.total(
         [
             a and jets.mapped(a, lambda x: torch.where(condition, x, 0)),
@@ -192,7 +181,21 @@ def _selected(step: Step, condition: Tensor, jets_given: list[Jet | None]) -> Je
 
 def _masked_fill(step: Step) -> Jet | None:
     given, value, *_ = *step.operands(), None
-    return _selected(step, step.tensor("mask"), [value, given])
+    return _selected(step.tensor("mask"), value, given)
+
+
+def _loss(step: Step) -> Found:
+    """A loss that sums its elements is computed again without the sum, which keeps it sparse."""
+    if not (reduction := step.integer("reduction")):
+        return _from_backward(step)
+    x, target, name = step.option("self"), step.option("target"), step.node.name()
+    if name.startswith("MseLoss"):
+        losses = (x - target).square()
+    elif name.startswith("HuberLoss"):
+        losses = torch.ops.aten.huber_loss(x, target, 0, step.option("delta"))
+    else:
+        losses = torch.ops.aten.smooth_l1_loss(x, target, 0, step.option("beta"))
+    return step.like(losses.mean() if reduction == 1 else losses.sum())
 
 
 def _conjugate(step: Step) -> Jet:
@@ -217,17 +220,17 @@ _CURVED = """
 """
 
 RULES: dict[str, Rule] = {
-    **each(_KINKED, linear(_from_backward(is_curved=False))),
-    **each(_CURVED, nonlinear(_from_backward(is_curved=True))),
+    **each(_KINKED, selecting(linear(_from_backward))),
+    **each(_CURVED, nonlinear(_from_backward)),
     **each("Tanh", nonlinear(_tanh)),
     **each("Sigmoid", nonlinear(_sigmoid)),
     **each("Exp", nonlinear(_exp)),
-    **each("Sin", nonlinear(_unary(_sin))),
-    **each("Cos", nonlinear(_unary(_cos))),
-    **each("Log", nonlinear(_unary(_log, has_poles=True))),
-    **each("Reciprocal", nonlinear(_unary(_reciprocal, has_poles=True))),
-    **each("Sqrt", nonlinear(_unary(_sqrt, has_poles=True))),
-    **each("Rsqrt", nonlinear(_unary(_rsqrt, has_poles=True))),
+    **each("Sin", nonlinear(_sin)),
+    **each("Cos", nonlinear(_cos)),
+    **each("Log", nonlinear(_log)),
+    **each("Reciprocal", nonlinear(_reciprocal)),
+    **each("Sqrt", nonlinear(_sqrt)),
+    **each("Rsqrt", nonlinear(_rsqrt)),
     **each("Pow", nonlinear(_power)),
     **each("Alias Clone Expand ToCopy Add:1 Sub:1", linear(lambda step: step.operand(0))),
     **each("Neg NegView", linear(_sum(lambda _: (-1,)))),
@@ -235,14 +238,17 @@ RULES: dict[str, Rule] = {
     **each("Sub", linear(_sum(lambda step: (1, -step.option("alpha"))))),
     **each("Rsub Rsub:1", linear(_sum(lambda step: (-step.option("alpha"), 1)))),
     **each("Mul:1", linear(_sum(lambda step: (step.option("other"),)))),
-    **each("Div:1", linear(_unary(_by_scalar))),
+    **each("Div:1", linear(_by_scalar)),
     **each("Complex", linear(_sum(lambda _: (1, 1j)))),
     **each("Conj ConjPhysical ConjPhysical:1", linear(_conjugate)),
     **each("Mul", bilinear(_product)),
     **each("Addcmul", bilinear(_sum_with_product, first=1)),
     **each("Div", Rule(_quotient, lambda moves: not moves[1])),
-    **each("Where", linear(lambda s: _selected(s, s.tensor("condition"), s.operands()))),
-    **each("MaskedFill MaskedFill:1", linear(_masked_fill)),
-    # copy_ overwrites its first argument with the second.
+    **each("Where", selecting(linear(lambda s: _selected(s.tensor("condition"), *s.operands())))),
+    **each("MaskedFill MaskedFill:1", selecting(linear(_masked_fill))),
+    **each("MseLoss HuberLoss SmoothL1Loss", nonlinear(_loss)),
+    # These overwrite their first argument with the second.
+    **each("Fill Fill:2 Zero", linear(lambda _: None)),
+    **each("Fill:1 Fill:3", linear(lambda step: step.operand(1))),
     "torch::autograd::CopyBackwards": linear(lambda step: step.operand(1)),
 }

@@ -17,6 +17,9 @@ from .tables import Move, Shape, Table
 
 Factor = Tensor | complex
 
+#: A number between this and its inverse is taken to change no Jacobian's order of magnitude.
+_MODEST = 1e4
+
 
 def plus(*terms: Tensor | None) -> Tensor | None:
     given = [term for term in terms if term is not None]
@@ -29,7 +32,9 @@ def times(x: Tensor | None, factor: Factor | None) -> Tensor | None:
     return x if _is_one(factor) else x * factor
 
 
-def plus_product(total: Tensor | None, a: Tensor | None, b: Factor, scale: int = 1) -> Tensor | None:
+def plus_product(
+    total: Tensor | None, a: Tensor | None, b: Factor, scale: int = 1
+) -> Tensor | None:
     """Returns total + scale * a * b, by as few operators as it can."""
     if a is None:
         return total
@@ -65,12 +70,13 @@ class Jacobian:
     """The product of `base` and a factor for each element.
 
     Elementwise operators change only the factor, so a chain of them never reads the slots, and
-    shares one sum of their squares.
+    shares one sum of their squares. A factor that `rescales` may bring a tiny or a huge base back
+    into the range of its dtype. Then the base's squares are of no use.
     """
 
-    def __init__(self, base: Slots, factor: Factor = 1) -> None:
-        self.base, self.factor, self.table = base, factor, base.table
-        self._values = base.values if _is_one(factor) else None
+    def __init__(self, base: Slots, factor: Factor = 1, rescales: bool = False) -> None:
+        self.base, self.factor, self.rescales, self.table = base, factor, rescales, base.table
+        self._product = base if _is_one(factor) else None
 
     @staticmethod
     def of(table: Table, values: Tensor) -> "Jacobian":
@@ -79,20 +85,28 @@ class Jacobian:
     @property
     def is_pending(self) -> bool:
         """Whether the factor has yet to be multiplied in."""
-        return self._values is None
+        return self._product is None
+
+    def multiplied(self) -> Slots:
+        if self._product is None:
+            self._product = Slots(self.table, self.base.values * self.factor)
+        return self._product
 
     def values(self) -> Tensor:
-        if self._values is None:
-            self._values = self.base.values * self.factor
-        return self._values
+        return self.multiplied().values
 
     def expanded(self, shape: Shape) -> Tensor:
         return expand(self.values(), (self.table.slots, *shape))
 
-    def scaled(self, factor: Factor) -> "Jacobian":
+    def in_range(self) -> "Jacobian":
+        """Returns it in a form whose base may be squared."""
+        return Jacobian(self.multiplied()) if self.rescales else self
+
+    def scaled(self, factor: Factor, rescales: bool = False) -> "Jacobian":
         if _is_one(factor):
             return self
-        return Jacobian(self.base, factor if _is_one(self.factor) else self.factor * factor)
+        factor = factor if _is_one(self.factor) else self.factor * factor
+        return Jacobian(self.base, factor, self.rescales or rescales)
 
     def in_slots(self, table: Table) -> Tensor | None:
         """Returns the values for the slots of another table."""
@@ -155,16 +169,29 @@ def aligned(jacobian: Jacobian, dims: Iterable[int]) -> Jacobian:
     return jacobian if table is jacobian.table else Jacobian.of(table, in_slots(jacobian, table))
 
 
-def dot(a: Jacobian, b: Jacobian) -> Tensor | None:
+def dot(a: Jacobian, b: Jacobian, weight: Factor = 1) -> Tensor | None:
     """Returns for each element the sum, over the inputs, of the product of the two derivatives."""
-    if a.base is b.base:
-        return times(times(a.base.squares(), a.factor), b.factor)
+    if a.base is b.base and not (a.rescales or b.rescales):
+        # In this order a huge factor meets a tiny weight before it meets the other factor.
+        return times(times(a.base.squares(), a.scaled(weight).factor), b.factor)
+    if a.multiplied() is b.multiplied():
+        return times(a.multiplied().squares(), weight)
     if a.table.slots > b.table.slots:
         a, b = b, a
-    other = Jacobian(b.base).in_slots(a.table)
-    if other is None:
-        return None
-    return times(times((a.base.values * other).sum(0), a.factor), b.factor)
+    other = b.in_slots(a.table)
+    return None if other is None else times((a.values() * other).sum(0), weight)
+
+
+def is_still(jet: Jet) -> Tensor:
+    """Returns where the Jacobian and the Laplacian are both zero."""
+    base, factor = jet.first.base, jet.first.factor
+    found = (base.values == 0).all(0) | (factor == 0)
+    return found if jet.laplacian is None else found & (jet.laplacian == 0)
+
+
+def finite_where(condition: Tensor, x: Tensor) -> Tensor:
+    """Replaces infinities and NaN by zero, where the condition holds."""
+    return torch.where(condition & ~x.isfinite(), 0, x)
 
 
 def broadcast(jet: Jet, shape: Shape) -> Jet:
@@ -173,7 +200,7 @@ def broadcast(jet: Jet, shape: Shape) -> Jet:
         values, table = jacobian.base.values, jacobian.table
         table = tables.viewed(table, ones + table.sizes)
         values = values.reshape(table.slots, *ones, *values.shape[1:])
-        jacobian = Jacobian(Slots(table, values), jacobian.factor)
+        jacobian = Jacobian(Slots(table, values), jacobian.factor, jacobian.rescales)
     return Jet(shape, jacobian, jet.laplacian)
 
 
@@ -191,41 +218,44 @@ def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
 
 
 def scaled(jet: Jet, factor: Factor) -> Jet:
-    return Jet(
-        jet.shape, jet.jacobian and jet.jacobian.scaled(factor), times(jet.laplacian, factor)
-    )
+    rescales = isinstance(factor, Tensor) or not 1 / _MODEST <= abs(factor) <= _MODEST
+    jacobian = jet.jacobian and jet.jacobian.scaled(factor, rescales)
+    return Jet(jet.shape, jacobian, times(jet.laplacian, factor))
+
+
+def _plus_curvature(total: Tensor | None, a: Jacobian, weight: Factor, scale: int) -> Tensor | None:
+    if a.is_pending:
+        return plus_product(total, dot(a, a, weight), scale)
+    return plus_product(total, a.multiplied().squares(), weight, scale)
 
 
 def chained(jet: Jet, slope: Factor, curvature: Factor | None) -> Jet:
     """Applies an elementwise function with these first and second derivatives."""
     if curvature is None:
         return scaled(jet, slope)
-    laplacian = plus_product(times(jet.laplacian, slope), dot(jet.first, jet.first), curvature)
-    return Jet(jet.shape, jet.first.scaled(slope), laplacian)
+    jacobian = jet.first.in_range()
+    laplacian = _plus_curvature(times(jet.laplacian, slope), jacobian, curvature, 1)
+    return Jet(jet.shape, jacobian.scaled(slope), laplacian)
 
 
 def chained_by_ratio(jet: Jet, slope: Tensor, ratio: Factor, scale: int = 1) -> Jet:
     """Acts as `chained`, where the second derivative is `scale * ratio * slope`."""
-    laplacian = plus_product(jet.laplacian, dot(jet.first, jet.first), ratio, scale)
-    return Jet(jet.shape, jet.first.scaled(slope), times(laplacian, slope))
+    jacobian = jet.first.in_range()
+    laplacian = _plus_curvature(jet.laplacian, jacobian, ratio, scale)
+    return Jet(jet.shape, jacobian.scaled(slope), times(laplacian, slope))
 
 
 def product(a: Jet, x: Tensor, b: Jet, y: Tensor, wants_jacobian: bool) -> Jet:
     """Returns the jet of x * y, from theirs."""
-    p, q, jacobian = a.first, b.first, None
     laplacian = plus_product(times(a.laplacian, y), b.laplacian, x)
-    if p.base is q.base:
-        laplacian = plus_product(laplacian, times(p.base.squares(), p.factor), q.factor, 2)
-    else:
-        laplacian = plus_product(laplacian, dot(p, q), 2)
-    if wants_jacobian:
-        jacobian = _added(p.scaled(y), q.scaled(x))
+    laplacian = plus_product(laplacian, dot(a.first, b.first), 2)
+    jacobian = _added(a.first.scaled(y), b.first.scaled(x)) if wants_jacobian else None
     return Jet(a.shape, jacobian, laplacian)
 
 
 def _added(a: Jacobian, b: Jacobian) -> Jacobian:
     if a.base is b.base:
-        return Jacobian(a.base, a.factor + b.factor)
+        return Jacobian(a.base, a.factor + b.factor, a.rescales or b.rescales)
     table = tables.union((a.table, b.table))
     if b.table is table and b.is_pending and isinstance(b.factor, Tensor):
         return Jacobian.of(table, in_slots(a, table).addcmul(b.base.values, b.factor))

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core import internals, tracing, wrappers
 from . import generic, jets, tables
 from .jets import Jacobian, Jet
-from .steps import Formula, Rule, Step, each, linear, untracked
+from .steps import Formula, Rule, Step, each, linear, selecting, untracked
 from .tables import Shape
 
 aten = torch.ops.aten
@@ -124,6 +124,61 @@ def _pad(x: Tensor, _: int, widths: Shape) -> Tensor:
     return torch.constant_pad_nd(x, widths)
 
 
+def _padded_by(operator: Callable[..., Tensor]) -> Rule:
+    def pad(x: Tensor, _: int, widths: Shape) -> Tensor:
+        count = len(widths) // 2
+        padded = operator(x.reshape(-1, *x.shape[-count:]), widths)
+        return padded.reshape(*x.shape[:-count], *padded.shape[1:])
+
+    return linear(lambda step: _moved(step, pad, step.integers("padding")))
+
+
+def _unfold(x: Tensor, lead: int, dim: int, size: int, stride: int) -> Tensor:
+    return x.unfold(lead + dim, size, stride)
+
+
+def _unfolded(step: Step) -> Jet:
+    return _moved(step, _unfold, step.dim("dimension"), step.integer("size"), step.integer("step"))
+
+
+def _diag_embed(x: Tensor, _: int, offset: int, first: int, second: int) -> Tensor:
+    return x.diag_embed(offset, first, second)
+
+
+def _from_end(step: Step, name: str) -> int:
+    """Returns a saved dimension of the result, counted from the end."""
+    return step.integer(name) % len(step.shape) - len(step.shape)
+
+
+def _embedded_diagonal(step: Step) -> Jet:
+    dims = _from_end(step, "dim1"), _from_end(step, "dim2")
+    return _moved(step, _diag_embed, step.integer("offset"), *dims)
+
+
+def _among_zeros(
+    x: Tensor, lead: int, operator: Callable[..., Tensor], shape: Shape, *args: int
+) -> Tensor:
+    return operator(x, (*x.shape[:lead], *shape), *args)
+
+
+def _unselected(step: Step) -> Jet:
+    """For the backward of select, which a gradient inside the function calls."""
+    place = _from_end(step, "dim"), step.integer("index")
+    return _moved(step, _among_zeros, aten.select_backward, step.shape, *place)
+
+
+def _unsliced(step: Step) -> Jet:
+    place = _from_end(step, "dim"), *map(step.integer, ("start", "end", "step"))
+    return _moved(step, _among_zeros, aten.slice_backward, step.shape, *place)
+
+
+def _masked_select(step: Step) -> Jet:
+    mask = step.tensor("mask")
+    shape = tuple(map(int, torch.broadcast_shapes(mask.shape, step.input.shape)))
+    step.inputs[0] = jets.broadcast(step.input, shape)
+    return _indexed(step, _index, [mask.expand(shape)])
+
+
 def _as_real(step: Step) -> Jet:
     def move(x: Tensor, _: int) -> Tensor:
         return torch.stack([x.real, x.imag] if x.is_complex() else [x, x], -1)
@@ -174,14 +229,19 @@ def _stacked(step: Step) -> Jet | None:
     return _joined(parts, (1,) * len(parts), dim, step)
 
 
-def _readable(index: Tensor) -> Tensor | None:
-    """Returns the plain tensor of an index, if it is the same for all samples and can be read."""
+def _is_readable(index: Tensor) -> bool:
     plain = wrappers.plain(index)
     is_ordinary = type(plain) is Tensor and not internals.is_functorch_wrapped_tensor(plain)
     is_unwatched = tracing.has_values(index) and not internals.dispatch_mode_count()
     # Reading from an accelerator would wait for it.
-    is_known = is_ordinary and is_unwatched and plain.is_cpu and not wrappers.mapping_levels(index)
-    return plain if is_known else None
+    return is_ordinary and is_unwatched and plain.is_cpu and not wrappers.mapping_levels(index)
+
+
+def readable(indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """Returns the plain tensors of indices, if all samples share them and they can be read."""
+    if not all(x is None or _is_readable(x) for x in indices):
+        return None
+    return [x if x is None else wrappers.plain(x) for x in indices]
 
 
 def _indexed(
@@ -192,9 +252,8 @@ def _indexed(
     The table follows the indices of this very call. If they cannot be read, each element that they
     may choose gets the same slots.
     """
-    jet, known = step.input, [x if x is None else _readable(x) for x in indices]
-    is_known = all((x is None) == (y is None) for x, y in zip(indices, known, strict=True))
-    if jet.jacobian and not is_known:
+    jet, known = step.input, readable(indices)
+    if jet.jacobian and known is None:
         has_mask = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices)
         dims = [dim for dim, x in enumerate(indices) if x is not None]
         dims = list(range(len(jet.shape))) if has_mask else dims
@@ -202,7 +261,7 @@ def _indexed(
     shapes = [x if x is None else tuple(map(int, x.shape)) for x in indices]
 
     def on_table(ids: Tensor, lead: int) -> Tensor:
-        if is_known:
+        if known is not None:
             return operator(ids, lead, known)
         zero = ids.new_zeros(())
         return operator(
@@ -254,6 +313,10 @@ def _chosen(step: Step) -> Jet:
     return _indexed(step, gather, [*[None] * dim, index.unsqueeze(dim)])
 
 
+def _has_constant(moves: Sequence[bool]) -> bool:
+    return not all(moves)
+
+
 _RESHAPES = """
     View UnsafeView ReshapeAlias ReshapeCopy Unsqueeze Unsqueeze:1
     Squeeze Squeeze:1 Squeeze:2 Squeeze:3 Squeeze:4 Squeeze:5
@@ -278,12 +341,23 @@ RULES: dict[str, Rule] = {
         "Roll", _unless_scalar(lambda s: _moved(s, _roll, s.integers("shifts"), s.integers("dims")))
     ),
     **each("Repeat", _unless_scalar(lambda s: _moved(s, _repeat, s.integers("repeats")))),
-    **each("Triu", linear(lambda s: _moved(s, _triu, s.integer("diagonal")))),
-    **each("Tril", linear(lambda s: _moved(s, _tril, s.integer("diagonal")))),
-    **each("ConstantPadNd", linear(lambda s: _moved(s, _pad, s.integers("pad")))),
+    **each("Triu", selecting(linear(lambda s: _moved(s, _triu, s.integer("diagonal"))))),
+    **each("Tril", selecting(linear(lambda s: _moved(s, _tril, s.integer("diagonal"))))),
+    **each("ConstantPadNd", selecting(linear(lambda s: _moved(s, _pad, s.integers("pad"))))),
+    **each("ReflectionPad1D", _padded_by(aten.reflection_pad1d)),
+    **each("ReflectionPad2D", _padded_by(aten.reflection_pad2d)),
+    **each("ReflectionPad3D", _padded_by(aten.reflection_pad3d)),
+    **each("ReplicationPad1D", _padded_by(aten.replication_pad1d)),
+    **each("ReplicationPad2D", _padded_by(aten.replication_pad2d)),
+    **each("ReplicationPad3D", _padded_by(aten.replication_pad3d)),
+    **each("Unfold", _unless_scalar(_unfolded)),
+    **each("DiagEmbed", selecting(linear(_embedded_diagonal))),
+    **each("SelectBackward", selecting(linear(_unselected))),
+    **each("SliceBackward", selecting(linear(_unsliced))),
+    **each("MaskedSelect", _unless_scalar(_masked_select)),
     **each("ViewAsReal", linear(_as_real)),
-    **each("Cat", linear(_concatenated)),
-    **each("Stack", linear(_stacked)),
+    **each("Cat", linear(_concatenated)._replace(selects=_has_constant)),
+    **each("Stack", linear(_stacked)._replace(selects=_has_constant)),
     **each("Index", linear(_by_indices)),
     **each("IndexSelect", _unless_scalar(functools.partial(_along_dim, _index_select, "index"))),
     **each("Gather", _unless_scalar(functools.partial(_along_dim, _gather, "index"))),

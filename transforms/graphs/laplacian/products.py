@@ -7,7 +7,7 @@ from ...handlers.repeated_values import clusters
 from ...handlers.repeated_values.refusals import Refusal
 from . import generic, jets, tables
 from .jets import Jacobian, Jet
-from .steps import Rule, Step, bilinear, each, nonlinear, pull_back, untracked
+from .steps import Found, Rule, Step, bilinear, each, nonlinear, pull_back, untracked
 from .tables import Shape
 
 
@@ -75,12 +75,15 @@ def _cross_term(a: Jet, b: Jet) -> Tensor | None:
 def _matrix_product(left: str, right: str, has_addend: bool = False) -> Rule:
     """Returns the rule for a node that saves its two factors under these names."""
 
-    def formula(step: Step) -> Jet | None:
+    def formula(step: Step) -> Found:
         a, b = map(step.typed, step.inputs[-2:])
         # A vector counts as one row on the left, and as one column on the right.
         shape = step.shape if len(step.shape) > 1 else (*step.shape, 1, 1)[:2]
         a = a and (a if len(a.shape) > 1 else jets.reshaped(a, (1, *a.shape)))
         b = b and (b if len(b.shape) > 1 else jets.reshaped(b, (*b.shape, 1)))
+        names = [name for jet, name in ((a, right), (b, left)) if jet]
+        if any(step.option(name).layout != torch.strided for name in names):
+            return generic.by_backward(step)
         terms = []
         if a:
             y = step.tensor(right)
@@ -163,6 +166,17 @@ def _each_matrix(step: Step) -> list[Jet | None]:
     return generic.by_backward(step, (ndim - 2, ndim - 1))
 
 
+def _solution(step: Step) -> Found:
+    """The systems of a batch are apart. With a fixed triangular matrix, so are the columns."""
+    ndim = len(step.shape)
+    if ndim < 2 or any(jet and len(jet.shape) != ndim for jet in step.inputs):
+        return generic.by_backward(step)
+    is_fixed = step.node.name().startswith("LinalgSolveTriangular") and not step.inputs[0]
+    if is_fixed:
+        return generic.by_backward(step, [ndim - 2 if step.option("left") else ndim - 1])
+    return generic.by_backward(step, (ndim - 2, ndim - 1))
+
+
 def _determinant(step: Step) -> list[Jet | None]:
     """A determinant is linear in each row, so an input that is in one row adds no curvature."""
     if _disjoint_dim(step.input) is None:
@@ -199,6 +213,7 @@ RULES: dict[str, Rule] = {
     **each("LinalgSlogdet LinalgSmallSlogdet", nonlinear(_log_determinant)),
     **each("LinalgDet LinalgSmallDet", nonlinear(_determinant)),
     **each(_OF_ONE_MATRIX, nonlinear(_each_matrix)),
+    **each("LinalgSolveEx LinalgSmallSolve LinalgSolveTriangular", nonlinear(_solution)),
     **each("LinalgEigh", nonlinear(_eigh)),
     **each("LinalgSvd", nonlinear(_svd)),
 }

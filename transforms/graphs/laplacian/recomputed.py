@@ -5,13 +5,14 @@ a kernel without a derivative if there is only one. That of a transposed convolu
 differentiated as often as the generic rule needs.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ...core import levels
-from . import generic, jets
+from . import generic, jets, tables
 from .jets import Jacobian, Jet
 from .steps import Found, Rule, Step, bilinear, each, nonlinear, untracked
 
@@ -52,7 +53,7 @@ def _by_jvps(
 
 def _convolution(step: Step) -> Found:
     if not any(step.inputs[1:]):
-        return _filtered(step)
+        return _as_stencil(step) if _is_local(step) else _filtered(step)
     x, weight = step.option("input"), step.option("weight")
     return _by_jvps(step, _convolving(step), [x, weight, x.new_zeros(step.shape[1])])
 
@@ -61,6 +62,30 @@ def _convolving(step: Step) -> Callable[..., Tensor]:
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
     options = list(map(step.option, names))
     return lambda x, weight, bias: aten.convolution(x, weight, bias, *options)
+
+
+def _is_local(step: Step) -> bool:
+    """Whether one window of a convolution is sure to need far fewer slots than the whole image."""
+    if not (jacobian := step.input.jacobian) or step.option("transposed"):
+        return False
+    at_a_point = tables.union((jacobian.table,), (1,)).slots
+    whole = tables.union((jacobian.table,), tuple(range(1, len(step.shape)))).slots
+    return bool(2 * at_a_point * math.prod(step.option("weight").shape[2:]) < whole)
+
+
+def _as_stencil(step: Step) -> Found:
+    """Computes the convolution again, as a product with the windows of the input."""
+    x, weight, count = step.option("input"), step.option("weight"), len(step.shape) - 2
+    # An option with one number holds for all spatial dimensions.
+    names = "stride", "padding", "dilation"
+    strides, paddings, dilations = ((step.integers(name) * count)[:count] for name in names)
+    x = torch.constant_pad_nd(x, [width for width in reversed(paddings) for _ in range(2)])
+    for i, (size, stride, gap) in enumerate(zip(weight.shape[2:], strides, dilations, strict=True)):
+        x = x.unfold(2 + i, (size - 1) * gap + 1, stride)[..., ::gap]
+    groups = step.integer("groups")
+    windows = x.unflatten(1, (groups, -1)).movedim(2, 2 + count).flatten(2 + count).flatten(2, -2)
+    y = windows @ weight.unflatten(0, (groups, -1)).flatten(2).mT
+    return step.like(y.mT.reshape(step.shape))
 
 
 def _filtered(step: Step) -> Jet:

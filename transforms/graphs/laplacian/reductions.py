@@ -1,6 +1,8 @@
 """The forward Laplacian's rules for operators that mix elements along some of the dimensions."""
 
+import functools
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from . import generic, jets
 from .jets import Jet
-from .steps import Found, Rule, Step, each, linear, nonlinear
+from .steps import Found, Rule, Step, each, linear, nonlinear, selecting
 
 
 def _all_dims(step: Step) -> tuple[int, ...]:
@@ -52,29 +54,29 @@ def _softmax(step: Step) -> Jet | None:
     return logarithm and jets.chained_by_ratio(logarithm, y, 1)
 
 
-def _norm(step: Step) -> Found:
+def _norm(step: Step, order: complex | None) -> Found:
     """Where a norm is zero, its derivatives count as zero, as those of abs do."""
     shape, dtype, _ = step.argument(0)
-    if step.option("ord") != 2 or dtype != step.results[0].dtype or not shape:
+    if order not in (2, None) or dtype != step.results[0].dtype or not shape:
         (found,), is_zero = _along_dims(step), step.tensor("result") == 0
         return found and jets.mapped(found, lambda x: torch.where(is_zero, 0, x))
     dims = step.dims()
     norm = _kept(step, "result", dims)
     is_zero = norm == 0
     inverse = torch.where(is_zero, 0, torch.where(is_zero, 1, norm).reciprocal())
-    found = jets.summed(jets.chained(step.input, step.tensor("self") * inverse, inverse), dims)
-    return jets.reshaped(jets.chained(found, 1, -inverse), step.shape)
+    # This is the norm of x / norm, which is 1, so that no square leaves the range of the dtype.
+    relative = jets.chained(jets.scaled(step.input, inverse), step.tensor("self") * inverse, 1)
+    found = jets.chained_by_ratio(jets.summed(relative, dims), norm, -1)
+    return jets.reshaped(found, step.shape)
 
 
 def _along_dims(step: Step) -> list[Jet | None]:
     return generic.by_backward(step, step.dims())
 
 
-def _distances(step: Step) -> Found:
+def _distances(step: Step, order: float) -> Found:
     x, y = step.option("x1").unsqueeze(-2), step.option("x2").unsqueeze(-3)
-    if step.option("p") != 2:
-        return generic.by_backward(step)
-    return step.like(torch.linalg.vector_norm(x - y, dim=-1))
+    return step.like(torch.linalg.vector_norm(x - y, order, dim=-1))
 
 
 def _normalized(x: Tensor, dims: Sequence[int], inverse_deviation: Tensor) -> Tensor:
@@ -109,11 +111,26 @@ def _attention(step: Step) -> Found:
     return step.like(torch.ops.aten._safe_softmax(scores, -1).to(value.dtype) @ value)
 
 
-def _each_row(step: Step) -> Found:
-    """For an operator that keeps the rows of its first argument's minibatch apart."""
+def _along_last(step: Step, count: int) -> Found:
+    """For an operator that mixes only the last dimensions of its first argument."""
     if any(step.inputs[1:]):
         return generic.by_backward(step)
-    return generic.by_backward(step, _all_dims(step)[1:])
+    return generic.by_backward(step, _all_dims(step)[-count:])
+
+
+def _batch_norm(step: Step) -> Found:
+    if step.option("training") or any(step.inputs[1:]):
+        return generic.by_backward(step)
+    return generic.by_backward(step, dims=())
+
+
+def _pooling(names: str) -> dict[str, Rule]:
+    """Gives rules to linear operators, whose names end in their number of spatial dimensions."""
+    rules: dict[str, Rule] = {}
+    for name in names.split():
+        count = int(re.findall(r"(\d)D", name)[0])
+        rules |= each(name, linear(functools.partial(_along_last, count=count)))
+    return rules
 
 
 def _cross(step: Step) -> Found:
@@ -123,27 +140,35 @@ def _cross(step: Step) -> Found:
 #: Operators that are linear in all their tensors together. They get the generic rule, but need no
 #: Jacobian where only linear operators follow them.
 _LINEAR = """
-    IndexAdd IndexCopy IndexPut IndexPutImpl ScatterAdd Scatter Scatter:1 SelectScatter SliceScatter
-    DiagonalScatter AsStrided AsStridedScatter DiagEmbed Unfold Embedding MaskedSelect MaskedScatter
-    SelectBackward SliceBackward DiagonalBackward FftR2C FftC2R FftC2C
+    SelectScatter SliceScatter DiagonalScatter AsStridedScatter DiagonalBackward Embedding
+    MaskedScatter
+"""
+_POOLING = """
+    AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D AdaptiveMaxPool2D AdaptiveMaxPool3D
+    MaxPool2DWithIndices MaxPool3DWithIndices UpsampleLinear1D UpsampleBilinear2D UpsampleBicubic2D
+    UpsampleTrilinear3D UpsampleNearest1D UpsampleNearest2D UpsampleNearest3D
 """
 
 RULES: dict[str, Rule] = {
-    **each(_LINEAR, linear(generic.by_backward)),
+    **each(_LINEAR, selecting(linear(generic.by_backward))),
+    **_pooling(_POOLING),
     **each("Sum", linear(lambda step: _sum(step, _all_dims(step)))),
     **each("Sum:1", linear(lambda step: _sum(step, step.dims()))),
     **each("Mean", linear(lambda step: _sum(step, _all_dims(step), is_mean=True))),
     **each("Mean:1", linear(lambda step: _sum(step, step.dims(), is_mean=True))),
-    **each("Cumsum Amax Amin Nansum Cummax Cummin", linear(_along_dims)),
-    **each("ViewAsComplex", linear(lambda s: generic.by_backward(s, _all_dims(s)[-1:]))),
+    **each("Cumsum Amax Amin Nansum Cummax Cummin FftR2C FftC2R FftC2C", linear(_along_dims)),
+    **each("ViewAsComplex", linear(lambda step: _along_last(step, 1))),
     **each("Cumprod Logcumsumexp Prod:1 Var Std VarMean StdMean Glu", nonlinear(_along_dims)),
     **each("LinalgCross", nonlinear(_cross)),
     **each("Logsumexp", nonlinear(_logsumexp)),
     **each("LogSoftmax", nonlinear(lambda s: _log_softmax(s, s.tensor("result").exp()))),
     **each("Softmax SafeSoftmax", nonlinear(_softmax)),
-    **each("LinalgVectorNorm", nonlinear(_norm)),
-    **each("Cdist", nonlinear(_distances)),
+    **each("LinalgVectorNorm", nonlinear(lambda step: _norm(step, step.option("ord")))),
+    **each("Norm:1", nonlinear(lambda step: _norm(step, step.option("p")))),
+    **each("Cdist", nonlinear(lambda step: _distances(step, step.option("p")))),
+    **each("EuclideanDist", nonlinear(lambda step: _distances(step, 2))),
     **each("NativeLayerNorm", nonlinear(_layer_norm)),
-    **each("NativeGroupNorm", nonlinear(_each_row)),
+    **each("NativeGroupNorm", nonlinear(lambda step: _along_last(step, len(step.shape) - 1))),
+    **each("NativeBatchNorm", nonlinear(_batch_norm)),
     **each("ScaledDotProductFlashAttentionForCpu", nonlinear(_attention)),
 }

@@ -56,10 +56,23 @@ def pull_back(
     nodes = {node for node, _ in edges}
     starts = tuple(y if isinstance(y, Tensor) else GradientEdge(*y) for y in roots)
     ends = tuple(GradientEdge(*edge) for edge in edges)
-    with contextlib.ExitStack() as cuts:
-        for node in nodes if len(nodes) > 1 else ():
-            cuts.enter_context(node.register_prehook(lambda given: (None,) * len(given)))
-        return list(internals.run_engine(starts, tuple(seeds), True, True, ends, True, False))
+
+    def run(cut: Callable[[Tensor], Tensor | None]) -> list[Tensor | None]:
+        with contextlib.ExitStack() as hooks:
+            for node in nodes if len(nodes) > 1 else ():
+                hook = node.register_prehook(
+                    lambda gs: tuple(g if g is None else cut(g) for g in gs)
+                )
+                hooks.enter_context(hook)
+            return list(internals.run_engine(starts, tuple(seeds), True, True, ends, True, False))
+
+    try:
+        return run(lambda _: None)
+    except RuntimeError:
+        if len(nodes) == 1:
+            raise
+    # A node between two of the edges, such as attention's, does not accept an undefined gradient.
+    return run(torch.zeros_like)
 
 
 def _integer(saved: int) -> int:
@@ -82,6 +95,12 @@ class Step:
     is_linear: bool
     #: Returns the jets of other tensors of the graph, with or without Jacobians.
     jets_at: Callable[[Sequence[Edge], bool], list[Jet | None]]
+    #: Whether an earlier operator, such as relu or `where`, may have made elements constant.
+    follows_selection: bool
+    #: The results of the whole function.
+    outputs: Sequence[Tensor]
+    #: What `writes` has found out about the writes into views on the way to those.
+    view_writes: dict[Node, tuple[Tensor, Tensor]]
 
     @property
     def shape(self) -> Shape:
@@ -142,6 +161,17 @@ class Step:
     def operands(self) -> list[Jet | None]:
         return list(map(self.operand, range(len(self.inputs))))
 
+    def finite(self, jet: Jet, *derivatives: Tensor) -> Sequence[Tensor]:
+        """Drops infinite derivatives at the elements of an argument that have been made constant.
+
+        Such an element is, for example, the square root of a zero from relu. A backward pass meets
+        the selection later, and drops the infinity there. Here it would give inf * 0.
+        """
+        if not self.follows_selection:
+            return derivatives
+        is_still = jets.is_still(jet)
+        return [jets.finite_where(is_still, x) for x in derivatives]
+
     def for_linear_part(self, jet: Jet) -> Jet:
         """Drops a Jacobian that only the second-order term of this step reads."""
         return jet if self.wants_jacobian else jet.without_jacobian()
@@ -161,6 +191,12 @@ class Rule(NamedTuple):
     #: Takes which arguments depend on the inputs, and tells whether the operator is linear in them,
     #: at least piece by piece. If so, its Laplacian needs no Jacobian.
     is_linear: Callable[[Sequence[bool]], bool]
+    #: Takes the same, and tells whether the operator may make elements constant.
+    selects: Callable[[Sequence[bool]], bool] = lambda _: False
+
+
+def selecting(rule: Rule) -> Rule:
+    return rule._replace(selects=lambda _: True)
 
 
 def linear(formula: Formula) -> Rule:

@@ -55,7 +55,7 @@ class Transfer(NamedTuple):
 
 
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     """Hides operators from all transforms, tracers and modes."""
     with levels.outside(), internals.disable_dispatch_modes(), internals.DisableTorchFunction():
         yield
@@ -73,7 +73,7 @@ class _Memory:
             return self.results[key]  # type: ignore[no-any-return]
         except KeyError:
             pass
-        with _unseen():
+        with unseen():
             result = compute()
             held = (
                 x.ids if isinstance(x, Table) else x for x in internals.tree_leaves((key, result))
@@ -116,19 +116,18 @@ def _table(ids: Tensor) -> Table:
     return found
 
 
-def _ranks(ids: Tensor) -> Tensor:
+def ranks(ids: Tensor) -> Tensor:
     """Returns for each slot how many earlier slots of the same element have the same input."""
     ordered, order = ids.sort(dim=0, stable=True)
     places = torch.arange(len(ids), device="cpu").view(-1, *[1] * (ids.dim() - 1))
     is_first = ordered.diff(dim=0, prepend=ordered[:1] - 1) != 0
-    ranks = places - (places * is_first).cummax(0).values
-    return torch.empty_like(ids).scatter_(0, order, ranks)
+    return torch.empty_like(ids).scatter_(0, order, places - (places * is_first).cummax(0).values)
 
 
 def _merged(ids: Tensor) -> Table:
     """Returns a table with the fewest slots that has the inputs of `ids`, which may repeat."""
     ids = _squeezed(ids)
-    ids = ids * (_ranks(ids) == 0)
+    ids = ids * (ranks(ids) == 0)
     slots = max(int((ids > 0).sum(0).max()), 1)
     inputs = ids[ids > 0].unique()
     if 0 < 3 * len(inputs) <= 4 * slots:
@@ -183,7 +182,7 @@ def moved(table: Table, shape: Shape, move: Move, key: Hashable | None) -> Table
 
     if key is not None:
         return _memory.find((table, shape, key), compute)
-    with _unseen():
+    with unseen():
         return compute()
 
 
@@ -214,14 +213,14 @@ def _places(ids: Tensor, table: Table) -> Tensor:
 
 def _transfer(ids: Tensor, table: Table) -> Transfer:
     places = _places(ids, table)
-    ranks = _ranks(places).where(places < table.slots, -1)
-    if (count := int(ranks.max()) + 1) > _MOST_GATHERS:
+    turns = ranks(places).where(places < table.slots, -1)
+    if (count := int(turns.max()) + 1) > _MOST_GATHERS:
         return Transfer(destinations=_squeezed(places))
     slots = torch.arange(len(ids), device="cpu").view(-1, *[1] * len(table.sizes)).expand_as(places)
     gathers = []
-    for rank in range(count):
+    for turn in range(count):
         sources = places.new_full((table.slots + 1, *places.shape[1:]), -1)
-        sources = sources.scatter_(0, places.where(ranks == rank, table.slots), slots)[:-1]
+        sources = sources.scatter_(0, places.where(turns == turn, table.slots), slots)[:-1]
         is_read = None if sources.min() >= 0 else _squeezed(sources >= 0)
         gathers.append((_squeezed(sources.clamp(min=0)), is_read))
     return Transfer(gathers)
@@ -260,7 +259,7 @@ def sum_along(table: Table, dims: tuple[int, ...]) -> Sum:
 def is_disjoint_along(table: Table, dim: int) -> bool:
     """Whether no two elements that differ only along `dim` depend on the same input."""
     ids = into_slots(table.ids, [dim])
-    return table.varies_along(dim) and not (_ranks(ids) * ids).any()
+    return table.varies_along(dim) and not (ranks(ids) * ids).any()
 
 
 @_remembered
@@ -274,6 +273,6 @@ def as_operand(constant: Tensor, device: torch.device) -> Tensor:
     """Returns a tensor from this module in a form that operators can take, also under a tracer."""
     if not tracing.is_traced():
         return constant.to(device)
-    with _unseen():
+    with unseen():
         values, dtype = constant.tolist(), constant.dtype
     return torch.tensor(values, dtype=dtype, device=device)

@@ -13,23 +13,31 @@ from torch import Tensor
 from ...core import internals, logs, wrappers
 from . import (
     elementwise,
-    generic,
     jets,
     movement,
     products,
     recomputed,
     reductions,
     tables,
+    unknown,
     whole_passes,
+    writes,
 )
 from .jets import Jacobian, Jet
-from .steps import Edge, Node, Rule, Step, edge_of, nonlinear, results_of
+from .steps import Edge, Node, Rule, Step, edge_of, nonlinear, results_of, selecting
 
 #: Tests turn these off: the rules for single operators, and the walk as a whole.
 rules_enabled = enabled = True
 
-_RULES = elementwise.RULES | movement.RULES | products.RULES | recomputed.RULES | reductions.RULES
-_GENERIC = nonlinear(generic.by_backward)
+_RULES = (
+    elementwise.RULES
+    | movement.RULES
+    | products.RULES
+    | recomputed.RULES
+    | reductions.RULES
+    | writes.RULES
+)
+_GENERIC = selecting(nonlinear(unknown.formula))
 _log = logs.about("laplacian")
 
 
@@ -61,8 +69,13 @@ def _users_line(node: Node) -> str:
 
 
 class _Walk:
-    def __init__(self, arguments: Mapping[Edge, Jet], inputs: int) -> None:
-        self.arguments, self.inputs = arguments, inputs
+    def __init__(
+        self, arguments: Mapping[Edge, Jet], inputs: int, outputs: Sequence[Tensor]
+    ) -> None:
+        self.arguments, self.inputs, self.outputs = arguments, inputs, outputs
+        #: The nodes at or after an operator that may make elements constant.
+        self.selected: set[Node] = set()
+        self.view_writes: dict[Node, tuple[Tensor, Tensor]] = {}
 
     def jets_at(
         self, given: Mapping[Edge, Jet | None], targets: Sequence[Edge], wants_jacobian: bool
@@ -76,6 +89,8 @@ class _Walk:
             found = [bool(known[e]) if e in known else e[0] in moves for e in edges]
             if any(found):
                 moves[node] = found
+                if _rule_for(node).selects(found) or any(e[0] in self.selected for e in edges):
+                    self.selected.add(node)
 
         # A Jacobian is needed only on the way to an operator that is not linear.
         is_linear = {node: _rule_for(node).is_linear(found) for node, found in moves.items()}
@@ -100,7 +115,11 @@ class _Walk:
                 results = results_of(node)
                 places = sorted(place for place in used[node] if all(results[place].shape))
                 nearby = functools.partial(self.jets_at, dict(zip(edges, inputs, strict=True)))
-                step = Step(node, edges, inputs, results, places, wants, is_linear[node], nearby)
+                is_after = any(edge[0] in self.selected for edge in edges)
+                step = Step(
+                    *(node, edges, inputs, results, places, wants, is_linear[node], nearby),
+                    *(is_after, self.outputs, self.view_writes),
+                )
                 known |= self._take(step) if places else {}
             readers.subtract(edges)
             for edge in edges:
@@ -150,7 +169,9 @@ def _by_jets(
             jacobian = Jacobian.of(tables.of_argument(shape, count + 1), ones)
             arguments[edge_of(x)] = Jet(shape, jacobian, None)
             count += int(x.numel())
-    found = _Walk(arguments, count).jets_at({}, list(map(edge_of, outputs)), with_gradients)
+    found = _Walk(arguments, count, outputs).jets_at(
+        {}, list(map(edge_of, outputs)), with_gradients
+    )
     gradients = [
         jets.in_slots(jet.first, tables.dense(1, count, len(jet.shape)))
         if jet and with_gradients
@@ -170,10 +191,10 @@ def _derivatives(
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     try:
         if any(map(_has_hooks, outputs)):
-            raise generic.NeedsWholePasses("a hook may change a gradient")
+            raise unknown.NeedsWholePasses("a hook may change a gradient")
         if enabled:
             return _by_jets(outputs, inputs, with_gradients)
-    except generic.NeedsWholePasses as reason:
+    except unknown.NeedsWholePasses as reason:
         _log.info("The Laplacian is taken from whole backward passes, since %s", reason)
     return whole_passes.derivatives(outputs, inputs)
 

@@ -3,6 +3,7 @@
 A run takes a seeded share of them. BATCHRULES_LAPLACIAN_OPINFOS=all takes every one.
 """
 
+import copy
 import os
 import random
 
@@ -13,7 +14,7 @@ from helpers.laplacians import check, expected
 from helpers.opinfo_checks import RANDOM, Call, database
 
 IS_WHOLE = os.environ.get("BATCHRULES_LAPLACIAN_OPINFOS") == "all"
-SHARE, SAMPLES = (1, 6) if IS_WHOLE else (0.08, 2)
+SHARE, SAMPLES = (1, 6) if IS_WHOLE else (0.06, 2)
 DTYPES = torch.float64, torch.complex128
 #: Plain autograd takes one backward pass for each input, so a sample moves with only so many.
 MOST_INPUTS = 12
@@ -21,10 +22,11 @@ MOST_INPUTS = 12
 
 def cases():
     found = [
-        (name, dtype)
+        (name, dtype, place)
         for name, op in database().items()
         for dtype in DTYPES
         if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+        for place in ("new", "view")[: 2 if op.inplace_variant and dtype == torch.float64 else 1]
     ]
     return sorted(random.Random(0).sample(found, int(SHARE * len(found))), key=str)
 
@@ -50,10 +52,23 @@ def of_few_inputs(name, f, primals):
     return moved
 
 
-@pytest.mark.parametrize("name, dtype", cases(), ids=str)
-def test_an_operator_agrees_with_plain_autograd(name, dtype):
-    checked, refusal = 0, "it has no dense sample"
-    for call in calls(database()[name], dtype):
+def on_a_view(op):
+    """Returns the OpInfo of a function that runs the in-place operator on a part of a tensor."""
+
+    def update(x, *args, **kwargs):
+        whole = torch.stack([x.cos(), x], -1)
+        op.inplace_variant(whole[..., 1], *args, **kwargs)
+        return whole
+
+    changed = copy.copy(op)
+    changed.op = update
+    return changed
+
+
+@pytest.mark.parametrize("name, dtype, place", cases(), ids=str)
+def test_an_operator_agrees_with_plain_autograd(name, dtype, place):
+    checked, refusal, op = 0, "it has no dense sample", database()[name]
+    for call in calls(on_a_view(op) if place == "view" else op, dtype):
         t = torch.zeros(MOST_INPUTS)
         try:
             f = of_few_inputs(name, *call.differentiable(call.tensors))

@@ -44,6 +44,14 @@ def written(x, y, d):
     return x
 
 
+def assigned(x, y, d):
+    x = x.clone()
+    last = x.narrow(d, -1, 1)
+    x[:, 0] = fitted(y, x[0, 0])
+    x[0].tanh_()
+    return x + last
+
+
 def indices(x, d, *shape):
     return (constant(*shape) * 9).long() % x.shape[d]
 
@@ -96,6 +104,13 @@ STEPS = {
     "gather": lambda x, y, d: x.gather(d, indices(x, d, *x.shape)),
     "index_add": lambda x, y, d: x.index_add(d, indices(x, d, x.shape[d]), fitted(y, x)),
     "write": written,
+    "assign": assigned,
+    "put": lambda x, y, d: x.index_put((indices(x, 0, 2), indices(x, 1, 2)), y[0, 0, 0], d > 0),
+    "scatter": lambda x, y, d: x.scatter_add(d, indices(x, d, *x.shape), fitted(y, x)),
+    "reflect": lambda x, y, d: F.pad(torch.cat([x, x.sin()], 2), (1, 1), "reflect"),
+    "stencil": lambda x, y, d: F.conv1d(x.reshape(1, 1, -1), constant(2, 1, 2), None, d + 1, 2, 2),
+    "masked root": lambda x, y, d: (x + 0.1234).relu().add(x.triu().square()).pow(1.5),
+    "gradient": lambda x, y, d: grad(lambda x: (x[0] * x[:, -1:].tanh()).sum().sin())(x),
 }
 
 

@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.func import vmap
+from torch.func import grad, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from torch_batchrules import laplacian, laplacian_grad_and_value
 from torch_batchrules.transforms.graphs.laplacian import tables, walk
 
 PARTICLES = 10
+NEXT = torch.arange(PARTICLES).roll(-1)
 FIRST, SECOND = torch.triu_indices(PARTICLES, PARTICLES, 1)
 
 
@@ -31,6 +33,26 @@ def layer(x, width=4):
     return F.silu(F.linear(x, torch.randn(width, x.shape[-1]), torch.randn(width)))
 
 
+def assigned(x):
+    y = x.new_zeros(PARTICLES, 2)
+    y[:, 0] = x[:, 0] * x[:, 1]
+    y[:, 1] += x[:, 2]
+    y[0] = 0
+    y[y > 1] = 1
+    return y[:, :1].relu_().sin() + y.exp()[:, :1]
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * ctx.saved_tensors[0] * g
+
+
 MOST_SLOTS = {
     "elementwise": (1, lambda x: (x.sin() * x.erf()).exp()),
     "layers": (3, lambda x: layer(F.layer_norm(layer(x), (4,))).softmax(-1)),
@@ -45,6 +67,15 @@ MOST_SLOTS = {
     "scores": (6, lambda x: (layer(x) @ layer(x).T).tanh()),
     "stencil": (2, lambda x: (x - x.roll(1, 0)).cos()),
     "determinant": (3, lambda x: layer(x, PARTICLES).slogdet()[1] + layer(x, PARTICLES).T.det()),
+    "assignment": (2, assigned),
+    "messages": (3, lambda x: x.index_add(0, NEXT, (x - x[NEXT]).sin() * x[NEXT][NEXT]).exp()),
+    "inner gradient": (2, vmap(grad(lambda p: (p[0] * p[1]).tanh()))),
+    "checkpoint": (3, lambda x: checkpoint(torch.softmax, x, 1, use_reentrant=False).exp()),
+    "elementwise Function": (1, lambda x: Square.apply(x).exp()),
+    "filter": (
+        3,
+        lambda x: F.conv1d(F.pad(x.T[:, None], (1, 1), "reflect"), x.new_ones(2, 1, 3)).exp(),
+    ),
     "convolution": (3, lambda x: F.conv1d(x[:, None], torch.ones(2, 1, 2)).tanh()),
 }
 
@@ -78,6 +109,6 @@ def test_the_remembered_tables_are_bounded(monkeypatch):
 
 
 def test_each_rule_names_a_node_of_autograd():
-    ours = {"LinalgSmallDetBackward0", "LinalgSmallSlogdetBackward0"}
+    ours = {"LinalgSmallDetBackward0", "LinalgSmallSlogdetBackward0", "LinalgSmallSolveBackward0"}
     names = {name.removeprefix("torch::autograd::") for name in walk._RULES} - ours
     assert not names - set(dir(torch._C._functions))
