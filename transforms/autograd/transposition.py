@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import internals
+from ..core import internals, modes, wrappers
 from ..core.batch_dims import Tensors
+from ..core.type_names import Args, Function, Kwargs
 from . import nested_passes
 
 #: Takes the saved tensors, the outputs' cotangents, and which inputs want a gradient. Returns the
@@ -18,6 +19,61 @@ from . import nested_passes
 Backward = Callable[[Sequence[Tensor], Tensors, Sequence[bool]], Tensors]
 #: Takes the saved tensors and the inputs' tangents, and returns the outputs' tangents.
 Forward = Callable[[Sequence[Tensor], Tensors], Tensors]
+
+
+_HIDDEN = "its backward hides the incoming gradient from autograd"
+
+
+class _Following(modes.Observer):
+    """Notices when numbers from the seeds leave autograd's record, as by item or detach."""
+
+    def __init__(self, seeds: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.derived, self.has_lost_some = {id(seed): seed for seed in seeds}, False
+
+    def __torch_function__(
+        self, f: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        result, name = f(*args, **kwargs or {}), getattr(f, "__name__", "")
+        takes_only_the_shape = name.startswith("new_") or name.endswith("_like")
+        operands = internals.tree_leaves((args, kwargs))
+        if takes_only_the_shape or self.derived.keys().isdisjoint(map(id, operands)):
+            return result
+        for y in internals.tree_leaves(args[0] if name == "__setitem__" else result):
+            if isinstance(y, Tensor) and y.requires_grad:
+                self.derived[id(y)] = y
+            elif (
+                wrappers.is_inexact(y)
+                or isinstance(y, float | complex)
+                or name in ("numpy", "__array__")
+            ):
+                self.has_lost_some = True
+        return result
+
+
+def _agree(
+    backward: Callable[[Sequence[Tensor]], Tensors],
+    tangents: Tensors,
+    found: Tensors,
+    outputs: Sequence[Tensor],
+) -> bool:
+    """Whether <backward(u), tangents> equals <u, found>, for one arbitrary cotangent u."""
+    probes = [
+        torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs
+    ]
+
+    def terms(first: Tensors, second: Tensors) -> Tensor:
+        pairs = (
+            (a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None
+        )
+        return torch.cat(
+            [probes[0].real.flatten()[:0], *((a.conj() * b).real.flatten() for a, b in pairs)]
+        )
+
+    left, right = terms(backward(probes), tangents), terms(probes, found)
+    tolerance = max(torch.finfo(y.dtype).eps for y in outputs) ** 0.5
+    size = left.abs().sum() + right.abs().sum()
+    return not internals.is_any_true((left.sum() - right.sum()).abs() > tolerance * size)
 
 
 def transposed(
@@ -33,7 +89,8 @@ def transposed(
         seeds = [torch.zeros_like(y) for y in outputs]
         for seed in seeds:
             seed.requires_grad = True
-        pairs = zip(backward(saved, seeds, wanted), tangents, strict=True)
+        with _Following(seeds) as following:
+            pairs = zip(backward(saved, seeds, wanted), tangents, strict=True)
     linear, cut_off, of_seeds = [], [], set(map(id, seeds))
     for i, (gradient, tangent) in enumerate(pairs):
         if gradient is None or tangent is None:
@@ -46,13 +103,19 @@ def transposed(
         # Such a gradient is either zero, or computed from the cotangent behind autograd's back.
         probe: Any = backward(saved, [torch.ones_like(y) for y in outputs], wanted)
         if any(internals.is_any_true(probe[i].ne(0)) for i in cut_off):
-            raise RuntimeError("its backward hides the incoming gradient from autograd")
+            raise RuntimeError(_HIDDEN)
     if not linear:
         return [None] * len(outputs)
     gradients, weights = zip(*linear, strict=True)
-    return torch.autograd.grad(
+    found = torch.autograd.grad(
         gradients, seeds, weights, retain_graph=True, create_graph=keep_graph, allow_unused=True
     )
+    # What has left the record may only have been logged, or may be a part of the gradient.
+    if following.has_lost_some and not _agree(
+        lambda u: backward(saved, u, wanted), tangents, found, outputs
+    ):
+        raise RuntimeError(_HIDDEN)
+    return found
 
 
 def by_rows(backward: Backward, outputs: Sequence[Tensor]) -> Forward:

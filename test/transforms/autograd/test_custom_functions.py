@@ -254,6 +254,34 @@ def test_a_backward_that_detaches_still_gives_a_tangent(loops):
     assert_close(jvp(Detaching.apply, (x,), (v,))[1], v * x.cos())
 
 
+def with_backward(backward):
+    class Doubling(Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    Doubling.backward = staticmethod(lambda ctx, g: backward(g))
+    return Doubling.apply
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        torch.detach,
+        lambda g: g.data,
+        lambda g: torch.tensor(g.tolist()),
+        torch.no_grad()(torch.clone),
+    ],
+)
+def test_a_backward_that_hides_only_a_part(loops, hide):
+    x, v = torch.randn(2, 3)
+    assert_close(jvp(with_backward(lambda g: g + hide(g * 1)), (x,), (v,))[1], 2 * v)
+
+
+def test_a_backward_that_only_logs_its_gradient_does_not_loop():
+    x, v, log = *torch.randn(2, 3), []
+    f = with_backward(lambda g: log.append(g.detach().norm()) or 2 * g)
+    assert_close(jvp(f, (x,), (v,))[1], 2 * v)
+
+
 def test_a_loop_is_refused_with_the_fallback_off():
     with pytest.raises(RuntimeError, match="AllNumpy cannot be mapped"):
         vmap(AllNumpy.apply)(torch.randn(2, 3))
