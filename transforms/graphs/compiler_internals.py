@@ -10,7 +10,7 @@ import functools
 import importlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeGuard, TypeVar, cast
 
 import torch
@@ -192,6 +192,51 @@ def guard_values(source: Any, values: Tensor) -> None:
     torch._dynamo.guards.install_guard(source.make_guard(install))
 
 
+def drop_guards_on_code(tx: Translator, is_trusted: Callable[[str], bool]) -> None:
+    """Drops the guards that only see whether some modules' own code has been monkeypatched.
+
+    Those are the guards on a function, a class or a module that is reached from a trusted module's
+    globals, and is a trusted module's too. Dynamo sets none for the code that it does not trace.
+    """
+    sources, scope = torch._dynamo.source, tx.output.global_scope
+
+    def is_reached_from_trusted(source: Any) -> bool:
+        while isinstance(source, torch._guards.ChainedSource):
+            source = source.base
+        if not isinstance(source, sources.GlobalSource):
+            return False
+        is_import = source.global_name.startswith("__import_")
+        return is_trusted((vars(scope[source.global_name]) if is_import else scope).get("__name__", ""))
+
+    def value_of(source: Any) -> object:
+        if isinstance(source, sources.GlobalSource):
+            return scope.get(source.global_name)
+        if type(source).__name__ == "CodeSource":
+            return value_of(source.base)
+        if type(source) is sources.AttrSource:
+            owner = value_of(source.base)
+            if isinstance(owner, FunctionType) and source.member == "__code__":
+                return owner
+            return vars(owner).get(source.member) if isinstance(owner, ModuleType) else None
+        return None
+
+    def is_needless(guard: Any) -> bool:
+        source = guard.originating_source
+        if not is_reached_from_trusted(source):
+            return False
+        value = value_of(source)
+        # Such a guard says that two names still stand for the same object.
+        if other := getattr(guard.create_fn, "keywords", {}).get("source_b"):
+            return is_reached_from_trusted(other) and isinstance(value, ModuleType | type)
+        if isinstance(value, FunctionType):
+            return is_trusted(value.__globals__.get("__name__", ""))
+        return isinstance(value, ModuleType) and is_trusted(value.__name__)
+
+    guards = tx.output.guards.inner
+    for guard in [*filter(is_needless, guards)]:
+        guards.discard(guard)
+
+
 def run_node(tx: Translator, node: fx.Node, args: object, kwargs: object) -> Any:
     """Calls what a node of Dynamo's unfinished graph calls."""
     module = tx.output.nn_modules[node.target] if node.op == "call_module" else None
@@ -370,13 +415,15 @@ def trace_body(
     speculate = torch._dynamo.variables.higher_order_ops.speculate_subgraph
     newer = {"remove_consts_from_outputs": False}
     options: dict[str, Any] = newer if newer.keys() <= set(speculate.__code__.co_varnames) else {}
-    (leaves, spec), graph, captured = speculate(
-        *(tx, function, args, {}, "a loop or a branch"),
-        source_target=torch.ops.higher_order.while_loop,
-        set_subgraph_inputs="manual",
-        should_flatten_outputs=True,
-        **options,
-    )
+    # Inductor's loops take no symbolic float.
+    with torch._dynamo.config.patch(specialize_float=True):
+        (leaves, spec), graph, captured = speculate(
+            *(tx, function, args, {}, "a loop or a branch"),
+            source_target=torch.ops.higher_order.while_loop,
+            set_subgraph_inputs="manual",
+            should_flatten_outputs=True,
+            **options,
+        )
     module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
     return module, [*captured], leaves, getattr(spec, "treespec", spec)
 

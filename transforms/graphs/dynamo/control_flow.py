@@ -10,28 +10,36 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from ...core import levels, wrappers
+from ...core import internals, levels, wrappers
 from .. import compiler_internals
-from ..nodes import as_target, function_name
+from ..nodes import as_target, function_name, tensors_of
 from . import loop_counters
-from .mapped_writes import mapped_by_all
+from .mapped_writes import LOOP_DEPTH
 
 if TYPE_CHECKING:
     from ..compiler_internals import OutputGraph, Translator, Variable
     from ..loops.bodies import Body
 
 _NODE_NAME = "rolled_loop"
+_IS_SEEN = "seen_for_counters"
+_NO_VALUE = (
+    "an int in the state of while_loop is a tensor, whose value cannot be read. Use it in "
+    "arithmetic, or as an index, as in x[i] or x[i + torch.arange(3)]"
+)
+_NO_VIEW = "x[i] for a counter is a copy, and cannot share a write with x. Write x[i, j] = y"
 
 
 class _Captured(NamedTuple):
     body: Body
     #: The values of the enclosing graph that the body reads.
     values: list[fx.Proxy]
+    #: Which of the tensors that it returns stand for Python numbers.
+    are_numbers: list[bool]
 
 
 class _Frame:
@@ -39,8 +47,11 @@ class _Frame:
 
     def __init__(self) -> None:
         self.graphs: list[_Captured] = []
-        #: How many of our loops, and how many of torch's, enclose the code that is being traced.
-        self.ours = self.stocks = 0
+        self.gathers = loop_counters.Gathers()
+        #: The places in the code of torch's own loops that enclose what is being traced.
+        self.stocks: list[object] = []
+        #: Whether the user's code in the bodies so far may have asked for `requires_grad`.
+        self.may_read_requires_grad = False
 
 
 def _frame(output: OutputGraph) -> _Frame:
@@ -52,7 +63,7 @@ def _frame(output: OutputGraph) -> _Frame:
 
 def is_in_loop(output: OutputGraph) -> bool:
     """Whether Dynamo is tracing a body, whose later steps may be mapped or differentiated."""
-    return _frame(output).ours > 0
+    return bool(vars(output).get(LOOP_DEPTH))
 
 
 def for_inductor(module: fx.GraphModule) -> contextlib.AbstractContextManager[object]:
@@ -65,31 +76,71 @@ def for_inductor(module: fx.GraphModule) -> contextlib.AbstractContextManager[ob
     return programs.compiling_with_inductor()
 
 
-def _example(x: Tensor, skipped_dims: int) -> Tensor:
-    """Returns an operand for tracing a step. A state that is shared at first may be mapped later."""
-    empty = torch.empty(x.shape[skipped_dims:], dtype=x.dtype, device=x.device)
-    return mapped_by_all(empty) if wrappers.is_inexact(x) or wrappers.mapping_levels(x) else empty
+def _example(x: Tensor, is_row: bool) -> Tensor:
+    """Returns an operand for tracing a step. It is never a constant, which Dynamo would fold."""
+    x = x.sum(0, dtype=x.dtype) if is_row else x
+    return x.new_empty(x.shape) + x
+
+
+_EXAMPLE = as_target(_example)
+
+
+def _with_constant_floats(module: fx.GraphModule, captured: list[fx.Proxy]) -> list[fx.Proxy]:
+    """Puts the value of each captured Python float into a body, with a guard. Returns the others."""
+    placeholders = module.graph.find_nodes(op="placeholder")[::-1]
+    others, unused = [], []
+    for proxy, node in zip(captured[::-1], placeholders, strict=False):
+        value = node.meta["example_value"]
+        if not isinstance(value, torch.SymFloat | torch.SymBool):
+            others.append(proxy)
+            continue
+        if not value.node.has_hint():
+            raise _refusal("a loop cannot capture a float that was read from a tensor")
+        constant = float(value) if isinstance(value, torch.SymFloat) else bool(value)
+        with module.graph.inserting_after(placeholders[0]):
+            node.replace_all_uses_with(module.graph.call_function(type(constant), (constant,)))
+        unused.append(node)
+    for node in unused:
+        module.graph.erase_node(node)
+    return others[::-1]
+
+
+def _state_gains_a_history(values: Variable, results: list[fx.Node]) -> bool:
+    firsts = (x.as_proxy().node for x in compiler_internals.items_of(values))
+    return any(
+        wrappers.is_recorded(tensors_of(later)[0])
+        and not wrappers.is_recorded(tensors_of(first)[0])
+        for first, later in zip(firsts, results, strict=False)
+    )
 
 
 def _capture(tx: Translator, function: Variable, values: Variable, rows: Variable) -> Variable:
     from ..loops.bodies import Body
 
-    examples = [
-        compiler_internals.add_call(tx, as_target(_example), [x.as_proxy(), skipped_dims])
-        for skipped_dims, group in enumerate((values, rows))
-        for x in compiler_internals.items_of(group)
-    ]
-    frame = _frame(tx.output)
-    frame.ours += 1
+    frame, examples = _frame(tx.output), []
+    for is_row, group in (False, values), (True, rows):
+        for x in compiler_internals.items_of(group):
+            examples.append(compiler_internals.add_call(tx, _EXAMPLE, [x.as_proxy(), is_row]))
+            if loop_counters.is_number(x.as_proxy().node):
+                _as_number(tx, examples[-1])
+    vars(tx.output)[LOOP_DEPTH] = (depth := vars(tx.output).get(LOOP_DEPTH, 0)) + 1
     try:
         module, captured, leaves, spec = compiler_internals.trace_body(tx, function, examples)
     finally:
-        frame.ours -= 1
-    if loop_counters.needs_a_view(module.graph):
+        vars(tx.output)[LOOP_DEPTH] = depth
+    (output,) = module.graph.find_nodes(op="output")
+    if frame.gathers.need_a_view(output):
+        raise _refusal(_NO_VIEW)
+    results = [
+        x for x in internals.tree_leaves(output.args) if isinstance(x, fx.Node) and tensors_of(x)
+    ]
+    if frame.may_read_requires_grad and _state_gains_a_history(values, results):
         raise _refusal(
-            "x[i] in a loop is a copy, and cannot share a write with x. Write x[i, j] = y"
+            "the body of a loop cannot ask for requires_grad if the first state does not require "
+            "a gradient and a later one does"
         )
-    frame.graphs.append(_Captured(Body(module), captured))
+    captured = _with_constant_floats(module, captured)
+    frame.graphs.append(_Captured(Body(module), captured, [*map(loop_counters.is_number, results)]))
     return compiler_internals.tuple_variable(len(frame.graphs) - 1, leaves, spec)
 
 
@@ -101,7 +152,12 @@ def _call(tx: Translator, name: Variable, numbers: Variable, *operands: Variable
     target = as_target(functools.partial(function, [graph.body for graph in graphs]))
     target.__name__ = _NODE_NAME
     groups = [[x.as_proxy() for x in compiler_internals.items_of(group)] for group in operands]
-    return compiler_internals.add_call(tx, target, [[graph.values for graph in graphs], *groups])
+    results = compiler_internals.add_call(tx, target, [[graph.values for graph in graphs], *groups])
+    pairs = zip(compiler_internals.items_of(results), graphs[-1].are_numbers, strict=True)
+    for result, is_number in pairs:
+        if is_number and result.as_proxy().node.meta["example_value"].dim() == 0:
+            _as_number(tx, result)
+    return results
 
 
 def _refusal(reason: str) -> Exception:
@@ -113,7 +169,7 @@ def _refuse(tx: Translator, reason: Variable) -> Variable:
 
 
 def _as_number(tx: Translator, tensor: Variable) -> Variable:
-    tensor.as_proxy().node.meta[loop_counters.IS_NUMBER] = True
+    loop_counters.mark(tensor.as_proxy().node.meta["example_value"])
     return tensor
 
 
@@ -132,6 +188,58 @@ def _handler(function: object) -> Callable[..., Variable] | None:
     return _HANDLERS[function.__name__] if function.__module__.endswith(".traced_calls") else None
 
 
+def _special_call(tx: Translator, function: object, args: list[Variable]) -> Variable | None:
+    """Returns the result of a call that Dynamo cannot trace because of a loop, or else None."""
+    if function is getattr and (is_in_loop(tx.output) or _frame(tx.output).stocks):
+        # Dynamo takes it for a write when functools.wraps reads these, as each transform does.
+        return compiler_internals.unset_attribute_of_function(*args[:2])
+    if len(args) != 1 or not (stand_in := loop_counters.stand_in(function)):
+        return None
+    x = args[0].realize()
+    if not compiler_internals.is_tensor_variable(x) or not loop_counters.is_number(
+        x.as_proxy().node
+    ):
+        return None
+    return _as_number(tx, compiler_internals.add_call(tx, stand_in, [x.as_proxy()]))
+
+
+def _choices(tx: Translator) -> dict[object, bool]:
+    """Returns, for loops with a transform only inside them, whether they are ours.
+
+    Dynamo traces the frame again after each choice, and only its speculation log outlives that.
+    """
+    choices: dict[object, bool] = vars(tx.output.root_tx.speculation_log).setdefault("loops", {})
+    return choices
+
+
+def _choose(tx: Translator, place: object, is_ours: bool) -> None:
+    """Restarts the frame with that choice. A loop that we have given back stays torch's."""
+    if is_ours and place in _choices(tx):
+        return
+    _choices(tx)[place] = is_ours
+    tx.output.root_tx.speculation_log.clear()
+    raise compiler_internals.restart_of_frame("a transform in the body of a loop")
+
+
+def _trace_ours(
+    tx: Translator, name: str, args: list[Variable], kwargs: dict[str, Variable], place: object
+) -> Variable:
+    """`place` is given if no transform is around the loop, so that torch may take it back."""
+    from ..loops import traced_calls
+
+    name = "outermost_while_loop" if place and name == "while_loop" else name
+    try:
+        return compiler_internals.inline_call(tx, getattr(traced_calls, name), args, kwargs)
+    except Exception as error:
+        if place and not _is_restart(error):
+            _choose(tx, place, is_ours=False)
+        raise
+
+
+def _is_restart(error: Exception) -> bool:
+    return isinstance(error, type(compiler_internals.restart_of_frame("")))
+
+
 def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]:
     """Decorates InstructionTranslatorBase.call_function, which gets every call that Dynamo traces.
 
@@ -145,31 +253,27 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
     ) -> object:
         if tx.output.export:
             return call_function(tx, callee, args, kwargs)
-        frame, log = _frame(tx.output), tx.output.root_tx.speculation_log
-        if frame.stocks and levels.depth() and not vars(log).get("has_transform_in_loop"):
-            # The body of one of torch's loops has begun a transform, so the loop must be ours.
-            log.clear()
-            vars(log)["has_transform_in_loop"] = True
-            raise compiler_internals.restart_of_frame("a transform in the body of a loop")
+        frame = _frame(tx.output)
+        if frame.stocks and levels.depth():
+            # The body of one of torch's loops has begun a transform, so the loop should be ours.
+            _choose(tx, frame.stocks[0], is_ours=True)
         function, given, options = compiler_internals.resolve_call(callee, args, kwargs)
         if handler := _handler(function):
             return tx.push(handler(tx, *args))
-        if function is getattr and (frame.ours or frame.stocks):
-            # Dynamo takes it for a write when functools.wraps reads these, as each transform does.
-            if empty := compiler_internals.unset_attribute_of_function(*given[:2]):
-                return tx.push(empty)
+        has_loops = is_in_loop(tx.output) or frame.stocks or frame.graphs
+        if has_loops and (result := _special_call(tx, function, given)):
+            return tx.push(result)
         if not (name := compiler_internals.control_flow_names().get(id(function))):
             return call_function(tx, callee, args, kwargs)
-        if levels.depth() or frame.ours or vars(log).get("has_transform_in_loop"):
-            from ..loops import traced_calls
-
-            ours = getattr(traced_calls, name)
-            return tx.push(compiler_internals.inline_call(tx, ours, given, options))
-        frame.stocks += 1
+        place = tx.f_code, tx.instruction_pointer
+        is_inside = bool(levels.depth() or is_in_loop(tx.output))
+        if is_inside or _choices(tx).get(place):
+            return tx.push(_trace_ours(tx, name, given, options, None if is_inside else place))
+        frame.stocks.append(place)
         try:
             return call_function(tx, callee, args, kwargs)
         finally:
-            frame.stocks -= 1
+            frame.stocks.pop()
 
     return run
 
@@ -179,9 +283,31 @@ def with_loop_counters(get_fake_value: Callable[..., object]) -> Callable[..., o
 
     @functools.wraps(get_fake_value)
     def run(node: fx.Node, tx: Translator, *args: object, **kwargs: object) -> object:
-        frame = _frame(tx.output)
-        if (frame.ours or frame.graphs) and "example_value" not in node.meta:
-            loop_counters.adjust(node, is_in_loop(tx.output))
-        return get_fake_value(node, tx, *args, **kwargs)
+        frame, in_loop = _frame(tx.output), is_in_loop(tx.output)
+        if not (in_loop or frame.graphs) or "example_value" in node.meta or _IS_SEEN in node.meta:
+            return get_fake_value(node, tx, *args, **kwargs)
+        node.meta[_IS_SEEN], has_number = (
+            True,
+            any(map(loop_counters.is_number, node.all_input_nodes)),
+        )
+        if in_loop and "requires_grad" in tx.f_code.co_names:
+            frame.may_read_requires_grad |= not tx.f_globals.get("__name__", "").startswith(
+                "torch."
+            )
+        if loop_counters.has_window(node):
+            raise _refusal(_NO_VALUE)
+        is_number = loop_counters.adjust(node, in_loop)
+        if frame.gathers.need_a_view(node):
+            raise _refusal(_NO_VIEW)
+        try:
+            value: Any = get_fake_value(node, tx, *args, **kwargs)
+        except Exception as error:
+            if not has_number or _is_restart(error):
+                raise
+            raise _refusal(f"{_NO_VALUE}. The call failed with: {error}") from error
+        if is_number:
+            loop_counters.mark(value)
+        frame.gathers.add(node, value)
+        return value
 
     return run

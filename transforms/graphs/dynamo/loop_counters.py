@@ -1,12 +1,14 @@
 """Makes a loop's counter, which in a graph is a tensor with no dims, behave as a Python int does.
 
-As an index it must not be read, since it has no value while it is traced. So `x[i]` becomes a gather,
-and `x[i] = y` a scatter. And where the user's counter was an int, `0.1 * i` must be in double precision.
+Such a tensor is called a number here, and so is all that Python computes from numbers alone. A
+float among them is kept in double precision, and gives way to the dtype of a tensor that it meets.
+As an index a number cannot be read, so `x[i]` becomes a gather, and `x[i] = y` a scatter.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,87 +16,174 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...core import internals
 from ...handlers import mapped_indices
 from ..nodes import as_target, function_name
-from .mapped_writes import WRITES, is_write, storage_of
+from .mapped_writes import WRITES, is_write, storage_of, wrap_call
 
-#: The keys in a node's `meta` that say that it stands for a Python number, or is a gather.
-IS_NUMBER, _IS_GATHER = "stands_for_a_number", "stands_for_a_view"
+#: An attribute of a fake tensor, which stays the same object in the graph of a nested body.
+_IS_NUMBER = "stands_for_a_number"
+#: A key in a node's `meta`.
+_IS_GATHER = "stands_for_a_view"
+
+#: What Dynamo makes of min, max and abs.
+_BUILT_IN = abs, torch.abs, torch.clamp, torch.maximum, torch.minimum
+_LOGICAL = operator.and_, operator.or_, operator.xor
+_ARITHMETIC = {"add", "div", "mul", "pow", "sub", "truediv"}
+_MATH = "acos asin atan cos cosh erf exp expm1 log log10 log1p log2 sin sinh sqrt tan tanh"
 
 _get_item, _set_item = as_target(mapped_indices.gather), as_target(mapped_indices.scatter)
 
 
-def _value(node: object) -> object:
+def _value(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
-def _in_double(target: Callable[..., Any], *args: Any) -> Any:
-    is_integer = lambda x: isinstance(x, Tensor) and not x.is_floating_point()  # noqa: E731
-    return target(*(x.double() if is_integer(x) else x for x in args))
+def is_number(node: object) -> bool:
+    return isinstance(value := _value(node), Tensor) and _IS_NUMBER in vars(value)
 
 
-def _with_weak_floats(target: Any, places: list[int], args: Any, kwargs: Any) -> Any:
-    """Calls a function with some operands as Python's floats are: of the other tensors' dtype."""
-    others = (x for i, x in enumerate(args) if i not in places and isinstance(x, Tensor))
-    dtype = next((x.dtype for x in others if x.is_floating_point()), torch.get_default_dtype())
-    args = [x.to(dtype) if i in places else x for i, x in enumerate(args)]
-    if isinstance(target, str):
-        return getattr(args[0], target)(*args[1:], **kwargs)
-    return target(*args, **kwargs)
+def mark(value: Tensor) -> None:
+    vars(value)[_IS_NUMBER] = True
 
 
-def _follow_numbers(node: fx.Node) -> None:
+def stand_in(function: object) -> Callable[..., object] | None:
+    """Returns what computes, for a number, a function that would read its value."""
+    name = getattr(function, "__name__", "")
+    if function is float:
+        return as_target(Tensor.double)
+    if name in _MATH.split() and function is getattr(math, name):
+        return as_target(lambda x: getattr(torch, name)(x.double()))
+    return None
+
+
+def _as_python_does(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Computes with numbers alone."""
+    leaves = internals.tree_leaves((args, kwargs))
+    dtypes = [x.dtype if isinstance(x, Tensor) else type(x) for x in leaves]
+    may_be_fraction = function is operator.truediv or (
+        function is operator.pow and not (isinstance(args[1], int) and args[1] >= 0)
+    )
+    if complex in dtypes or torch.complex128 in dtypes:
+        dtype = torch.complex128
+    elif may_be_fraction or float in dtypes or torch.float64 in dtypes:
+        dtype = torch.float64
+    elif function in _LOGICAL:
+        return function(*args, **kwargs)
+    else:
+        dtype = torch.int64
+    args, kwargs = internals.tree_map_only(Tensor, lambda x: x.to(dtype), (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _beside_tensors(
+    places: list[bool], function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a function with the flagged leaves promoted as Python's numbers are."""
+    leaves, spec = internals.tree_flatten((args, kwargs))
+    pairs = [(x, flag) for x, flag in zip(leaves, places, strict=True) if isinstance(x, Tensor)]
+    dtypes = [x.dtype for x, flag in pairs if not flag]
+    dtypes += [x for x in leaves if isinstance(x, torch.dtype)]
+    inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    dtype = functools.reduce(torch.promote_types, inexact or [torch.get_default_dtype()])
+    # A kernel for a half type keeps its scalar in float32.
+    wide = torch.promote_types(dtype, torch.float32)
+    is_widened = wide != dtype and getattr(function, "__name__", "") in _ARITHMETIC
+
+    def promoted(x: Any, is_a_number: bool) -> Any:
+        if is_a_number and x.is_complex():
+            return x.to(wide.to_complex())
+        if is_a_number and x.is_floating_point():
+            return x.to((wide if is_widened else dtype).to_real())
+        return x.to(wide) if is_widened and isinstance(x, Tensor) else x
+
+    args, kwargs = internals.tree_unflatten([*map(promoted, leaves, places)], spec)
+    result = function(*args, **kwargs)
+    return result.to(dtype) if is_widened and not result.is_complex() else result
+
+
+def _follow_numbers(node: fx.Node) -> bool:
+    """Returns whether the node's result is a number."""
     tensors = [x for x in node.all_input_nodes if isinstance(_value(x), Tensor)]
-    if not any(IS_NUMBER in x.meta for x in tensors):
-        return
-    is_python_operator = getattr(operator, function_name(node), None) is node.target
-    floats = [
-        i
-        for i, x in enumerate(map(_value, node.args))
-        if isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point())
-    ]
-    if is_python_operator and all(IS_NUMBER in x.meta for x in tensors):
-        node.meta[IS_NUMBER], name = True, function_name(node)
-        # `i += 1` makes a new int, and must not write into the old one.
-        pure = getattr(operator, name.removeprefix("i"), node.target)
-        needs_double = floats or pure is operator.truediv
-        node.target = as_target(functools.partial(_in_double, pure)) if needs_double else pure
-    elif places := [i for i in floats if IS_NUMBER in getattr(node.args[i], "meta", ())]:
-        if not is_write(node):
-            call = as_target(functools.partial(_with_weak_floats, node.target, places))
-            node.op, node.target = "call_function", call
-            node.args, node.kwargs = ([*node.args], dict(node.kwargs)), {}
+    if not any(map(is_number, tensors)):
+        return False
+    if getattr(node.target, "__module__", None) == "__main__":
+        # This is one of our own calls, such as a loop, and takes a number as it is.
+        return False
+    name = function_name(node)
+    is_operator = getattr(operator, name, None) is node.target and not name.endswith("item")
+    if all(map(is_number, tensors)) and (
+        is_operator or node.target in _BUILT_IN or node.target == "abs"
+    ):
+        if is_operator:
+            # `i += 1` makes a new int, and must not write into the old one.
+            node.target = getattr(operator, name.removeprefix("i"), node.target)
+        wrap_call(node, _as_python_does)
+        return True
+    if not is_write(node) and node.target is not operator.getitem:
+        leaves = internals.tree_leaves(([*node.args], dict(node.kwargs)))
+        wrap_call(node, functools.partial(_beside_tensors, [*map(is_number, leaves)]))
+    return False
 
 
-def adjust(node: fx.Node, is_in_loop: bool) -> None:
-    """Changes a new node of Dynamo's graph, before it first runs."""
-    _follow_numbers(node)
-    if not is_in_loop or node.target not in (operator.getitem, operator.setitem):
-        return
+def has_window(node: fx.Node) -> bool:
+    """Whether the node takes a slice whose bounds, and so whose length, depend on a number."""
+    if node.target not in (operator.getitem, operator.setitem):
+        return False
+    slices = (x for x in internals.tree_leaves(node.args[1]) if isinstance(x, slice))
+    return any(is_number(bound) for x in slices for bound in (x.start, x.stop, x.step))
+
+
+def _select_as_index(node: fx.Node) -> None:
+    is_select = node.target in ("select", torch.select) and len(node.args) == 3
+    if is_select and isinstance(dim := node.args[1], int) and is_number(node.args[2]):
+        entries = *[slice(None)] * (dim % _value(node.args[0]).dim()), node.args[2]
+        node.op, node.target, node.args = "call_function", operator.getitem, (node.args[0], entries)
+
+
+def adjust(node: fx.Node, is_in_loop: bool) -> bool:
+    """Changes a new node of Dynamo's graph before it first runs. Returns whether it is a number."""
+    _select_as_index(node)
+    if node.target not in (operator.getitem, operator.setitem):
+        return _follow_numbers(node)
     entries = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:2]
+    indices = (x for x in entries if is_in_loop or is_number(x))
     if isinstance(_value(node.args[0]), Tensor) and any(
-        mapped_indices.is_number(_value(entry)) for entry in entries
+        mapped_indices.is_number(_value(x)) for x in indices
     ):
         node.meta[_IS_GATHER] = node.target is operator.getitem
         node.meta[WRITES] = node.target is operator.setitem
         node.target = _get_item if node.meta[_IS_GATHER] else _set_item
-
-
-def needs_a_view(graph: fx.Graph) -> bool:
-    """Whether a body can tell that `x[i]` is a copy: it writes into one, and then reads the other."""
-    nodes = [*graph.nodes]
-    writes = [node for node in nodes if node.args and is_write(node)]
-    for gather in (node for node in nodes if node.meta.get(_IS_GATHER)):
-        later = nodes[nodes.index(gather) + 1 :]
-        copy, source = storage_of(gather), storage_of(gather.args[0])
-        for write in (node for node in writes if node in later):
-            after = later[later.index(write) + 1 :]
-            # `x[i] += y` writes into the copy, and then assigns it.
-            is_assigned = bool(after) and after[0].target is _set_item
-            is_assigned = is_assigned and after[0].args == (*gather.args, write)
-            if storage_of(write.args[0]) == copy and not is_assigned:
-                return True
-            reads = (storage_of(x) for node in after for x in node.all_input_nodes)
-            if storage_of(write.args[0]) == source and copy in reads:
-                return True
     return False
+
+
+class Gathers:
+    """Notices code that can tell that `x[i]` is a copy: it writes into one, and reads the other."""
+
+    def __init__(self) -> None:
+        #: The gathers by their storage, and the storages that a view would have seen change.
+        self.copies: dict[int | None, fx.Node] = {}
+        self.stale: set[int | None] = set()
+        #: A write into a copy, which the next node must assign, as `x[i] += y` does.
+        self.unassigned: fx.Node | None = None
+
+    def add(self, node: fx.Node, value: Any) -> None:
+        if node.meta.get(_IS_GATHER):
+            self.copies[storage_of(value)] = node
+
+    def need_a_view(self, node: fx.Node) -> bool:
+        """Is told each new node, before it runs."""
+        if not self.copies:
+            return False
+        write, self.unassigned = self.unassigned, None
+        if write:
+            gather = self.copies[storage_of(write.args[0])]
+            if node.target is not _set_item or node.args != (*gather.args, write):
+                return True
+        if any(storage_of(x) in self.stale for x in node.all_input_nodes):
+            return True
+        if node.args and is_write(node):
+            written = storage_of(node.args[0])
+            self.unassigned = node if written in self.copies else None
+            self.stale |= {k for k, x in self.copies.items() if storage_of(x.args[0]) == written}
+        return False

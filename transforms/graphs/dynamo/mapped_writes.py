@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 #: The key in a node's `meta` of its place among all nodes of the frame, which a restart keeps.
 _PLACE = "place_in_frame"
+#: The attribute of Dynamo's OutputGraph that says how many bodies of loops enclose the present node.
+LOOP_DEPTH = "depth_of_loops"
 #: The key that marks a call of one of our own functions as a write into its first argument.
 WRITES = "writes_first_argument"
 
@@ -42,16 +44,17 @@ def mapped_by_all(x: Tensor) -> Tensor:
     return batch.new_empty(x.shape).copy_(x)
 
 
-def _map_result(node: fx.Node) -> None:
+def wrap_call(node: fx.Node, wrapper: Callable[..., object]) -> None:
+    """Makes a node of Dynamo's graph call `wrapper(function, *args, **kwargs)` instead."""
     target: Any = node.target
-
-    def call(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        if isinstance(target, str):
-            return mapped_by_all(getattr(args[0], target)(*args[1:], **kwargs))
-        return mapped_by_all(target(*args, **kwargs))
-
-    node.op, node.target = "call_function", as_target(call)
+    function = getattr(Tensor, target) if node.op == "call_method" else target
+    call = as_target(lambda args, kwargs: wrapper(function, *args, **kwargs))
+    node.op, node.target = "call_function", call
     node.args, node.kwargs = ([*node.args], dict(node.kwargs)), {}
+
+
+def _with_mapped_result(function: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    return mapped_by_all(function(*args, **kwargs))
 
 
 def is_write(node: fx.Node) -> bool:
@@ -60,12 +63,13 @@ def is_write(node: fx.Node) -> bool:
         return True
     name = str(node.target) if node.op == "call_method" else function_name(node)
     if getattr(operator, name, None) is node.target:
-        return name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+        return name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
     return node.op.startswith("call") and name.endswith("_") and not name.endswith("__")
 
 
 def storage_of(node: object) -> int | None:
-    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    """Returns what identifies the memory of a fake tensor, or of a node's."""
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else node
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
     return internals.address(wrappers.plain(value).untyped_storage())
@@ -82,6 +86,13 @@ def _unmapped_origin(write: fx.Node) -> fx.Node | None:
     return origin if origin.op in ("call_function", "call_method") else None
 
 
+def _restart_if_unmapped(write: fx.Node, to_map: set[object]) -> None:
+    place = (origin := _unmapped_origin(write)) and origin.meta.get(_PLACE)
+    if place and place not in to_map:
+        to_map.add(place)
+        raise compiler_internals.restart_of_frame("a write of mapped values into a new tensor")
+
+
 def mapping_written_tensors(get_fake_value: Callable[..., object]) -> Callable[..., object]:
     """Decorates Dynamo's get_fake_value, which runs each new node of a graph on fake tensors."""
 
@@ -89,18 +100,23 @@ def mapping_written_tensors(get_fake_value: Callable[..., object]) -> Callable[.
     def run(node: fx.Node, tx: Translator, *args: object, **kwargs: object) -> object:
         if not levels.depth() or "example_value" in node.meta or _PLACE in node.meta:
             return get_fake_value(node, tx, *args, **kwargs)
-        # Only the speculation log outlives a restart.
-        to_map = vars(tx.output.root_tx.speculation_log).setdefault("nodes_to_map", set())
-        node.meta[_PLACE] = vars(tx.output)[_PLACE] = vars(tx.output).get(_PLACE, 0) + 1
-        if node.meta[_PLACE] in to_map:
-            _map_result(node)
+        # Only the speculation log outlives a restart. One for another reason may move the places.
+        log, output = vars(tx.output.root_tx.speculation_log), vars(tx.output)
+        to_map = log.setdefault("nodes_to_map", set())
+        output[_PLACE] = output.get(_PLACE, 0) + 1
+        place = node.meta[_PLACE] = output[_PLACE], tx.f_code, tx.instruction_pointer
+        if place in to_map:
+            wrap_call(node, _with_mapped_result)
+        # In a loop, the values that are written may be mapped only from the second step on.
+        if (
+            output.get(LOOP_DEPTH)
+            and sum(storage_of(x) is not None for x in node.all_input_nodes) > 1
+        ):
+            _restart_if_unmapped(node, to_map)
         try:
             return get_fake_value(node, tx, *args, **kwargs)
         except Exception:
-            place = (origin := _unmapped_origin(node)) and origin.meta.get(_PLACE)
-            if not place or place in to_map:
-                raise
-        to_map.add(place)
-        raise compiler_internals.restart_of_frame("a write of mapped values into a new tensor")
+            _restart_if_unmapped(node, to_map)
+            raise
 
     return run

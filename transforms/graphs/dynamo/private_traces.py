@@ -39,5 +39,5 @@ def end() -> None:
         if levels.depth() - 1 in wrappers.mapping_levels(value):
             raise compiler_internals.graph_break_class()(
                 f"clipped_grad: the loss writes sample data into {source}, which outlives the "
-                "call. Turn that update off, as eval mode often does, or return the values as aux."
+                "call. Turn that update off, or return the values as aux."
             )

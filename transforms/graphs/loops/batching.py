@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core import errors, internals, levels
+from .. import sizes
 from .loop import Kind, Loop, Parts, Runner, Step, Values, fixed_point, trial
 
 
@@ -55,7 +56,7 @@ def _with_riders(is_taken: Tensor, operands: Values, flags: Parts[bool]) -> Valu
 
     On its own operands it could raise, hang, or put NaN into a gradient; see NOTE [ Riders ].
     """
-    if is_taken.shape[0] == 0:
+    if sizes.same(is_taken.shape[0], 0):
         return operands
     leader = is_taken.int().argmax(0, keepdim=True)
 

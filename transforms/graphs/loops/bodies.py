@@ -67,7 +67,6 @@ def _run(loop: Loop, operands: Values) -> Values:
                     )
             return loop.step(values)
 
-    # A captured number is symbolic only if it is a size. Guards keep all others constant.
     return draws.run_repeatably(dataclasses.replace(loop, step=step), operands, rules.run)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .loop import (
     Step,
     Values,
     fixed_point,
+    leaving,
     step_at,
     step_unless_stopped,
     trial,
@@ -53,10 +54,15 @@ def _recorded(
     step: Step, operands: Values, flags: Parts[bool]
 ) -> Iterator[tuple[Values, Values, int]]:
     """Calls a step under a new grad. Yields its operands and results in there, and the level."""
-    with torch.enable_grad(), internals.grad_level() as level:
-        inputs = _wrapped(operands, level)
-        internals.create_differentiable([*inputs.where(flags)], level)
-        yield inputs, step(inputs), level
+    # A checkpoint around the loop must not pack tensors that have wrappers.
+    was_ignoring = internals.ignore_saved_tensor_hooks(True)
+    try:
+        with torch.enable_grad(), internals.grad_level() as level:
+            inputs = _wrapped(operands, level)
+            internals.create_differentiable([*inputs.where(flags)], level)
+            yield inputs, step(inputs), level
+    finally:
+        internals.ignore_saved_tensor_hooks(was_ignoring)
 
 
 @levels.with_exits
@@ -220,8 +226,7 @@ def _backward(
 @contextlib.contextmanager
 def _below(level: int) -> Iterator[None]:
     """Leaves a level inside a Function's forward, which has turned the outer ones' recording off."""
-    lowered = levels.lowered() if level else contextlib.nullcontext()
-    with torch.enable_grad(), internals.fwd_grad_mode(True), lowered:
+    with torch.enable_grad(), internals.fwd_grad_mode(True), leaving(level):
         yield
 
 
@@ -280,12 +285,31 @@ def _function() -> Any:
     return RolledLoop
 
 
+def as_function(node: Any) -> tuple[Callable[..., list[Tensor]], list[Tensor]]:
+    """Returns the loop of an autograd node as a function of that node's inputs, and their values."""
+    call, rest = node.call, iter(node.saved_tensors)
+    saved = _unwrapped(node.sizes.map(lambda x: next(rest) if x is None else x), call.level)
+    if call.loop.kind == Kind.WHILE:
+        operands = call.flags.like(saved.whole[1:])
+    else:
+        operands = dataclasses.replace(saved, carry=[states[0] for states in saved.carry])
+    replays = min(call.level, call.loop.replays_level or call.level)
+    loop = dataclasses.replace(call.loop, replays_level=replays)
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        given = iter(inputs)
+        changed = operands.map(lambda x, flag: next(given) if flag else x, node.is_input)
+        return [*call.run(loop, changed)]
+
+    return function, [*operands.where(node.is_input)]
+
+
 def under_grad(loop: Loop, operands: Values, level: int, run_below: Runner, run: Runner) -> Values:
     """Runs a loop whose innermost level is a grad, or is plain autograd if `level` is 0."""
     is_input = operands.map(lambda x: requires_grad(x, level))
     if not any(is_input) or not torch.is_grad_enabled():
         plain = _unwrapped(operands, level)
-        with levels.lowered() if level else contextlib.nullcontext():
+        with leaving(level):
             results = run_below(loop, plain)
         return _wrapped(results, level)
     with trial(loop.kind, operands) as examples:

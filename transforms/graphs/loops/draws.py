@@ -100,7 +100,8 @@ class _Seeding(internals.TorchDispatchMode):
         drawn = seeded_draw(repr(draw), self.seed + self.count, tensors, sizes)
         if schema.is_mutable:
             return args[0].copy_(drawn[0])
-        return drawn[0] if len(schema.returns) == 1 else tuple(drawn)
+        is_tensor = [str(x.type) for x in schema.returns] == ["Tensor"]
+        return drawn[0] if is_tensor else tuple(drawn)
 
 
 def common_value(number: Tensor) -> Tensor:

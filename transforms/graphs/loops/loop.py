@@ -107,6 +107,11 @@ def step_unless_stopped(loop: Loop, operands: Values, run: Runner) -> Values:
     return Parts([new.where(goes.to(new.device), old) for new, old in pairs])
 
 
+def leaving(level: int) -> contextlib.AbstractContextManager[object]:
+    """Leaves the innermost level. Plain autograd has the number 0, and there is nothing to leave."""
+    return levels.lowered() if level else contextlib.nullcontext()
+
+
 def are_fake(values: Values) -> bool:
     """Whether a graph is being traced, so that the loop's operands have no values."""
     tensors = (wrappers.plain(x) for x in values if isinstance(x, Tensor))

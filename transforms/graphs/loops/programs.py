@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import hashlib
+import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -70,7 +71,7 @@ class Program:
 by_name: dict[str, Program] = {}
 
 
-def _run(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _run(name: str, tensors: list[Tensor], numbers: list[int], *_: object) -> list[Tensor]:
     program = by_name[name]
     operands = program.operands([x.contiguous() for x in tensors], numbers)
     if program.compiled:
@@ -90,7 +91,7 @@ def _run(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     return [*map(own, results)]
 
 
-def _fake_run(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _fake_run(name: str, tensors: list[Tensor], numbers: list[int], *_: object) -> list[Tensor]:
     program = by_name[name]
     operands, of_a_step = program.operands(tensors, numbers), program.step.outputs.map(_value)
     if not all(isinstance(size, int) for x in of_a_step for size in x.shape):
@@ -109,14 +110,27 @@ def _inline_cheap_branch(name: str, tensors: list[Tensor], numbers: list[int]) -
 
 
 library = torch.library.Library("_vmap", "FRAGMENT")
-library.define(
-    "loop(str name, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
-    # The host decides how often the step runs.
-    tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
+
+
+def _define(name: str, more: str, *tags: torch.Tag) -> internals.OpOverload:
+    # The host decides how often the step runs. torch 2.6 lacks this tag.
+    tags += (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+    library.define(
+        f"{name}(str name, Tensor[] tensors, SymInt[] numbers{more}) -> Tensor[]", tags=tags
+    )
+    library.impl(name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"_vmap::{name}", _fake_run, lib=library)
+    operator: internals.OpOverload = getattr(torch.ops._vmap, name).default
+    return operator
+
+
+loop_operator = _define("loop", "")
+#: For an operator with this tag a checkpoint restores a generator: that of the device of `like`.
+#: The serial number keeps the compiler from merging two calls with the same operands.
+random_loop_operator = _define(
+    "random_loop", ", Tensor like, int serial", torch.Tag.nondeterministic_seeded
 )
-library.impl("loop", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("_vmap::loop", _fake_run, lib=library)
-loop_operator = torch.ops._vmap.loop.default
+_serial_numbers = itertools.count()
 
 
 def _name(kind: Kind, step: StepGraph, is_for_inductor: bool) -> str:
@@ -151,9 +165,12 @@ def _call(kind: Kind, step: StepGraph, operands: Values, source: Loop | None = N
         compiled = lowering.CompiledLoop(kind, step, decompositions) if is_compiled else None
         by_name[name] = Program(kind, step, source or Loop(kind, step), compiled)
     tensors = [x for x in operands if isinstance(x, Tensor)]
+    numbers = [x for x in operands if not isinstance(x, Tensor)]
     with internals.below_autograd():
-        results = loop_operator(name, tensors, [x for x in operands if not isinstance(x, Tensor)])
-    return step.outputs.like(results)
+        if not any(map(step_graphs.is_draw, step.nodes)):
+            return step.outputs.like(loop_operator(name, tensors, numbers))
+        like, serial = next((x for x in tensors if not x.is_cpu), tensors[0]), next(_serial_numbers)
+        return step.outputs.like(random_loop_operator(name, tensors, numbers, like, serial))
 
 
 def add_to_graph(loop: Loop, operands: Values) -> Values:

@@ -1,10 +1,12 @@
 """Takes a loop through the running levels, from the innermost; see NOTE [ Rolled loops ]."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ...core import errors, internals, levels, wrappers
-from . import batching, cotangents, programs, tangents
+from . import batching, cotangents, draws, programs, tangents
 from .loop import Kind, Loop, Values, are_fake, one_steps_results, results_like, run_in_python
 
 
@@ -22,6 +24,8 @@ def run(loop: Loop, operands: Values) -> Values:
     # A back end such as "eager" runs Dynamo's graph on real tensors. A scan reads none of them.
     if (level is None or loop.kind == Kind.SCAN) and not are_fake(operands):
         return run_in_python(loop, operands)
+    if level is None and tangents.has_plain_tangents(operands):
+        return tangents.under_jvp(loop, operands, 0, run)
     if level is None:
         return cotangents.under_grad(loop, operands, 0, _below_autograd, run)
     if level.kind == levels.VMAP:
@@ -33,14 +37,21 @@ def run(loop: Loop, operands: Values) -> Values:
     raise errors.refusal("A compiled scan, while_loop, cond or map cannot run under functionalize.")
 
 
-def _under_autograd(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    """The operator's autograd kernel. AOTAutograd meets it in a graph that was traced again."""
+def _under_autograd(
+    operator: internals.OpOverload,
+    name: str,
+    tensors: list[Tensor],
+    numbers: list[int],
+    *more: object,
+) -> list[Tensor]:
+    """The operators' autograd kernel. AOTAutograd meets them in a graph that was traced again."""
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         program = programs.by_name[name]
-        return [*run(program.source, program.operands(tensors, numbers))]
+        return [*draws.run_repeatably(program.source, program.operands(tensors, numbers), run)]
     with internals.below_autograd():
-        results: list[Tensor] = programs.loop_operator(name, tensors, numbers)
+        results: list[Tensor] = operator(name, tensors, numbers, *more)
     return results
 
 
-programs.library.impl("loop", _under_autograd, "Autograd")
+for _operator in programs.loop_operator, programs.random_loop_operator:
+    programs.library.impl(_operator, functools.partial(_under_autograd, _operator), "Autograd")

@@ -200,8 +200,16 @@ def _with_plain_operators(module: fx.GraphModule) -> None:
         aten.view.default: aten.reshape.default,
         aten._unsafe_view.default: aten.reshape.default,
         aten._efficientzerotensor.default: aten.zeros.default,
+        # The step may run inside a dispatch mode, where kernels ignore these lazy bits.
+        aten._conj.default: aten.conj_physical.default,
+        aten._neg_view.default: aten.neg.default,
     }
     for node in module.graph.nodes:
+        if aten_name(node) in ("_conj", "clone") and isinstance(number := node.args[0], complex):
+            # A formula has conjugated a Python number, which ATen had wrapped in a tensor.
+            number = number.conjugate() if aten_name(node) == "_conj" else number
+            for user in [*node.users]:
+                user.args = tuple(number if x is node else x for x in user.args)
         node.target = replacements.get(node.target, node.target)
 
 

@@ -20,6 +20,7 @@ from .loop import (
     Step,
     Values,
     fixed_point,
+    leaving,
     step_at,
     step_unless_stopped,
     trial,
@@ -39,22 +40,28 @@ def or_zeros(derivatives: Values, values: Values, flags: Parts[bool]) -> Values:
 
 
 @contextlib.contextmanager
-def dual_level() -> Iterator[None]:
-    """Enters forward mode's one dual level, unless a jvp outside has entered it."""
+def dual_level() -> Iterator[bool]:
+    """Enters forward mode's one dual level, unless it is in use. Yields whether it has entered."""
     with contextlib.ExitStack() as stack:
         # Dynamo's graph enters it in C++ alone, so only an attempt tells whether it is in use.
-        with contextlib.suppress(RuntimeError):
+        try:
             stack.enter_context(forward_ad.dual_level())
-        yield
+        except RuntimeError:
+            has_entered = False
+        else:
+            has_entered = True
+        yield has_entered
 
 
 def _unpack(values: Values, level: int) -> tuple[Values, Values]:
     """Takes a jvp's wrappers off. Returns the primals, and their tangents or None."""
 
     def unpack(x: object) -> tuple[object, Tensor | None]:
-        if not isinstance(x, Tensor) or internals.maybe_get_level(x) != level:
+        if not isinstance(x, Tensor) or max(internals.maybe_get_level(x), 0) != level:
             return x, None
         primal, tangent = forward_ad.unpack_dual(x, level=0)
+        if not level:
+            return primal, tangent
         primal = internals.unwrap_for_grad(primal, level)
         return primal, None if tangent is None else internals.unwrap_for_grad(tangent, level)
 
@@ -62,11 +69,19 @@ def _unpack(values: Values, level: int) -> tuple[Values, Values]:
     return pairs.map(lambda pair: pair[0]), pairs.map(lambda pair: pair[1])
 
 
+def has_plain_tangents(operands: Values) -> bool:
+    """Whether forward_ad has given a tangent to a tensor outside all levels."""
+    with dual_level() as was_unused:
+        if was_unused or not internals.is_fwd_grad_enabled():
+            return False
+    return any(_unpack(operands, 0)[1].map(is_present))
+
+
 def _pack(primals: Values, tangents: Values, level: int) -> Values:
     def pack(x: object, tangent: Tensor | None) -> object:
         if not isinstance(x, Tensor):
             return x
-        x = internals.wrap_for_grad(x, level)
+        x = internals.wrap_for_grad(x, level) if level else x
         return x if tangent is None else forward_ad.make_dual(x, tangent, level=0)
 
     return primals.map(pack, tangents)
@@ -92,11 +107,11 @@ def _with_first_step_apart(loop: Loop, operands: Values, run: Runner, run_rest: 
 def under_jvp(
     loop: Loop, operands: Values, level: int, run: Runner, steps_apart: int | None = None
 ) -> Values:
-    """Runs a loop whose innermost level is a jvp."""
+    """Runs a loop whose innermost level is a jvp, or is plain forward_ad if `level` is 0."""
     primals, tangents = _unpack(operands, level)
     flags = tangents.map(is_present)
     if not any(flags) or not internals.is_fwd_grad_enabled():
-        with levels.lowered():
+        with leaving(level):
             results = run(loop, primals)
         return _pack(results, results.map(lambda _: None), level)
 
@@ -121,7 +136,7 @@ def under_jvp(
         results, pushed = _push_forward(loop.step, primals, tangents.spread(flags))
         return results + or_zeros(pushed, results, wanted)
 
-    with levels.lowered():
+    with leaving(level):
         both = primals + or_zeros(tangents, primals, flags)
         results, pushed = run(dataclasses.replace(loop, step=step), both).split(wanted)
     return _pack(results, pushed.spread(wanted), level)

@@ -29,7 +29,7 @@ def call(name: str, graphs: Sequence[int], *operands: Sequence[Tensor]) -> Seque
 
 
 def as_number(tensor: Tensor) -> Tensor:
-    """Marks a tensor as standing for a Python int; see `dynamo.loop_counters`."""
+    """Marks a tensor as standing for a Python number; see `dynamo.loop_counters`."""
     raise NotImplementedError("Only Dynamo calls this.")
 
 
@@ -137,9 +137,11 @@ def map(f: Function, xs: PyTree, *args: PyTree) -> PyTree:
 def _as_tensor(x: Any) -> Any:
     """Returns a Python number as a tensor, since it may change from step to step."""
     if isinstance(x, (bool, torch.SymBool)):
-        return torch.full((), x, dtype=torch.bool, device="cpu")
+        return as_number(torch.full((), x, dtype=torch.bool, device="cpu"))
     if isinstance(x, (int, torch.SymInt)):
-        return torch.full((), x, dtype=torch.int64, device="cpu")
+        return as_number(torch.full((), x, dtype=torch.int64, device="cpu"))
+    if isinstance(x, (float, torch.SymFloat)):
+        return as_number(torch.full((), x, dtype=torch.float64, device="cpu"))
     return x
 
 
@@ -150,11 +152,7 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: PyTree) -> 
     state, what = [_as_tensor(x) for x in given], "the first state of while_loop and the next"
 
     def unflattened(tensors: Sequence[Tensor]) -> PyTree:
-        leaves = _with_tensors(state, tensors)
-        for i in range(len(leaves)):
-            if isinstance(given[i], (int, torch.SymInt)):
-                leaves[i] = as_number(leaves[i])
-        return pytree.tree_unflatten(leaves, spec)
+        return pytree.tree_unflatten(_with_tensors(state, tensors), spec)
 
     def goes_on(*flat: Tensor) -> Tensor:
         flag = _as_tensor(cond_fn(*unflattened(flat)))
@@ -171,6 +169,16 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: PyTree) -> 
     graphs = [capture(goes_on, _tensors(state), [])[0], capture(step, _tensors(state), [])[0]]
     final = call("while_loop", graphs, _tensors(state))
     return unflattened(final)
+
+
+def outermost_while_loop(cond_fn: Function, body_fn: Function, carried_inputs: PyTree) -> PyTree:
+    """With no vmap around the loop, a number in its state comes back as a number, as in torch."""
+    leaves, spec = pytree.tree_flatten(while_loop(cond_fn, body_fn, carried_inputs))
+    given = pytree.tree_leaves(tuple(carried_inputs))
+    for i in range(len(leaves)):
+        if isinstance(leaves[i], Tensor) and not isinstance(given[i], Tensor):
+            leaves[i] = leaves[i].item()
+    return pytree.tree_unflatten(leaves, spec)
 
 
 def cond(

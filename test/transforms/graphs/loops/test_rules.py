@@ -1,13 +1,18 @@
 """scan, while_loop, cond and map under compiled transforms, up to the generation of code."""
 
+import functools
+import math
+
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 from helpers.compiling import compiled
 from helpers.loops import PYTHON, TORCH, check_compiled, scan, while_loop
-from helpers.oracles import assert_close, loop, plain_grad
+from helpers.oracles import assert_close, loop, plain_grad, plain_jvp
 
 pytestmark = pytest.mark.usefixtures("loops_in_python")
 needs_layout = pytest.mark.skipif(torch.__version__ < "2.13", reason="refused there")
@@ -89,6 +94,13 @@ def with_own_derivatives(f, w, v, xs):
     return f.scan(step, torch.ones(3), xs)
 
 
+def spectral(f, w, v, xs):
+    def step(u, x):
+        return torch.fft.irfft(torch.fft.rfft(u + x).conj() * (1j * v[:2]).exp(), 3).sin(), None
+
+    return f.scan(step, w[0], xs)[0]
+
+
 def with_a_diagnostic(f, w, v, xs):
     """One part of the state has an infinite derivative, but the result does not depend on it."""
 
@@ -115,6 +127,7 @@ def with_a_diagnostic(f, w, v, xs):
         (filled, "vmap vjp"),
         (with_own_derivatives, "vmap vjp"),
         (with_a_diagnostic, "vjp"),
+        (spectral, "vmap vjp"),
     ],
 )
 def test_a_program(program, stack):
@@ -139,6 +152,62 @@ def test_a_counter_is_not_rounded_to_the_default_dtype():
         xs = torch.randn(2, dtype=dtype)
         got = compiled(vmap(lambda x: f(while_loop, x)))(xs)
         torch.testing.assert_close(got, f(PYTHON.while_loop, xs), rtol=tol, atol=tol)
+
+
+COUNTING = {
+    "in a branch": lambda f, i, x: f.cond(
+        x.sum() > 0, lambda i: x * (1 - 0.999**i), lambda _: x / i, (i,)
+    ),
+    "built-in functions": lambda f, i, x: x * min(1.0, i / 3) + 2**-i + math.sqrt(i) + float(i > 2),
+    "other dtypes": lambda f, i, x: (x * (0.1j * i)).imag + (x.half() / (4e4 * i)).double() * 1e4,
+    "as an index": lambda f, i, x: one_hot(i - 1) * x.select(0, i - 1) + x,
+}
+
+
+def one_hot(i):
+    zeros = torch.zeros(3, dtype=torch.float64)
+    zeros[i] = 1
+    return zeros
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_a_counter_computes_as_an_int_does(name):
+    torch.set_default_dtype(torch.float32)
+
+    def f(functions, x):
+        body = lambda i, x: (i + 1, COUNTING[name](functions, i, x))  # noqa: E731
+        count, y = functions.while_loop(lambda i, x: (i < 4) & (x[0] < 2), body, (1, x))
+        return y + y[count % 3]
+
+    xs = torch.randn(4, 3, dtype=torch.float64)
+    assert_close(compiled(vmap(lambda x: f(TORCH, x)))(xs), loop(lambda x: f(PYTHON, x))(xs), 1e-12)
+
+
+def test_a_float_argument_may_change():
+    def f(over, dt, xs):
+        return over(lambda h, x: (h + dt * (h * x).sin(), None), xs[0], xs)[0]
+
+    ours, xs = (
+        compiled(vmap(functools.partial(f, scan), (None, 0)), dynamic=True),
+        torch.randn(2, 4),
+    )
+    for dt in 0.1, 0.2:
+        assert_close(ours(dt, xs), loop(functools.partial(f, PYTHON.scan, dt))(xs))
+
+
+def test_plain_forward_mode():
+    def tangent(over, w, direction):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(w, direction)
+            return forward_ad.unpack_dual(
+                over(lambda xs: recurrence(TORCH, dual, 1, xs)[0])(xs)
+            ).tangent
+
+    xs, (w, direction) = torch.randn(2, 4, 3), torch.randn(2, 3, 3)
+    (want,) = plain_jvp(
+        lambda w: (loop(lambda xs: recurrence(PYTHON, w, 1, xs)[0])(xs),), [w], [direction]
+    )
+    assert_close(compiled(functools.partial(tangent, vmap))(w, direction), want)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -210,6 +279,18 @@ def test_draws_in_a_mapped_while_loop_with_a_backward_pass_outside():
     assert_close(torch.autograd.grad(ys.sum(), xs)[0], ys / xs)
 
 
+def test_equal_loops_draw_apart_and_a_checkpoint_repeats_them():
+    def chains(w, xs):
+        chain = vmap(lambda x: noisy_product(x)[0], randomness="different")
+        return (chain(xs) * w).sin(), (chain(xs) * w).sin()
+
+    w = torch.full((2, 3), 0.001, requires_grad=True)
+    f = compiled(lambda w, xs: checkpoint(chains, w, xs, use_reentrant=False))
+    first, second = f(w, torch.ones(2, 3))
+    assert not torch.equal(first, second)
+    assert_close(torch.autograd.grad(first.asin().sum(), w)[0], first.asin() / w)
+
+
 def test_randomness_is_as_vmap_is_told():
     def walk(x):
         return x + scan(lambda h, _: (h + torch.randn(()), None), torch.zeros(()), torch.ones(3))[0]
@@ -273,12 +354,36 @@ def write_into_a_row(i, h):
         ("same shapes", lambda x: torch.cond(x.sum() > 0, lambda: x, lambda: x[1:], ())),
         ("one element", lambda x: while_loop(lambda h: h < 1, lambda h: (h + 1,), (x,))),
         ("is a copy", lambda x: while_loop(lambda i, h: i < 2, write_into_a_row, (0, x))),
+        (
+            "cannot be read",
+            lambda x: while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, x[i:]), (0, x)),
+        ),
         ("writes into", lambda x: scan(lambda h, y: (h + x.add_(1)[0], None), x[0], x)[0]),
     ],
 )
 def test_bad_input(message, f):
     with pytest.raises(Exception, match=message):
         compiled(vmap(f))(torch.randn(2, 3, 2))
+
+
+def test_a_body_that_asks_for_requires_grad_is_refused():
+    def step(h, x):
+        return (h.sin() if h.requires_grad else h) + x, None
+
+    with pytest.raises(Exception, match="cannot ask for requires_grad"):
+        compiled(grad(lambda xs: scan(step, torch.ones(()), xs)[0]))(torch.randn(3))
+
+
+def test_with_a_transform_only_inside_it_takes_what_torchs_loop_takes():
+    def f(x):
+        count, y = while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, vmap(torch.sin)(y)), (0, x))
+        shorter = torch.cond(x[0] > 0, lambda: vmap(torch.cos)(x)[:2].clone(), lambda: x + 1, ())
+        return count, y, shorter
+
+    x = torch.rand(3)
+    count, *tensors = compiled(f)(x)
+    assert count == 2 and isinstance(count, int)
+    assert_close(tensors, [x.sin().sin(), x.cos()[:2]])
 
 
 def test_without_fullgraph_a_refused_loop_runs_eagerly():
