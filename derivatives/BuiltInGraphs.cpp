@@ -42,11 +42,11 @@ bool is_built_in(Node& node) {
   return write && write->fn && is_built_in(*write->fn);
 }
 
-std::vector<Node*> nodes_behind(at::TensorList outputs) {
+std::vector<Node*> nodes_behind(at::TensorList outputs, uint64_t lowest_number) {
   ska::flat_hash_set<const Node*> seen;
   std::vector<Node*> nodes;
   const auto add = [&](Node* node) {
-    if (node && seen.insert(node).second) {
+    if (node && node->topological_nr() >= lowest_number && seen.insert(node).second) {
       nodes.push_back(node);
     }
   };

@@ -10,6 +10,7 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
+#include <limits>
 #include <map>
 #include <unordered_map>
 
@@ -82,7 +83,11 @@ class Pass {
         inputs_.emplace(impl::gradient_edge(inputs[i]).function.get(), i);
       }
     }
-    const auto nodes = nodes_behind(outputs);
+    uint64_t lowest = inputs_.empty() ? 0 : std::numeric_limits<uint64_t>::max();
+    for (const auto& [input, place] : inputs_) {
+      lowest = std::min(lowest, input->topological_nr());
+    }
+    const auto nodes = nodes_behind(outputs, lowest);
     for (Node* node : nodes) {
       for (const Use& use :
            node->post_hooks().empty() ? uses_in(*node) : decltype(uses_in(*node))()) {
@@ -198,7 +203,7 @@ class Pass {
     const auto dim = use.form == Form::Slice ? range_taken_by(*use.node)->dim : 0;
     const auto matrices = as_matrices_of_a_weight(use, *view, dim);
     // Each term is cast from float16 by itself, and their sum might overflow it.
-    if (!matrices && view->narrowest == at::kHalf) {
+    if (!matrices && (view->narrowest == at::kHalf || use.is_only_for_clipping)) {
       return;
     }
     const auto stream = use.node->stream();
@@ -227,6 +232,7 @@ class Pass {
   }
 
   void before_node(std::vector<Tap>& taps, const variable_list& cotangents) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto is_usable = [](const Tensor& t) { return !t.defined() || is_ordinary(t); };
     if (!std::all_of(cotangents.begin(), cotangents.end(), is_usable)) {
       return;
@@ -274,6 +280,7 @@ class Pass {
   }
 
   variable_list after_node(std::vector<Tap>& taps, variable_list gradients) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     WeightFactors::collect_into(nullptr);
     mend_edges(taps);
     const auto scan = std::exchange(scan_, {});
@@ -287,9 +294,7 @@ class Pass {
           ++sum.finished == sum.uses.size() || sum.waiting_numel >= 2 * sum.view.numel();
       if (is_due && !sum.weight && !sum.terms.empty()) {
         sum.waiting_numel = 0;
-        // Under autocast the product may have another type, and the engine has already checked.
-        const Tensor total =
-            written_out(*tap.use, sum.view.sizes, std::exchange(sum.terms, {})).to(sum.view.dtype);
+        const Tensor total = written_out(*tap.use, sum.view.sizes, std::exchange(sum.terms, {}));
         Tensor& own = gradients[tap.use->edge];
         own = own.defined() ? own + total : total;
       }

@@ -19,11 +19,13 @@ enum class Kind {
   Mm,
   Addmm,
   Bmm,
+  Baddbmm,
   Mv,
   Addmv,
   Convolution,
   Scan,
   Embedding,
+  EmbeddingBag,
   IndexSelect,
   Index,
   Slice
@@ -33,9 +35,11 @@ std::optional<Kind> kind_of(const Node& node) {
   static const std::unordered_map<std::string, Kind> kinds{
       {"AddmmBackward0", Kind::Addmm},
       {"AddmvBackward0", Kind::Addmv},
+      {"BaddbmmBackward0", Kind::Baddbmm},
       {"BmmBackward0", Kind::Bmm},
       {"ConvolutionBackward0", Kind::Convolution},
       {"EmbeddingBackward0", Kind::Embedding},
+      {"EmbeddingBagBackward0", Kind::EmbeddingBag},
       {"IndexBackward0", Kind::Index},
       {"IndexSelectBackward0", Kind::IndexSelect},
       {"MmBackward0", Kind::Mm},
@@ -69,11 +73,9 @@ bool is_by_columns(c10::SymIntArrayRef strides) {
   return strides.size() == 2 && strides[0] == 1 && strides[1] != 1;
 }
 
-// The one tensor of integers in `x[rows]`, or an undefined tensor for any other kind of index.
-Tensor rows_of(const IndexBackward0& node) {
-  const Tensor rows = node.indices_.size() == 1 ? node.indices_[0].unpack() : Tensor();
-  const bool is_integer = rows.defined() && (rows.dtype() == at::kLong || rows.dtype() == at::kInt);
-  return is_integer ? rows : Tensor();
+// In the options of a convolution, one number may stand for all dimensions.
+int64_t at_dim(const std::vector<c10::SymInt>& values, int64_t dim) {
+  return values[values.size() == 1 ? 0 : dim].expect_int();
 }
 
 class Finder {
@@ -100,6 +102,12 @@ class Finder {
         matrix(0, result_[2]);
         matrix(1, result_[1]);
         break;
+      case Kind::Baddbmm:
+        if (as<BaddbmmBackward0>(node_).alpha.equal(1)) {
+          matrix(1, result_[2]);
+          matrix(2, result_[1]);
+        }
+        break;
       case Kind::Mv:
         matrix(0, 1);
         break;
@@ -123,13 +131,16 @@ class Finder {
           rows();
         }
         break;
+      case Kind::EmbeddingBag:
+        bags(as<EmbeddingBagBackward0>(node_));
+        break;
       case Kind::IndexSelect:
         if (as<IndexSelectBackward0>(node_).dim == 0) {
           rows();
         }
         break;
       case Kind::Index:
-        if (rows_of(as<IndexBackward0>(node_)).defined()) {
+        if (as<IndexBackward0>(node_).indices_.size() == 1) {
           rows();
         }
         break;
@@ -167,12 +178,30 @@ class Finder {
         node.input_metadata(0).options().dtype().isScalarType(at::kComplexDouble)) {
       return;
     }
-    // A transposed convolution has as many windows as its input has positions.
-    const auto small = node.transposed ? node.input_.unpack().sizes().vec() : result_.vec();
+    auto positions = result_[0];
+    for (const auto dim : c10::irange(static_cast<int64_t>(result_.size()) - 2)) {
+      auto size = result_[2 + dim];
+      // A transposed convolution has a window for each position of its input.
+      if (node.transposed) {
+        size += 2 * at_dim(node.padding, dim) - at_dim(node.output_padding, dim) -
+            at_dim(node.dilation, dim) * ((*shape)[2 + dim] - 1);
+        size = (size - 1) / at_dim(node.stride, dim) + 1;
+      }
+      positions *= size;
+    }
     const auto groups = node.groups.expect_int();
-    product(
-        1, {groups, shape->front() / groups, product_of(shape->slice(1))},
-        product_of(small) / small[1]);
+    product(1, {groups, shape->front() / groups, product_of(shape->slice(1))}, positions);
+    uses_.back().is_only_for_clipping = true;
+  }
+
+  // Mode 2 takes the maximum, whose gradient goes to another row in each column.
+  void bags(const EmbeddingBagBackward0& node) {
+    if (node.mode != 2 && !node.scale_grad_by_freq && !node.sparse) {
+      rows();
+    }
+    for (Use& use : uses_) {
+      use.is_only_for_clipping = true;
+    }
   }
 
   void rows() {
@@ -210,10 +239,6 @@ Factors of_convolution(const ConvolutionBackward0& node, const Tensor& cotangent
   Tensor large = node.transposed ? cotangent : input;
   const auto filter = *shape_of(*node.next_edge(1).function, node.next_edge(1).input_nr);
   const auto rank = small.dim() - 2;
-  // One number may stand for all dimensions.
-  const auto at_dim = [](const std::vector<c10::SymInt>& values, int64_t dim) {
-    return values[values.size() == 1 ? 0 : dim].expect_int();
-  };
   DimVector padding;
   for (auto dim = rank - 1; dim >= 0; --dim) {
     padding.append(2, at_dim(node.padding, dim));
@@ -245,6 +270,39 @@ Factors of_embedding(const Use& use, const Tensor& cotangent) {
     factors.right = factors.right.masked_fill(factors.left.eq(padding).unsqueeze(1), 0);
   }
   return factors;
+}
+
+// Each index gets the cotangent of its bag, times its own share in that bag.
+Factors of_embedding_bag(const Use& use, const Tensor& cotangent) {
+  const auto& node = as<EmbeddingBagBackward0>(*use.node);
+  const Tensor indices = node.indices_.unpack(), offsets = node.offsets_.unpack();
+  const Tensor weights = node.per_sample_weights_.unpack();
+  if (indices.dim() != 1 || indices.size(0) == 0 || indices.size(0) >= use.matrices[1]) {
+    return {};
+  }
+  const auto count = cotangent.size(0);
+  const Tensor places = at::arange(indices.size(0), offsets.options());
+  const Tensor found = at::searchsorted(offsets, places, /*out_int32=*/false, /*right=*/true) - 1;
+  // With include_last_offset, an index can lie beyond the last bag.
+  const Tensor counts = found.lt(count).logical_and(indices.ne(node.padding_idx));
+  const Tensor bags = found.clamp_max(count - 1);
+  Tensor values = cotangent.index_select(0, bags);
+  if (node.mode == 1) {
+    const Tensor sizes =
+        at::zeros({count}, bags.options()).index_add(0, bags, counts.to(at::kLong));
+    values = values / sizes.index_select(0, bags).unsqueeze(1);
+  }
+  values = weights.defined() ? values * weights.unsqueeze(1) : values;
+  return of_rows(use, indices, values.masked_fill(counts.logical_not().unsqueeze(1), 0));
+}
+
+Factors of_index(const Use& use, const Tensor& cotangent) {
+  const Tensor rows = as<IndexBackward0>(*use.node).indices_[0].unpack();
+  if (!rows.defined() || (rows.dtype() != at::kLong && rows.dtype() != at::kInt)) {
+    return {};
+  }
+  // A negative index counts from the end.
+  return of_rows(use, rows.remainder(use.matrices[1]), cotangent);
 }
 
 Tensor joined(const std::vector<Factors>& terms, Tensor Factors::* side, int64_t dim) {
@@ -314,6 +372,11 @@ Factors factors_of(const Use& use, const Tensor& cotangent) {
       const auto& bmm = as<BmmBackward0>(node);
       return of_product(use.edge == 0, cotangent, use.edge == 0 ? bmm.mat2_ : bmm.self_);
     }
+    case Kind::Baddbmm: {
+      const auto& baddbmm = as<BaddbmmBackward0>(node);
+      return of_product(
+          use.edge == 1, cotangent, use.edge == 1 ? baddbmm.batch2_ : baddbmm.batch1_);
+    }
     case Kind::Mv:
       return of_outer_product(cotangent, as<MvBackward0>(node).vec_);
     case Kind::Addmv:
@@ -325,8 +388,9 @@ Factors factors_of(const Use& use, const Tensor& cotangent) {
     case Kind::IndexSelect:
       return of_rows(use, as<IndexSelectBackward0>(node).index_.unpack(), cotangent);
     case Kind::Index:
-      // A negative index counts from the end.
-      return of_rows(use, rows_of(as<IndexBackward0>(node)).remainder(use.matrices[1]), cotangent);
+      return of_index(use, cotangent);
+    case Kind::EmbeddingBag:
+      return of_embedding_bag(use, cotangent);
     case Kind::Slice: {
       const auto range = *range_taken_by(node);
       const bool is_select = dynamic_cast<SelectBackward0*>(&node);

@@ -30,6 +30,8 @@ struct Use {
   int64_t numel;
   // Whether the operand of a Product lies in memory column by column, as its gradient then should.
   bool is_transposed = false;
+  // Whether the operator's own kernel forms the gradient better, or in the operand's memory format.
+  bool is_only_for_clipping = false;
 };
 
 // Returns the uses of a node that has a formula in factors.
@@ -38,7 +40,8 @@ c10::SmallVector<Use, 3> uses_in(Node& node);
 // A recurrent layer's factors come out of its own backward; see WeightFactors in RNNScanBackward.h.
 bool is_recurrent(const Node& node);
 
-// The factors for any other node, which has been given that cotangent.
+// The factors for any other node, which has been given that cotangent. They are undefined if what
+// the node has saved turns out to have none.
 Factors factors_of(const Use& use, const at::Tensor& cotangent);
 
 // Returns the sum of the gradients of several uses that are like `use`, in the operand's shape.

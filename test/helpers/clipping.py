@@ -112,6 +112,12 @@ class Attention(nn.MultiheadAttention):
         return super().forward(x[:2], x[2:], x[2:] * 2)
 
 
+def weighted_bags(w, ids):
+    offsets, scales = torch.tensor([0, 2, 2, 5]), ids.to(w.dtype).cos()
+    options = {"mode": "sum", "per_sample_weights": scales, "include_last_offset": True}
+    return F.embedding_bag(ids, w, offsets, **options)
+
+
 def branching(w, x):
     if x.sum() > 0:
         return x @ w
@@ -140,6 +146,12 @@ FACTORED = {
     "einsum": lambda: of_matrix(lambda w, x: torch.einsum("ti,ihd->thd", x, w), (24, 4, 5)),
     "experts": lambda: of_matrix(lambda w, x: x[:, None] @ w, (3, 24, 20)),
     "one expert": lambda: of_matrix(lambda w, x: x @ w[-1] + x @ w.unbind()[0], (3, 24, 20)),
+    "columns": lambda: of_matrix(
+        lambda w, x: sum(k * x @ v for k, v in enumerate(w.chunk(2, 1), 1))
+    ),
+    "baddbmm": lambda: of_matrix(lambda w, x: x[0, 0].baddbmm(x[:, None], w), (3, 24, 20)),
+    "bags": lambda: of_module(nn.EmbeddingBag(30, 8, padding_idx=5), 3, 2, make=tokens),
+    "weighted bags": lambda: of_matrix(weighted_bags, sample=(5,), make=tokens),
     "both ways": lambda: of_matrix(lambda w, x: (x @ w).tanh() @ w.T),
     "flat": lambda: of_matrix(
         lambda w, x: (x @ w[:480].view(24, 20)) @ w[480:].view(20, 20), (880,)
@@ -181,7 +193,8 @@ WRITTEN_OUT = {
     "long": lambda: of_matrix(lambda w, x: x @ w, sample=(40, 24)),
     "long loop": lambda: of_module(Stepping(nn.GRUCell(4, 4)), 30, 4),
     "weight decay": lambda: of_matrix(lambda w, x: x @ w + w.square().sum()),
-    "columns": lambda: of_matrix(lambda w, x: sum(k * x @ v for k, v in enumerate(w.chunk(2, 1)))),
+    "shared columns": lambda: of_matrix(lambda w, x: x @ w[:, 8:] + (x * x) @ w[:, :12]),
+    "largest in a bag": lambda: of_module(nn.EmbeddingBag(30, 8, mode="max"), 3, 2, make=tokens),
     "overlap": lambda: of_matrix(lambda w, x: x[:, 4:] @ w[4:] + x[:, :20] @ w[:20]),
     "transposed table": lambda: of_matrix(
         lambda w, i: F.embedding(i, w.T) @ w, sample=(4,), make=tokens

@@ -80,7 +80,7 @@ def _may_tape() -> bool:
     return draws.may_repeat()
 
 
-def _is_a_loss_for_clipping(tape: checkpoint_tape.Tape) -> bool:
+def _costs_clipping_memory(tape: checkpoint_tape.Tape) -> bool:
     """Whether clipped_grad needs less memory without this checkpoint.
 
     A replay writes out each sample's gradients of the weights, where the graph leaves factors.
@@ -89,7 +89,8 @@ def _is_a_loss_for_clipping(tape: checkpoint_tape.Tape) -> bool:
         return False
     inputs = [x for x, _ in tape.inputs.values() if x.requires_grad]
     weights = sum(x.numel() for x in inputs if call.level not in wrappers.mapping_levels(x))
-    return weights > tape.mapped_numel
+    # About a quarter of the taped results are saved. The others are views and temporaries.
+    return 4 * weights > tape.mapped_numel
 
 
 def checkpoint(
@@ -111,7 +112,7 @@ def checkpoint(
             return function(*args, **kwargs)
     with checkpoint_tape.Tape() as tape, context:
         result = function(*args, **kwargs)
-    if _is_a_loss_for_clipping(tape):
+    if _costs_clipping_memory(tape):
         return result
     leaves, spec = tree_flatten(result)
     taped = {

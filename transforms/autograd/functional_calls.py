@@ -171,4 +171,5 @@ def _call(
     finally:
         calls.pop()
     _check_replaced(given, weights)
+    private_calls.check_given_buffers(module, given, weights)
     return result

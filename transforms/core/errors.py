@@ -3,6 +3,8 @@
 import logging
 import warnings
 
+from torch import Tensor
+
 from . import internals, logs
 
 
@@ -25,6 +27,15 @@ def log_loop(message: str) -> None:
     logger = logs.about("loops")
     if logger.isEnabledFor(logging.INFO):
         logger.info("%s: %s", logs.users_line(), message)
+
+
+def raise_in_graph(condition: Tensor, message: str) -> None:
+    """Makes the graph that is being traced raise when it runs, if a scalar condition holds."""
+    if condition.is_cpu:
+        internals.assert_async(~condition, message)
+    else:
+        # An assertion that fails on an accelerator cannot be caught, and this error can.
+        internals.check_linalg_errors(condition.int(), message)
 
 
 def report_loop(what: str, cause: BaseException | None = None) -> None:

@@ -132,6 +132,8 @@ is_any_true: Callable[[Tensor], Tensor] = methodcaller("_is_any_true")
 is_all_true: Callable[[Tensor], Tensor] = methodcaller("_is_all_true")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 swap_tensor_impl: Callable[[Tensor, Tensor], None] = _late("torch._C", "_swap_tensor_impl")
+#: A copy that shares memory with the original until either may be written into.
+lazy_clone: Callable[[Tensor], Tensor] = methodcaller("_lazy_clone")
 neg_view: Callable[[Tensor], Tensor] = _late("torch", "_neg_view")
 assert_async: Callable[[Tensor, str], None] = _late("torch", "_assert_async")
 standard_gamma: Callable[[Tensor], Tensor] = _late("torch", "_standard_gamma")
@@ -282,6 +284,13 @@ forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
 children_of: Callable[[Any], dict[str, Any]] = attrgetter("_modules")
 optimized_execution: Callable[[bool], Context] = _late("torch.jit._fuser", "optimized_execution")
 create_script_function = _late("torch._C", "_create_function_from_graph")
+
+
+def meshes_of_fsdp(module: Any) -> list[Any]:
+    """Returns the device meshes over which fully_shard has divided the module's own parameters."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group.mesh_info.mesh for group in groups if group]
 
 
 def swap_module_tensor() -> Callable[..., Any]:

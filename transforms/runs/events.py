@@ -84,6 +84,8 @@ def _event(name: str, level: int, details: list[Any]) -> list[Any]:
             return views.narrow(*details[2:])
         if name == "outside_write":
             private_calls.before_write(level, *details[:2])
+        if name in ("read", "diverged"):
+            private_calls.note_read()
         if name == "captured_write":
             private_calls.refuse_captured_write()
             return []

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..core import internals, levels, modes, tracing, wrappers
 from ..core.type_names import Function
+from . import writes
 from .answers import users_frame
 from .out_arguments import by_schema
 
@@ -37,9 +38,11 @@ class _Answers:
         self.reversed: set[_Place] = set()
         #: How often each place has read a value. That of the latest read comes last.
         self.reads: collections.Counter[_Place] = collections.Counter()
+        #: The results of `all`. With no samples it holds, as `any` does not.
+        self.conjunctions: list[Tensor] = []
 
-    def next(self, dtype: torch.dtype) -> bool:
-        """Returns the value to read: at first False for a test, and one for a number."""
+    def next(self, stacked: Tensor) -> bool:
+        """Returns the value to read. At first that is one for a number, and True only for `all`."""
         frame = users_frame()
         place = frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
         count = self.reads[place] = self.reads.pop(place, 0) + 1
@@ -49,7 +52,8 @@ class _Answers:
                 "Skip the call for an empty batch."
             )
         is_late = count // _READS_PER_ANSWER % 2 == 1
-        return (dtype != torch.bool) ^ (place in self.reversed) ^ is_late
+        is_true = stacked.dtype != torch.bool or any(stacked is x for x in self.conjunctions)
+        return is_true ^ (place in self.reversed) ^ is_late
 
 
 def trying_other_answers(func: Function) -> Function:
@@ -57,7 +61,8 @@ def trying_other_answers(func: Function) -> Function:
 
     @functools.wraps(func, updated=())
     def run(*args: object, **kwargs: object) -> object:
-        answers, errors = levels.state(internals.current_level()).part(_Answers), []
+        level = internals.current_level()
+        answers, errors = levels.state(level).part(_Answers), []
         while True:
             answers.reads.clear()
             try:
@@ -65,7 +70,9 @@ def trying_other_answers(func: Function) -> Function:
             except Exception as error:
                 errors.append(error)
             untried = [place for place in answers.reads if place not in answers.reversed]
-            if not untried:
+            # Another call would repeat the function's writes into shared tensors.
+            written = levels.run_at(level).parts.get(writes.Writes)
+            if not untried or (written and written.early):
                 raise errors[0]
             answers.reversed.add(untried[-1])
 
@@ -79,7 +86,7 @@ def made_up_value(tensor: Tensor) -> Tensor | None:
         level, dim = internals.maybe_get_level(inner), internals.maybe_get_bdim(inner)
         inner = internals.get_unwrapped(inner)
         if dim >= 0 and not inner.shape[dim]:
-            value = levels.state(level).part(_Answers).next(tensor.dtype)
+            value = levels.state(level).part(_Answers).next(inner)
             with levels.outside():
                 return torch.full(tensor.shape, value, dtype=tensor.dtype, device=tensor.device)
     return None
@@ -97,8 +104,9 @@ def _call_on_one_sample(
     def made_up(x: Tensor, dim: int | None) -> Tensor:
         if dim is None:
             return x.clone() if internals.schema(op).is_mutable else x
-        # Zero is a valid index, and one a valid divisor, weight or probability.
-        value = wrappers.is_inexact(x) if answer is None else answer
+        # Zero is a valid index, and one a valid divisor or weight. A mask selects everything.
+        is_one = wrappers.is_inexact(x) or x.dtype == torch.bool
+        value = is_one if answer is None else answer
         return x.new_full((1, *x.shape[:dim], *x.shape[dim + 1 :]), value)
 
     with modes.without_derivatives():
@@ -111,6 +119,7 @@ def _call_on_one_sample(
             results = op(*args, **kwargs)
 
     # Sums of no elements, through which autograd outside gives each operand a gradient of zero.
+    # With the exponential below, that can be differentiated again.
     inexact = (x for x, _ in operands.values() if wrappers.is_inexact(x))
     links = [x.unsqueeze(0)[:0].sum().real for x in inexact if x.layout == torch.strided]
 
@@ -122,8 +131,10 @@ def _call_on_one_sample(
         if dim is None:
             return inner, None
         empty = inner.new_empty((0, *y.shape))
-        for link in links if wrappers.is_inexact(y) else []:
-            empty = empty + link.to(y.device, y.dtype)
+        if links and wrappers.is_inexact(y):
+            empty = (
+                empty + functools.reduce(torch.add, [x.to(y.device, y.dtype) for x in links]).exp()
+            )
         return empty, 0
 
     def wrapped(y: Tensor) -> Tensor:
@@ -137,11 +148,14 @@ def _call_on_one_sample(
 def _goes_to_its_rule_first(op: internals.OpOverload) -> bool:
     """Returns whether a made-up sample is only for a call that has failed without one."""
     schema = internals.schema(op)
-    if _is_read(op) or any(r.alias_info and not r.alias_info.is_write for r in schema.returns):
+    if _is_read(op):
         return True
     # A tracer cannot try the rule, since it reports each error of a fake kernel. In eager code, a
     # user's operator may have side effects, and the rules of the others cannot get a shape wrong.
-    is_safe = op.namespace != "aten" or schema.is_mutable or torch.Tag.pointwise in op.tags
+    is_alias = any(result.alias_info for result in schema.returns)
+    is_safe = (
+        op.namespace != "aten" or is_alias or schema.is_mutable or torch.Tag.pointwise in op.tags
+    )
     return is_safe and not tracing.is_traced()
 
 
@@ -159,14 +173,17 @@ def results_of(op: internals.OpOverload, values: Sequence[object], has_failed: b
     if tracing.is_traced() if has_failed else _goes_to_its_rule_first(op):
         return []
     level = levels.stack()[-1]
+    given = levels.state(level.number).part(_Answers)
     answers: list[bool | None] = [None, True]
     if _is_read(op) and isinstance(values[0], Tensor):
-        answers = [levels.state(level.number).part(_Answers).next(values[0].dtype)]
+        answers = [given.next(internals.unwrap_batched(values[0], level.number)[0])]
     for answer in answers:
         with contextlib.suppress(Exception), levels.outside(1):
             results = _call_on_one_sample(op, values, level.randomness, answer)
             tensors = (y for y in internals.tree_leaves(results) if isinstance(y, Tensor))
             # A result that all samples share, as that of a check, may depend on the made-up one.
             is_empty = all(internals.maybe_get_level(y) == level.number for y in tensors)
+            if op.overloadpacket is torch.ops.aten.all:
+                given.conjunctions.append(internals.unwrap_batched(results[0], level.number)[0])
             return results if is_empty or has_failed else []
     return []

@@ -1,14 +1,21 @@
 """Refuses a write of sample data into state that outlives a call of clipped_grad.
 
 The clipped gradient is all that may leave such a call. Running statistics, an observer's range or a
-renormalised embedding would carry the samples into a checkpoint, with no bound and no noise.
+renormalised embedding would carry the samples into a checkpoint, with no bound and no noise. And
+later samples would read them, so that one sample could move the result by more than the bound.
+
+A mapped tensor is known to hold sample data. But once Python has read a sample's value, if only in
+an `if`, anything that it stores may hold some too. So then a write in place raises, and whatever
+was assigned in a module is taken back.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +23,7 @@ import torch
 from torch import Tensor
 
 from ..core import errors, internals, levels, memory, wrappers
-from . import writes
+from . import module_state, writes
 from .run import run_at
 
 Module = torch.nn.Module
@@ -27,7 +34,14 @@ _FOR_STATISTICS = (
     "Use GroupNorm or LayerNorm in its place, put it in eval mode, or build it with "
     "track_running_stats=False."
 )
-_FOR_OTHER_STATE = "Turn that update off, as eval mode often does, or return the values as aux."
+_FOR_OTHER_STATE = "Turn that update off, make it outside the loss, or return the values as aux."
+
+#: The packages whose forward hooks gather weights or exchange activations.
+_COLLECTIVE_HOOKS = (
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "torch.distributed._composable.replicate",
+)
 
 
 class Layer(NamedTuple):
@@ -49,16 +63,18 @@ class PrivateCall:
 
     def __init__(self, level: int, prepare: Preparation | None = None) -> None:
         self.level, self.prepare = level, prepare
-        #: Each module that functional_call has been given, or that is in one, and its attributes.
-        self.attributes: dict[Module, dict[str, object]] = {}
+        #: Of each module that has been called or given to functional_call, and of its parts.
+        self.snapshots: dict[Module, module_state.Snapshot] = {}
+        #: The modules in whose own methods Python has read a sample's value.
+        self.readers: set[Module] = set()
 
     def is_running(self) -> bool:
+        """An eager call is unset when it ends. One that Dynamo traces may be left over."""
         return True
 
     def layer(self) -> Layer | None:
         """Returns the innermost module whose method is running."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        modules = [x for frame in frames if isinstance(x := frame.f_locals.get("self"), Module)]
+        modules = [*_running_modules()]
         return Layer.inside(modules[-1], modules[0]) if modules else None
 
     def refuse(self, what: str, layer: Layer | None = None) -> NoReturn:
@@ -74,44 +90,63 @@ class PrivateCall:
         )
 
     def has_read_samples(self) -> bool:
-        """Whether any number in Python, or the path that it has taken, may come from a sample."""
+        """Whether any number in Python, or the path that it has taken, may come from a sample.
+
+        A branch of torch.cond that only some samples take reads nothing, but has riders.
+        """
         run = run_at(self.level)
         return bool(run and (run.reads or run.has_riders()))
 
-    def is_from_samples(self, value: object) -> bool:
-        if not isinstance(value, Tensor):
-            return False
-        return self.level in wrappers.mapping_levels(value) or self.has_read_samples()
+    def has_mapped(self, values: list[Any]) -> bool:
+        return any(
+            isinstance(x, Tensor) and self.level in wrappers.mapping_levels(x) for x in values
+        )
 
     def watch(self, model: Module) -> None:
-        if model not in self.attributes:
-            self.attributes |= {m: vars(m).copy() for m in model.modules()} | self.attributes
+        for module in () if model in self.snapshots else model.modules():
+            if module not in self.snapshots:
+                self.snapshots[module] = module_state.Snapshot(module)
 
-    def clear_attributes(self) -> None:
-        """Takes sample data out of the modules' plain attributes, and raises if it was state.
+    def take_back_assignments(self) -> None:
+        """Restores each module that may hold sample data now, and raises if that was its state.
 
-        A layer that only leaves its last activations there, as many do, needs them no longer.
+        A layer that only keeps a cache or its last activations works without, and gets a warning.
         """
-        leaks = []
-        for module, before in self.attributes.items():
-            for name, value in vars(module).copy().items():
-                if value is (old := before.get(name)):
-                    continue
-                if isinstance(value, Tensor) and self.level in wrappers.mapping_levels(value):
-                    is_state = isinstance(old, Tensor) and self._has_read(old)
-                elif not (is_state := isinstance(value, float) and self.has_read_samples()):
-                    continue
-                vars(module)[name] = old
-                if name not in before:
-                    del vars(module)[name]
-                leaks += [(module, name)] if is_state else []
-        for module, name in leaks:
-            models = (m for m in self.attributes if any(p is module for p in m.modules()))
-            what = f"sample data into its attribute `{name}`"
-            self.refuse(what, Layer.inside(next(models), module))
+        has_read, doubtful = self.has_read_samples(), []
+        for snapshot in self.snapshots.values():
+            changes = [c for c in snapshot.changes() if has_read or self.has_mapped(c.new)]
+            if changes:
+                snapshot.restore()
+                doubtful += changes
+        read = set(internals.call_run_operator("shared_reads", self.level)) if doubtful else set()
+        with levels.outside():
+            visible = [change for change in doubtful if change.is_visible()]
+        for change in visible:
+            was_read = any(
+                isinstance(x, Tensor) and memory.memory_of(x) in read for x in change.old
+            )
+            is_state = self.has_mapped(change.new) and (change.is_registered or was_read)
+            if is_state or change.module in self.readers:
+                self.refuse(f"sample data into its `{change.name}`", self._layer_of(change.module))
+        for change in visible:
+            warnings.warn(
+                f"clipped_grad: {type(change.module).__name__} keeps its old `{change.name}`, "
+                "since the new value may hold sample data.",
+                stacklevel=1,
+            )
 
-    def _has_read(self, tensor: Tensor) -> bool:
-        return memory.memory_of(tensor) in internals.call_run_operator("shared_reads", self.level)
+    def _layer_of(self, module: Module) -> Layer:
+        models = (m for m in self.snapshots if any(part is module for part in m.modules()))
+        return Layer.inside(next(models, module), module)
+
+
+def _running_modules() -> Iterator[Module]:
+    """Yields the modules whose methods are on the call stack, the innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            found := frame.f_locals.get("self"), Module
+        ):
+            yield found
 
 
 class _Current:
@@ -126,6 +161,11 @@ def current() -> PrivateCall | None:
 
 def set_current(call: PrivateCall | None) -> None:
     levels.state(0).part(_Current).call = call
+
+
+def note_read() -> None:
+    if call := current():
+        call.readers.update(itertools.islice(_running_modules(), 1))
 
 
 def before_write(level: int, target: Tensor, has_mapped_operand: bool) -> None:
@@ -159,24 +199,42 @@ def refuse_statistics(statistic: Tensor, counter: Tensor | None) -> None:
         call.refuse("sample data into its running statistics")
 
 
-def _check_buffer(module: Module, name: str, value: Tensor | None) -> None:
-    # Assigning the result of an in-place operator changes nothing.
-    old = internals.buffers_of(module).get(name)
-    if old is not None and value is not None and wrappers.plain(old) is wrappers.plain(value):
+def check_given_buffers(module: Module, given: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Takes back what the module has assigned, which functional_call has left in `weights`."""
+    if not (call := current()):
         return
-    if (call := current()) and call.is_from_samples(value):
-        call.refuse(f"sample data into its buffer `{name}`")
+    for name, old in given.items():
+        new, (path, _, own) = weights[name], name.rpartition(".")
+        if module_state.is_same(old, new) or call.has_mapped([old]):
+            continue
+        if call.has_mapped([new]) or call.has_read_samples():
+            weights[name], layer = old, module.get_submodule(path)
+            if call.has_mapped([new]) or layer in call.readers:
+                call.refuse(f"sample data into its `{own}`", Layer(path, type(layer)))
+
+
+def _before_forward(module: Module, args: object) -> None:
+    if not (call := current()):
+        return
+    call.watch(module)
+    hooks = (hook for table in internals.forward_hooks_of(module) for hook in table.values())
+    if any(str(getattr(hook, "__module__", "")).startswith(_COLLECTIVE_HOOKS) for hook in hooks):
+        raise errors.refusal(
+            f"clipped_grad: {type(module).__name__} has hooks of torch.distributed, whose "
+            "collectives the ranks would not call equally often. Only DistributedDataParallel and "
+            "fully_shard are taken, through functional_call; give a frozen model {} as its weights."
+        )
 
 
 @contextlib.contextmanager
 def guarding(call: PrivateCall) -> Iterator[None]:
     """For the time in which the loss and its backward pass run."""
     outer = current()
-    handle = torch.nn.modules.module.register_module_buffer_registration_hook(_check_buffer)
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(_before_forward)
     set_current(call)
     try:
         yield
     finally:
         set_current(outer)
         handle.remove()
-        call.clear_attributes()
+        call.take_back_assignments()

@@ -163,3 +163,31 @@ def test_steps_in_float16_are_added_in_the_weights_type():
 
     xs = torch.full((6, 1, 8), 3e4)
     assert_close(grad(loss)(torch.zeros(8, 8), xs), torch.full((8, 8), 18e4))
+
+
+def test_steps_that_are_outside_autocast_keep_their_precision():
+    loss, weight, batch = (x.float() if torch.is_tensor(x) else x for x in CASES["loop of mv"]())
+    with torch.autocast("cpu"):
+        got = grad(torch.autocast("cpu", enabled=False)(loss))(weight, batch[0])
+    assert_close(got, plain_grad(loss)(weight, batch[0]), 1e-5)
+
+
+def test_a_convolution_at_many_steps_keeps_its_memory_format():
+    def loss(w, x):
+        return sum(F.conv2d(k * x, w).sin().sum() for k in range(5))
+
+    w, x = (torch.randn(n, 16, 2, 2).to(memory_format=torch.channels_last) for n in (16, 1))
+    assert grad(loss)(w, x).stride() == w.stride()
+
+
+def test_nodes_that_a_pass_does_not_run_are_not_read():
+    def f(w, x):
+        index = torch.tensor([0, 1])
+        early = F.conv_transpose1d(x, w)[index].sum()
+        torch.autograd.grad(early, w)
+        index += 1
+        scale = w * 1
+        return (torch.autograd.grad(early * scale.sum(), scale)[0] * w).sum()
+
+    w, x = torch.randn(8, 8, 2), torch.randn(8, 1)
+    assert_close(grad(f)(w, x), plain_grad(f)(w, x))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...core import internals
+from ...core import internals, tracing
 from ...core.type_names import PyTree
 
 Bound = float | Tensor
@@ -41,6 +41,17 @@ def check(max_norm: PyTree) -> None:
             raise ValueError(f"clipped_grad: max_norm must be 0 or more, but has {bound}")
 
 
+def check_values(bounds: Bounds) -> None:
+    """Raises for a tensor that is negative or NaN, as an adaptive bound may become."""
+    for bound in bounds.values:
+        if (
+            isinstance(bound, Tensor)
+            and tracing.has_values(bound)
+            and not internals.is_all_true(bound >= 0)
+        ):
+            raise ValueError(f"clipped_grad: max_norm must be 0 or more, but has {bound}")
+
+
 def names_of(tree: PyTree, prefix: str = "") -> list[str]:
     """Returns the path of each leaf, in the order of tree_flatten and with dots, as modules do."""
     if isinstance(tree, Mapping):
@@ -69,7 +80,7 @@ def _group_of(name: str, prefixes: list[str]) -> int:
 
 def of_weights(max_norm: PyTree, weights: PyTree) -> Bounds:
     leaves, spec = internals.tree_flatten(max_norm)
-    values = [bound if isinstance(bound, Tensor) else float(bound) for bound in leaves]
+    values = [bound.double() if isinstance(bound, Tensor) else float(bound) for bound in leaves]
     count = len(internals.tree_leaves(weights))
     if not isinstance(max_norm, (Mapping, list, tuple)):
         return Bounds(values, [0] * count, spec)

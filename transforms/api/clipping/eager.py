@@ -43,7 +43,7 @@ def _one_run(
 ) -> Any:
     """The function of the vmap. It runs grad only for its level, and does the backward itself."""
     level = levels.stack()[-1]
-    # In place of its runs, vmap might otherwise call the loss in a plain loop, and not watch it.
+    # This rules out runs.plain_loop, which calls the loss with no vmap, where no leak is noticed.
     levels.run_at(level.number).effects += 1
 
     def differentiate(anchor: Tensor, weights: PyTree, number: Tensor, *sample: PyTree) -> Any:

@@ -19,7 +19,9 @@ _VIEWS = re.compile(
     "(T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Alias|Clone|Expand|ToCopy|Squeeze|Unsqueeze"
     r"|Select|Slice|Split(WithSizes)?|Unbind)Backward\d"
 )
-_FACTORED = re.compile(r"(Mm|Addmm|Bmm|Mv|Addmv|Convolution|RnnScan|Embedding)Backward0")
+_FACTORED = re.compile(
+    r"(Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Convolution|RnnScan|Embedding(Bag)?)Backward0"
+)
 
 
 def _line_of(node: Node) -> str:
@@ -72,7 +74,8 @@ class Explainer:
                     cause = f"{_line_of(node)} uses it in {operator}, which has no factors"
                 else:
                     cause = (
-                        f"that is smaller than its factors at {_line_of(node)}, or it has a hook"
+                        f"at {_line_of(node)} its factors would be larger than that, or it is "
+                        "copied or hooked on its way there"
                     )
                 self.causes[number] = max(
                     self.causes.get(number, (False, "")), (lacks_factors, cause)

@@ -75,11 +75,15 @@ class _Block:
     def numel(self) -> int:
         return sum(math.prod(x.shape[1:]) for x in (*self.lefts, *self.rights, *self.rows))
 
-    def span(self) -> range:
-        size, stride, offset = self.place
-        return range(
-            offset, offset + 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
-        )
+    def may_overlap(self, other: "_Block") -> bool:
+        """Knows only blocks that follow each other in memory, and columns of the same rows."""
+        first, second = sorted((self.place, other.place), key=lambda place: place.offset)
+        gap = second.offset - first.offset
+        if gap > sum((n - 1) * step for n, step in zip(first.size, first.stride, strict=True)):
+            return False
+        are_alike = first.stride == second.stride and first.size[0] == second.size[0] == 1
+        _, row, column = first.stride
+        return not (are_alike and column == 1 and first.size[2] <= gap <= row - second.size[2])
 
     def measure(self, dtype: torch.dtype) -> Measure:
         if not self.lefts:
@@ -170,10 +174,9 @@ class Gradients:
             self._write_out(len(terms[0].right))
 
     def _reason_to_write_out(self) -> str:
-        spans = sorted((block.span() for block in self.blocks), key=lambda span: span.start)
         if self.ordinary is not None:
             return "one of its uses has no factors"
-        if any(first.stop > second.start for first, second in itertools.pairwise(spans)):
+        if any(a.may_overlap(b) for a, b in itertools.combinations(self.blocks, 2)):
             return "it is used in pieces that interleave or overlap"
         if sum(block.numel() for block in self.blocks) >= math.prod(self.shape):
             return "its factors are larger than its gradient"

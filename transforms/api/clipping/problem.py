@@ -103,5 +103,6 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def scale_for(squares: Tensor, bound: float | Tensor) -> Tensor:
     """Returns what clips gradients with those squared norms. Its derivative is finite at zero."""
-    is_long = squares > bound * bound
+    # A compiled graph cannot refuse a bound of NaN, which must not turn the clipping off.
+    is_long = ~(squares <= bound * bound)
     return torch.where(is_long, bound * torch.where(is_long, squares, 1).rsqrt(), 1)

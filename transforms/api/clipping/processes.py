@@ -5,6 +5,7 @@ own collectives are kept out of it: the weights are gathered once before, and th
 """
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import errors, internals, levels
+from ...core import errors, internals, levels, memory
 from ...runs import collectives
 
 Module = torch.nn.Module
@@ -24,6 +25,22 @@ def is_sharded(x: object) -> bool:
     """Whether it is a DTensor. That module is slow to import, and none exists without it."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(x, module.DTensor)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _owns(model: Module, weights: dict[str, Any]) -> bool:
+    """Whether each weight is the model's parameter of that name, or a detached alias of it."""
+    parameters = dict(model.named_parameters())
+    if not weights.keys() <= parameters.keys():
+        return False
+    pairs = (
+        [x.to_local() if is_sharded(x) else x for x in (w, parameters[name])]
+        for name, w in weights.items()
+    )  # type: ignore[attr-defined]
+    return all(memory.memory_of(a) == memory.memory_of(b) for a, b in pairs)
 
 
 def _is_fsdp(module: Module) -> bool:
@@ -69,6 +86,7 @@ class Ranks:
         self.members: list[int] | None = None
         #: By a DTensor's id: that tensor, and the whole of it.
         self.gathered: dict[int, tuple[Tensor, Tensor]] = {}
+        self.has_met_a_model = False
         if group is not None:
             self._join([group], torch.distributed.get_process_group_ranks(group))
 
@@ -101,9 +119,10 @@ class Ranks:
     @contextlib.contextmanager
     def as_one_process(self, model: Module, weights: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Turns DDP and FSDP2 off for a functional_call, and yields the whole weights for it."""
-        if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        if not _is_distributed():
             yield weights
             return
+        self.has_met_a_model = True
         with contextlib.ExitStack() as stack:
             parts = list(model.modules())
             for part in parts:
@@ -112,9 +131,9 @@ class Ranks:
                     self._join([group], torch.distributed.get_process_group_ranks(group))
                     stack.enter_context(_changed(vars(part), {"forward": _forward_of(part)}))
                 elif _is_fsdp(part):
-                    # After an ordinary forward the root may still hold gathered parameters.
-                    with levels.outside():
-                        part.reshard()  # type: ignore[operator]
+                    for mesh in internals.meshes_of_fsdp(part):
+                        with levels.outside():
+                            self._join(mesh.get_all_groups(), mesh.mesh.flatten().tolist())
                     for hooks in internals.forward_hooks_of(part):
                         own = [
                             key
@@ -129,11 +148,23 @@ class Ranks:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         given = {id(parameters[name]) for name in weights if name in parameters}
         frozen = {name: p for name, p in parameters.items() if is_sharded(p) and id(p) not in given}
-        for parameter in filter(is_sharded, parameters.values()):
-            mesh = parameter.device_mesh  # type: ignore[attr-defined]
-            with levels.outside():
-                self._join(mesh.get_all_groups(), mesh.mesh.flatten().tolist())
         return {name: self.whole(x) for name, x in (frozen | weights).items()}
+
+    def make_up_for_a_skipped_model(self, weights: object) -> None:
+        """For a rank whose loss has returned early for all its samples, if it has any.
+
+        The other ranks have met the model, and wait. So it is looked for among all live objects.
+        """
+        if self.has_met_a_model or not _is_distributed() or not isinstance(weights, dict):
+            return
+        is_of_ddp = not self.groups and all(str(name).startswith("module.") for name in weights)
+        for model in gc.get_objects() if is_of_ddp or self.gathered else ():
+            is_wrapper = issubclass(type(model), Module) and (
+                isinstance(model, torch.nn.parallel.DistributedDataParallel) or _is_fsdp(model)
+            )
+            if is_wrapper and _owns(model, weights):
+                with self.as_one_process(model, weights):
+                    return
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor by its sum over the ranks."""
@@ -143,9 +174,7 @@ class Ranks:
 
 
 def sharded_like(weight: Any, total: Tensor) -> Tensor:
-    """Returns this rank's shard of a sum that all ranks have, if the weight is sharded."""
-    if not is_sharded(weight):
-        return total
+    """Returns this rank's shard of a sum that all ranks have."""
     dtensor, mesh = sys.modules["torch.distributed.tensor"], weight.device_mesh
     everywhere = dtensor.DTensor.from_local(total, mesh, [dtensor.Replicate()] * mesh.ndim)
     shard: Tensor = everywhere.redistribute(mesh, weight.placements).to(weight.device)

@@ -43,17 +43,17 @@ def _clip_at_once(problem: Problem) -> Clipped:
     counts = sum(squares[1:], squares[0]).isfinite()
     if problem.mask is not None:
         counts = counts & problem.mask.to(counts.device)
-    scales = [
-        torch.where(counts, scale_for(square, bound), 0)
+    roots = [
+        torch.where(counts, scale_for(torch.where(counts, square, 0), bound).sqrt(), 0)
         for square, bound in zip(squares, bounds.values)  # noqa: B905
     ]
     totals = []
     for gradient, row, group in zip(gradients, rows, bounds.groups):  # noqa: B905
         # Zero times an infinity is NaN, so a scale of zero does not drop a sample.
         kept = torch.where(counts.to(row.device)[:, None], row, 0)
-        # A subnormal scale has too few digits to keep the bound.
-        scale = torch.where(scales[group] >= torch.finfo(row.dtype).tiny, scales[group], 0)
-        totals.append((scale.to(row)[:, None] * kept).sum(0).view(gradient.shape[1:]))
+        # The root of the scale is a normal number of float32, even if the scale is not.
+        root = roots[group].to(row)[:, None]
+        totals.append((root * (root * kept)).sum(0).view(gradient.shape[1:]))
     return Clipped(totals, losses, aux, [square.sqrt() for square in squares])
 
 
@@ -71,8 +71,11 @@ def joined(chunks: Iterable[Clipped]) -> Clipped:
 
 
 def clip(problem: Problem) -> Clipped:
-    # Only vmap's own chunks can share their random numbers.
-    if problem.chunk_size is None or problem.randomness == "same":
+    if problem.chunk_size is None:
         return _clip_at_once(problem)
+    if problem.randomness == "same":
+        # Only vmap's own chunks can share their random numbers, and Dynamo cannot trace those.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        return _clip_at_once(problem._replace(chunk_size=None) if is_traced else problem)
     chunks = [chunk._replace(chunk_size=None) for chunk, _ in chunks_of(problem)]
     return joined([_clip_at_once(chunk) for chunk in chunks])

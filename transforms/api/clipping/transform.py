@@ -4,12 +4,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ...core import compiled_forms, internals, levels, subclasses, tracing
+from ...core import compiled_forms, internals, levels, logs, subclasses, tracing
 from ...core.type_names import Function, PyTree
 from ...graphs import compiler_internals
 from ...graphs.dynamo import private_traces
@@ -94,13 +94,23 @@ def _check_call(weights: PyTree, batch: tuple[PyTree, ...], mask: Tensor | None)
         raise ValueError("clipped_grad: sample_mask must be a tensor with one bool for each sample")
 
 
+def _laid_out_like(weight: Tensor, total: Tensor) -> Tensor:
+    """A fused optimizer takes for granted that a gradient has its weight's strides."""
+    if processes.is_sharded(weight):
+        return processes.sharded_like(weight, total)
+    if weight.layout != torch.strided or weight.is_contiguous():
+        return total
+    order = sorted(range(weight.dim()), key=lambda dim: -weight.stride()[dim])
+    return total.permute(order).contiguous().movedim(list(range(weight.dim())), order)
+
+
 def _result(
     options: _Options, problem: Problem, clipped: Clipped, ranks: processes.Ranks, weights: PyTree
 ) -> Any:
     """`weights` are the caller's, which may be sharded."""
     ranks.add_up(clipped.totals)
     leaves, spec = internals.tree_flatten(weights)
-    shards = [processes.sharded_like(w, clipped.totals[i]) for i, w in enumerate(leaves)]
+    shards = [_laid_out_like(w, clipped.totals[i]) for i, w in enumerate(leaves)]
     total = internals.tree_unflatten(shards, spec)
     if not options.return_details:
         return (total, clipped.aux) if options.has_aux else total
@@ -128,8 +138,10 @@ def _clip_while_compiling(problem: Problem) -> Clipped:
         private_traces.end()
         return result
 
-    clipped = traced.clip(problem._replace(loss=marked))
-    return clipped if internals.are_transforms_active() else _detached(clipped)
+    if internals.are_transforms_active():
+        return traced.clip(problem._replace(loss=marked))
+    with torch.no_grad():
+        return _detached(traced.clip(problem._replace(loss=marked)))
 
 
 def _run_while_compiling(options: _Options, problem: Problem) -> Any:
@@ -139,6 +151,7 @@ def _run_while_compiling(options: _Options, problem: Problem) -> Any:
 
 def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
     weights, loss = problem.weights, problem.loss
+    bounds.check_values(problem.bounds)
 
     def guard(level: int) -> contextlib.AbstractContextManager[object]:
         return private_calls.guarding(private_calls.PrivateCall(level, ranks.as_one_process))
@@ -160,29 +173,44 @@ def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
 
 def _run_eagerly(options: _Options, problem: Problem) -> Any:
     ranks = processes.Ranks(options.process_group)
-    return _result(options, problem, _clip_eagerly(problem, ranks), ranks, problem.weights)
+    clipped = _clip_eagerly(problem, ranks)
+    ranks.make_up_for_a_skipped_model(problem.weights)
+    return _result(options, problem, clipped, ranks, problem.weights)
+
+
+def _unsliced(x: Tensor) -> Tensor:
+    """Copies a slice, since Dynamo compiles again for some changes of its offset and strides."""
+    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
+        return x
+    return x.clone() if x.untyped_storage().nbytes() > x.nbytes else x
+
+
+def _log_eager(cause: str) -> None:
+    logs.about("factors").info("A compiled clipped_grad runs in eager, because of %s", cause)
 
 
 def _run_compiled_chunks(options: _Options, problem: Problem, step: Function) -> Any:
     """`step(batch, mask)` clips one chunk, or returns None if Dynamo cannot compile the loss."""
     is_sharded = any(map(processes.is_sharded, internals.tree_leaves(problem.weights)))
-    if is_sharded or levels.depth() or internals.has_dual_level():
+    # Compiled and eager code draw different numbers, so only eager chunks can share theirs.
+    shares_draws = problem.randomness == "same" and problem.chunk_size is not None
+    if is_sharded or shares_draws or levels.depth() or internals.has_dual_level():
+        _log_eager("sharded weights, an outer transform, or chunks that share random numbers")
         return _run_eagerly(options, problem)
+    bounds.check_values(problem.bounds)
     ranks = processes.Ranks(options.process_group)
-    given = set(map(id, internals.tree_leaves(problem.batch)))
-
-    def copy_if_sliced(x: Tensor) -> Tensor:
-        return x if id(x) in given else x.clone()
 
     def clip(chunk: Problem, size: int) -> Clipped:
-        batch, mask = chunk.batch, chunk.mask
-        if batch is not problem.batch:
-            # Dynamo would compile again for a slice that starts at another offset.
-            batch, mask = internals.tree_map_only(Tensor, copy_if_sliced, (batch, mask))
-        # It would also compile again for no sample and for one, on which there is little to gain.
-        return (size > 1 and step(batch, mask)) or _clip_eagerly(chunk, ranks)
+        # Dynamo would compile again for no sample and for one, on which there is little to gain.
+        if size > 1:
+            batch, mask = internals.tree_map_only(Tensor, _unsliced, (chunk.batch, chunk.mask))
+            if clipped := step(batch, mask):
+                return cast(Clipped, clipped)
+            _log_eager("a graph break, as at a DDP model or a branch; fullgraph=True names it")
+        return _clip_eagerly(chunk, ranks)
 
     clipped = traced.joined(clip(chunk, size) for chunk, size in chunks_of(problem))
+    ranks.make_up_for_a_skipped_model(problem.weights)
     return _result(options, problem, clipped, ranks, problem.weights)
 
 
@@ -215,13 +243,15 @@ def clipped_grad(
         max_norm: The bound. For bounds by layer, give a dict from the names of modules or weights
             to numbers, where "" takes all other weights; or a list with one for each weight. The
             whole result then moves by at most the root of the sum of their squares.
-        in_dims: The dimension of the samples in each argument of the batch, as for `vmap`.
+        in_dims: The dimension of the samples in each argument of the batch, as for `vmap`. A None
+            for the weights may come first.
         randomness: As for `vmap`. Dropout needs "different".
         chunk_size: How many samples to take at a time, to save memory.
         has_aux: Whether the loss returns `(loss, aux)`. The result is then `(total, aux)`.
         return_details: Whether to return `(total, ClippingDetails)`, which includes `aux`.
-        process_group: The ranks over which to sum. Those of a DDP or FSDP2 model are found
-            without it. Every rank must make the call, even with an empty batch.
+        process_group: The ranks over which to sum. It is not needed if the loss gives
+            `functional_call` a DDP wrapper, rather than its `.module`, or an FSDP2 model. Every
+            rank must make the call, even with an empty batch.
     """
     bounds.check(max_norm)
     if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
@@ -267,6 +297,7 @@ def clipped_grad(
                 return _run_eagerly(options, problem)
             return _run_without_dynamo(options, problem)
         finally:
+            # The block must not be empty, or Python would compile the `try` away.
             del weights
 
     def clip_chunk(
@@ -297,7 +328,5 @@ def clipped_grad(
 
         return compiled
 
-    # Only the chunks of one vmap can share their random numbers.
-    if chunk_size is None or randomness != "same":
-        compiled_forms.register(clipped, compiled_form)
+    compiled_forms.register(clipped, compiled_form)
     return clipped

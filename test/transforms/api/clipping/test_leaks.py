@@ -17,6 +17,7 @@ class Keeping(nn.Module):
     def __init__(self, update):
         super().__init__()
         self.update, self.attribute, self.number = update, torch.zeros(()), 0.0
+        self.history = []
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
@@ -44,6 +45,13 @@ LEAKS = {
     "through a number": lambda: Keeping(lambda m, x: m.seen.fill_(x.max().item())),
     "through a branch": lambda: Keeping(flag_if_positive),
     "attribute": lambda: Keeping(lambda m, x: setattr(m, "attribute", m.attribute + x.mean())),
+    "parameter": lambda: Keeping(
+        lambda m, x: setattr(m, "p", nn.Parameter(torch.tensor(x.tolist())))
+    ),
+    "new tensor": lambda: Keeping(
+        lambda m, x: setattr(m, "attribute", m.attribute + x.max().item())
+    ),
+    "list": lambda: Keeping(lambda m, x: m.history.append(int(x.argmax()))),
     "number": lambda: Keeping(lambda m, x: setattr(m, "number", x.max().item())),
 }
 
@@ -57,7 +65,7 @@ def around(layer, gives_buffers=False):
 def state_of(model):
     layer = model[1][0]
     return copy.deepcopy(
-        [model.state_dict(), *(getattr(layer, n, 0) for n in ("attribute", "number"))]
+        [model.state_dict(), *(getattr(layer, n, 0) for n in ("attribute", "number", "history"))]
     )
 
 
@@ -122,9 +130,47 @@ def test_spectral_norm_takes_one_step_after_a_read():
 
 
 def test_the_last_activations_do_not_stay_in_a_layer():
-    model, loss = around(Keeping(lambda m, x: vars(m).update(attribute=x, last=x)))
+    model, loss = around(Keeping(lambda m, x: vars(m).update(attribute=x, last=(x, x))))
     weights, x, old = weights_of(model), torch.randn(3, 3, 4), model[1][0].attribute
-    total = clipped_grad(loss, 1.0)(weights, x)
+    with pytest.warns(UserWarning, match="Keeping keeps its old `(attribute|last)`"):
+        total = clipped_grad(loss, 1.0)(weights, x)
     assert model[1][0].attribute is old
     assert not hasattr(model[1][0], "last")
     assert_close(total, clipped_by_loop(loss, 1.0, weights, x)[0])
+
+
+def test_a_module_that_is_called_directly_is_watched_too():
+    frozen = LEAKS["new tensor"]()
+    with pytest.raises(RuntimeError, match="the module Keeping writes sample data"):
+        clipped_grad(lambda w, x: frozen(x) @ w, 1.0)(torch.ones(3), torch.ones(1, 3))
+    assert frozen.attribute == 0
+
+
+@pytest.mark.parametrize("gives_buffers", [False, True])
+def test_a_cache_that_is_assigned_after_a_read_works_and_is_taken_back(gives_buffers):
+    """A rotary embedding does that after the model has looked at its padding mask."""
+
+    def fill(layer, x):
+        layer.seen, layer.number = torch.ones(()), 1.0
+
+    model, plain = around(Keeping(fill), gives_buffers)
+    weights, x, before = weights_of(model), torch.randn(3, 3, 4), state_of(model)
+
+    def loss(w, x):
+        return plain(w, x if x.isfinite().all() else 0)
+
+    with pytest.warns(UserWarning, match="keeps its old"):
+        total = clipped_grad(loss, 1.0)(weights, x)
+    torch.testing.assert_close(state_of(model), before)
+    assert_close(total, clipped_by_loop(loss, 1.0, weights, x)[0])
+
+
+@pytest.mark.filterwarnings("error:clipped_grad")
+def test_a_recurrent_layer_after_a_read_gets_no_warning():
+    model = nn.Sequential(Keeping(lambda m, x: bool(x.isfinite().all())), nn.LSTM(4, 4))
+    weights, x = weights_of(model), torch.randn(3, 2, 4)
+
+    def loss(w, x):
+        return functional_call(model, w, x)[0].sum()
+
+    assert_close(clipped_grad(loss, 1.0)(weights, x), clipped_by_loop(loss, 1.0, weights, x)[0])

@@ -105,6 +105,27 @@ def test_with_gradients_switched_off(problem, context):
         assert_close(clipped_grad(loss, 1.0)(weights, x, y), want)
 
 
+@modes
+def test_a_bound_whose_square_overflows_its_type(mode):
+    step = mode(clipped_grad(torch.dot, torch.tensor(300.0).half()))
+    assert_close(step(torch.ones(4), torch.full((2, 4), 1e3)), torch.full((4,), 300.0))
+
+
+@modes
+def test_the_total_has_the_strides_of_its_weight(mode):
+    weight, x = (
+        torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last),
+        torch.randn(2, 3, 2, 2),
+    )
+
+    def loss(w, x):
+        return F.conv2d(x, w).sin().sum()
+
+    total = mode(clipped_grad(loss, 1.0))(weight, x)
+    assert total.stride() == weight.stride()
+    assert_close(total, clipped_by_loop(loss, 1.0, weight, x)[0])
+
+
 def test_a_weight_that_is_not_used_and_a_loss_that_uses_none():
     weights, x = (torch.randn(3), torch.randn(())), torch.randn(4, 3)
     total = clipped_grad(lambda w, x: w[0] @ x, torch.inf)(weights, x)
@@ -178,6 +199,7 @@ def test_a_loss_that_takes_a_gradient_itself():
     [
         ({"max_norm": -1}, "0 or more"),
         ({"max_norm": torch.nan}, "0 or more"),
+        ({"max_norm": torch.tensor(torch.nan)}, "0 or more"),
         ({"max_norm": None}, "must be a number"),
         ({"max_norm": torch.ones(2)}, "single number"),
         ({"max_norm": {"0": 1}}, "no bound for the weight `2.weight`"),

@@ -55,6 +55,10 @@ def check(rank, wrap, splits=(3, 0, 7), mode=lambda f: f, **options):
     model(torch.ones(3).long(), 1.0).backward()
     step = mode(clipped_grad(loss_of(model), 50.0, return_details=True, **options))
     for split in splits:
+        if split == 7:
+            # After a validation pass, the root of FSDP holds gathered parameters.
+            with torch.no_grad():
+                model(torch.ones(3).long(), 1.0)
         own = [x[split:] if rank else x[:split] for x in batch]
         weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         total, details = step(weights, *own)
@@ -64,6 +68,30 @@ def check(rank, wrap, splits=(3, 0, 7), mode=lambda f: f, **options):
             weights[name].grad = got
             assert_close(got.full_tensor() if hasattr(got, "placements") else got, whole)
     model(torch.ones(3).long(), 1.0).backward()
+
+
+def check_a_rank_that_skips_the_model(rank, wrap):
+    torch.manual_seed(0)
+    plain, tokens = Model().double(), torch.randint(31, (4, 3))
+    want = clipped_by_loop(lambda w, t: loss_of(plain)(w, t, 1.0), 50.0, weights_of(plain), tokens)[
+        0
+    ]
+    model = wrap(copy.deepcopy(plain))
+
+    def loss(weights, tokens, is_labelled):
+        return loss_of(model)(weights, tokens, 1.0) if is_labelled else torch.zeros(())
+
+    total = clipped_grad(loss, 50.0)(weights_of(model), tokens, torch.full((4,), rank == 0))
+    assert_close(
+        [g.full_tensor() if hasattr(g, "placements") else g for g in total.values()],
+        [*want.values()],
+    )
+
+
+def check_a_sharded_model_that_is_called_directly():
+    frozen = sharded(Model())
+    with pytest.raises(RuntimeError, match="through functional_call"):
+        clipped_grad(lambda w, t: frozen(t, 1.0) * w, 1.0)(torch.ones(()), torch.ones(2, 3).long())
 
 
 def main(rank, store):
@@ -77,6 +105,9 @@ def main(rank, store):
     check(rank, sharded)
     check(rank, sharded, [3], lambda f: compiled(f, fullgraph=False))
     check(rank, lambda model: sharded(model, (2, 1)), chunk_size=2)
+    check_a_rank_that_skips_the_model(rank, nn.parallel.DistributedDataParallel)
+    check_a_rank_that_skips_the_model(rank, sharded)
+    check_a_sharded_model_that_is_called_directly()
     distributed.destroy_process_group()
 
 
