@@ -37,7 +37,7 @@ NORMS = {
 
 
 def derivative(modes, f, v):
-    """Takes the slope along `v` once for each of the modes, which are named from the outermost in."""
+    """Takes the slope along `v` in each of the modes, which are named from the outermost in."""
     if not modes:
         return f
     inner = derivative(modes[1:], f, v)

@@ -1,4 +1,4 @@
-"""Extends jacrev and jacfwd: complex results and constants, and for jacfwd any aux and chunk_size."""
+"""Extends jacrev and jacfwd: complex results and constants, and jacfwd with any aux and chunks."""
 
 from collections.abc import Callable
 from functools import wraps

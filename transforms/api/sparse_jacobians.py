@@ -109,8 +109,8 @@ def sparse_jacobian(func: Function, argnums: Argnums = 0, has_aux: bool = False)
         has_aux: whether `func` returns `(output, aux)`. The new function returns `(jacobian, aux)`.
 
     Returns:
-        A function whose result has the structure of `jacrev`'s. Each leaf is a CSR tensor with a row
-        for each element of one result and a column for each element of one argument. Inside
+        A function whose result has the structure of `jacrev`'s. Each leaf is a CSR tensor with a
+        row for each element of one result and a column for each element of one argument. Inside
         another transform it is a `SparseMatrix`, whose values can be mapped and differentiated.
 
     Example:

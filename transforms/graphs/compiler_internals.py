@@ -10,7 +10,7 @@ import functools
 import importlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeGuard, TypeVar, cast
 
 import torch
@@ -195,42 +195,29 @@ def guard_values(source: Any, values: Tensor) -> None:
 def drop_guards_on_code(tx: Translator, is_trusted: Callable[[str], bool]) -> None:
     """Drops the guards that only see whether some modules' own code has been monkeypatched.
 
-    Those are the guards on a function, a class or a module that is reached from a trusted module's
-    globals, and is a trusted module's too. Dynamo sets none for the code that it does not trace.
+    Those are the guards on which function, class or module a trusted module's global leads to.
+    Dynamo sets none either for the parts of torch that it does not trace.
     """
-    sources, scope = torch._dynamo.source, tx.output.global_scope
+    scope = tx.output.global_scope
+    kinds = {"CLASS_MATCH", "CLOSURE_MATCH", "FUNCTION_MATCH", "ID_MATCH", "MODULE_MATCH"}
 
-    def is_reached_from_trusted(source: Any) -> bool:
-        while isinstance(source, torch._guards.ChainedSource):
-            source = source.base
-        if not isinstance(source, sources.GlobalSource):
-            return False
-        is_import = source.global_name.startswith("__import_")
-        return is_trusted((vars(scope[source.global_name]) if is_import else scope).get("__name__", ""))
-
-    def value_of(source: Any) -> object:
-        if isinstance(source, sources.GlobalSource):
-            return scope.get(source.global_name)
-        if type(source).__name__ == "CodeSource":
-            return value_of(source.base)
-        if type(source) is sources.AttrSource:
-            owner = value_of(source.base)
-            if isinstance(owner, FunctionType) and source.member == "__code__":
-                return owner
-            return vars(owner).get(source.member) if isinstance(owner, ModuleType) else None
-        return None
+    def path(source: Any) -> list[str]:
+        """Returns the attributes that lead to the source, after the name of the module if any."""
+        if isinstance(source, torch._guards.ChainedSource):
+            return [*path(source.base), getattr(source, "member", "")]
+        name = getattr(source, "global_name", "__")
+        if name.startswith("__import_"):
+            return [scope[name].__name__]
+        return [""] if name.startswith("_") else [scope.get("__name__", ""), name]
 
     def is_needless(guard: Any) -> bool:
-        source = guard.originating_source
-        if not is_reached_from_trusted(source):
-            return False
-        value = value_of(source)
+        module, *names = path(guard.originating_source)
         # Such a guard says that two names still stand for the same object.
         if other := getattr(guard.create_fn, "keywords", {}).get("source_b"):
-            return is_reached_from_trusted(other) and isinstance(value, ModuleType | type)
-        if isinstance(value, FunctionType):
-            return is_trusted(value.__globals__.get("__name__", ""))
-        return isinstance(value, ModuleType) and is_trusted(value.__name__)
+            return is_trusted(module) and is_trusted(path(other)[0])
+        # Dynamo reaches the user's `torch` through the first module in which it has met it.
+        is_own = is_trusted(module) and "torch" not in names
+        return is_own and getattr(guard.create_fn, "__name__", "") in kinds
 
     guards = tx.output.guards.inner
     for guard in [*filter(is_needless, guards)]:

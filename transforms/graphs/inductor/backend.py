@@ -28,12 +28,20 @@ def _rewrite(module: fx.GraphModule) -> bool:
     # torch imports this module, and these import sympy, which is slow.
     from .. import retracing
     from ..factored.rewrite import keep_factors
+    from ..sparsity.entrywise import gather_early
 
     if not (traced := retracing.trace_aten_calls(module)):
         return False
     has_changed = keep_factors(traced.module, traced.may_be_differentiated)
     if traced.had_checkpoints and traced.may_be_differentiated and not has_changed:
         return False
+    placeholders = (m.graph.find_nodes(op="placeholder") for m in (module, traced.module))
+    inputs = {
+        ours: compiler_internals.real_input(dynamos)
+        for dynamos, ours in zip(*placeholders, strict=True)
+        if compiler_internals.is_guardable(dynamos)
+    }
+    gather_early(traced.module, inputs, lift=True)
     retracing.replace_graph(module, traced.module)
     return True
 

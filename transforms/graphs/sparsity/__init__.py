@@ -10,6 +10,7 @@ one vjp. So a Jacobian costs one product for each colour of its pattern (Curtis,
 - `patterns` follows a tape with `rules`, to find the inputs on which each element depends.
 - `colouring` chooses forward mode, reverse mode or both, and colours the pattern.
 - `finding` joins these in eager, and `compiling` under Dynamo. `replays` is eager's fast path.
+- `entrywise` is a pass that speeds up the graphs of the last two.
 
 The pattern is that of the derivative's own calls, and not of the function's. So it is right for a
 custom Function, `detach` and a gradient inside the function, with no rule for any of them.

@@ -1,9 +1,9 @@
 """Finds the pattern of a sparse Jacobian while Dynamo traces it.
 
 Dynamo first traces a probe, which is a single jvp. The nodes that this adds to the graph are run
-under the recorder, with real indices and without floating point values. Dynamo then traces the frame
-again, with the plan's tensors as inputs. So the graph holds only jvps, vjps and a gather, and guards
-on the indices' values make it compile again when they change.
+under the recorder, with real indices and without floating point values. Dynamo then traces the
+frame again, with the plan's tensors as inputs. So the graph holds only jvps, vjps and a gather, and
+guards on the indices' values make it compile again when they change.
 """
 
 from __future__ import annotations
@@ -210,11 +210,15 @@ def _analyse(tx: Translator, call: _Call, nodes: list[fx.Node], probed: Variable
 
 def _fix_sizes(nodes: list[fx.Node]) -> None:
     """Adds guards on all symbolic sizes that the nodes use, since a pattern holds for one shape."""
-    for node in {x for node in nodes for x in node.all_input_nodes}:
-        value = _example(node)
+    for value in (_example(x) for node in nodes for x in node.all_input_nodes):
         for size in value.shape if isinstance(value, Tensor) else [value]:
             if _is_size(size):
                 int(size)
+
+
+def _is_transforms_own(module: str) -> bool:
+    package = __name__.partition(".graphs.")[0].removesuffix(".transforms")
+    return module.startswith((package, "torch._functorch", "torch.utils._pytree", "torch.autograd"))
 
 
 def _trace(tx: Translator, f: Variable, primals: Variable) -> Variable:
@@ -241,6 +245,8 @@ def _trace(tx: Translator, f: Variable, primals: Variable) -> Variable:
     _fix_sizes(nodes)
     for source, values in call.indices:
         compiler_internals.guard_values(source, values)
+    # Checking those hundreds of guards takes as long as a Jacobian of thousands of rows.
+    compiler_internals.drop_guards_on_code(tx, _is_transforms_own)
     return result
 
 

@@ -111,11 +111,14 @@ class _Search:
             return None
         pattern, self.old_pattern = analysis.pattern, None
         fits = last is not None and last.sizes == sizes
-        if last and fits:
-            if pattern.equals(old_pattern) if old_pattern else last.pattern.covers(pattern):
-                last.notes = analysis.notes or self.notes
-                self.cache.keep(last, pattern)
-                return last
+        if (
+            last
+            and (pattern.equals(old_pattern) if old_pattern else last.pattern.covers(pattern))
+            and fits
+        ):
+            last.notes = analysis.notes or self.notes
+            self.cache.keep(last, pattern)
+            return last
 
         if last and last.plan.reverse and old_pattern:
             # Starting as a first call does makes the pattern the same, whatever came before.
@@ -177,9 +180,12 @@ def evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache | None) ->
             raise errors.refusal("A sparse Jacobian cannot be taken under functionalize.")
         own = cache or Cache()
         # The log is told of a plan by the general way.
-        if own.reported or not log.isEnabledFor(logging.INFO):
-            if quick := own.replayer.entries(f, primals, lambda g: _confirmed(g, primals, own)[1]):
-                return quick
+        is_told = own.reported or not log.isEnabledFor(logging.INFO)
+        quick = is_told and own.replayer.entries(
+            f, primals, lambda g: _confirmed(g, primals, own)[1]
+        )
+        if quick:
+            return quick
         found, plan = _confirmed(f, primals, own)
         return plans.entries(found, primals, plan)
     finally:

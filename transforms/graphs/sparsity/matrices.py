@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import internals, levels, wrappers
 from ..dynamo import double_backward
 
-_NO_SECOND = "torch's CSR tensors lose second derivatives. Differentiate the sparse Jacobian with torch.func."
+_NO_SECOND = "CSR tensors lose second derivatives. Take those of a sparse Jacobian with torch.func."
 
 
 class Block:
@@ -19,7 +19,8 @@ class Block:
 
     def __init__(self, starts: Tensor, columns: Tensor, places: Tensor, width: int) -> None:
         self.starts, self.columns, self.width = starts, columns, width
-        #: Where each entry is among a plan's products, flattened, with the jvps first.
+        #: Where each entry is among a plan's products, flattened, with the jvps first. If all
+        #: rows are equally long it has a row for each, which a compiler can make use of.
         self.places = places
 
     def rows(self) -> Tensor:
@@ -39,7 +40,7 @@ class Block:
             matrix: Tensor = _FromValues.apply(self, values)
             return matrix
         else:
-            starts, columns = self.starts.clone(), self.columns.clone()
+            starts, columns = internals.lazy_clone(self.starts), internals.lazy_clone(self.columns)
         shape = *batch, self.starts.shape[0] - 1, self.width
         return torch.sparse_csr_tensor(
             starts,

@@ -71,6 +71,24 @@ def aside() -> Iterator[None]:
         yield
 
 
+def role_of(tensor: Tensor) -> str:
+    """Returns "colours" or "places" for that tensor of a plan, which never changes, or else ""."""
+    return str(vars(tensor).get("role_in_a_plan", ""))
+
+
+def _as(role: str, tensor: Tensor) -> Tensor:
+    vars(tensor)["role_in_a_plan"] = role
+    return tensor
+
+
+def _block(
+    starts: Tensor, columns: Tensor, places: Tensor, width: int, device: torch.device
+) -> Block:
+    if len(lengths := starts.diff().unique()) == 1 and lengths[0] > 0:
+        places = places.view(-1, int(lengths[0]))
+    return Block(starts.to(device), columns.to(device), _as("places", places.to(device)), width)
+
+
 def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
@@ -84,10 +102,10 @@ def make_plan(pattern: Pattern, sizes: Sizes, allowed_modes: Collection[str]) ->
     rows, columns, (height, width) = pattern.rows, pattern.columns, pattern.shape
     places = torch.zeros_like(rows)
     if chosen.columns is not None:
-        plan.column_colours = chosen.columns.to(sizes.device, torch.int32)
+        plan.column_colours = _as("colours", chosen.columns.to(sizes.device, torch.int32))
         places = chosen.columns[columns] * height + rows
     if chosen.rows is not None:
-        plan.row_colours = chosen.rows.to(sizes.device, torch.int32)
+        plan.row_colours = _as("colours", chosen.rows.to(sizes.device, torch.int32))
         by_row = plan.forward * height + chosen.rows[rows] * width + columns
         places = by_row.where(chosen.is_by_row, places)
 
@@ -97,6 +115,5 @@ def make_plan(pattern: Pattern, sizes: Sizes, allowed_modes: Collection[str]) ->
             is_inside = (columns[band] >= left) & (columns[band] < right)
             starts = torch.searchsorted(rows[band][is_inside], torch.arange(top, bottom + 1))
             parts = starts, columns[band][is_inside] - left, places[band][is_inside]
-            starts, inner_columns, inner_places = (x.to(sizes.device) for x in parts)
-            plan.blocks.append(Block(starts, inner_columns, inner_places, right - left))
+            plan.blocks.append(_block(*parts, right - left, sizes.device))
     return Planned(plan, pattern, sizes)

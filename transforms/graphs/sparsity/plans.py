@@ -128,7 +128,7 @@ def entries(found: Products, primals: Sequence[Tensor], plan: Plan) -> Entries:
     values = []
     for i, block in enumerate(plan.blocks):
         y, x = found.results[i // len(primals)], primals[i % len(primals)]
-        taken = (flat if y.is_complex() else flat.real).index_select(0, block.places)
+        taken = (flat if y.is_complex() else flat.real)[block.places].flatten()
         values.append(taken.to(torch.promote_types(x.dtype, y.dtype)))
     # Under no_grad, a copy drops the history that the function has recorded all the same.
     aux = found.aux if torch.is_grad_enabled() else [x.clone() for x in found.aux]

@@ -32,9 +32,18 @@ _FIRST_WAIT = 8
 
 #: With the pointwise operators, these draw nothing, write into nothing, and give shapes that depend
 #: on no value. Indexing with a mask is the exception, which `_Watch` rules out.
-_PURE = set(
-    ["__getitem__", "__eq__", "__invert__", "__pow__", "__rdiv__", "__rmatmul__", "__rpow__", "__rsub__", "__rtruediv__", "addmm", "arange", "bmm", "cat", "chunk", "concatenate", "contiguous", "conv1d", "conv2d", "conv3d", "cross", "cumsum", "detach", "diag", "diagonal", "diff", "dot", "double", "einsum", "expand", "expand_as", "eye", "flatten", "flip", "float", "full_like", "gather", "index_add", "index_select", "linalg_cross", "linalg_norm", "linalg_vector_norm", "linear", "linspace", "matmul", "mean", "mm", "movedim", "mv", "narrow", "new_ones", "new_zeros", "norm", "ones", "ones_like", "outer", "pad", "permute", "prod", "repeat", "reshape", "roll", "scatter_add", "select", "split", "squeeze", "stack", "sum", "t", "tile", "to", "transpose", "tril", "triu", "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as", "where", "zeros", "zeros_like", "T", "mT"]
-)
+_PURE = {
+    "__getitem__", "__eq__", "__invert__", "__pow__", "__rdiv__", "__rmatmul__", "__rpow__",
+    "__rsub__", "__rtruediv__", "addmm", "arange", "bmm", "cat", "chunk", "concatenate",
+    "contiguous", "conv1d", "conv2d", "conv3d", "cross", "cumsum", "detach", "diag", "diagonal",
+    "diff", "dot", "double", "einsum", "expand", "expand_as", "eye", "flatten", "flip", "float",
+    "full_like", "gather", "index_add", "index_select", "linalg_cross", "linalg_norm",
+    "linalg_vector_norm", "linear", "linspace", "matmul", "mean", "mm", "movedim", "mv", "narrow",
+    "new_ones", "new_zeros", "norm", "ones", "ones_like", "outer", "pad", "permute", "prod",
+    "repeat", "reshape", "roll", "scatter_add", "select", "split", "squeeze", "stack", "sum", "t",
+    "tile", "to", "transpose", "tril", "triu", "unbind", "unflatten", "unfold", "unsqueeze", "view",
+    "view_as", "where", "zeros", "zeros_like", "T", "mT",
+}  # fmt: skip
 #: These tell only what the list of calls already determines.
 _QUESTIONS = {
     *("__len__", "device", "dim", "dtype", "is_complex", "is_floating_point", "layout", "ndim"),
@@ -245,6 +254,8 @@ def _indices(inputs: Sequence[Tensor]) -> list[Tensor]:
 def _traced(run: _Run, count: int, plan_for: Callable[[FlatFunction], Plan]) -> _Trace:
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    from . import entrywise
+
     inputs = [x.detach() for x in run.inputs]
     plan = plan_for(_function_of(run.program, inputs[count:]))
 
@@ -253,6 +264,8 @@ def _traced(run: _Run, count: int, plan_for: Callable[[FlatFunction], Plan]) -> 
         return plans.entries(found, given[:count], plan)[1]
 
     module = make_fx(compute)(*inputs)
+    attributes = module.graph.find_nodes(op="get_attr", sort=False)
+    entrywise.gather_early(module, {x: getattr(module, x.target) for x in attributes}, lift=False)
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
         node.replace_all_uses_with(node.args[0])
     module.graph.eliminate_dead_code()

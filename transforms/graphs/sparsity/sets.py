@@ -121,7 +121,7 @@ class Sets:
         return self.along(sets, range(sets.dim())).reshape(())
 
     def union(self, operands: Iterable[Tensor]) -> Tensor:
-        """Returns the union for each element, in a shape that broadcasts to that of the operands."""
+        """Returns the union for each element, in a shape that broadcasts to the operands' own."""
         distinct = [x for x in map(without_repeats, operands) if x.any()]
         if len(distinct) < 2:
             return distinct[0] if distinct else torch.tensor(NONE)

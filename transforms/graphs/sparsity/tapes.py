@@ -76,8 +76,6 @@ class Tape:
 class Memory:
     """What the recorder knows of one storage."""
 
-    __slots__ = "inputs", "is_captured", "is_carrier", "is_hidden", "is_unwritten", "number", "varies"  # fmt: skip
-
     def __init__(self, is_captured: bool) -> None:
         self.number = -1
         #: Whether it was there before the function ran.
@@ -253,11 +251,8 @@ class Recorder(internals.TorchDispatchMode):
         # A captured mask may well change from call to call, and taking both sides costs little.
         if name in rules.SELECTIONS and memory.inputs:
             return None
-        if rules.is_product(op):
-            values = _coordinates(x)
-        else:
-            values = x if is_plain(x) else None
-        if values is None:
+        values = _coordinates(x) if rules.is_product(op) else x
+        if values is None or not is_plain(values):
             return None
         self.read_inputs |= memory.inputs
         return Known(values.to("cpu", copy=True))

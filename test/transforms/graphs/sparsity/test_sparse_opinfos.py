@@ -40,6 +40,10 @@ def calls(op, dtype):
     found = [
         c for c in found if not (op.name.endswith("rrelu") and c.sample.kwargs.get("training"))
     ]
+    # Next to a huge number, rounding spoils plain autograd's second derivative too.
+    found = [
+        c for c in found if not any(t.is_complex() and (t.abs() > 1e6).any() for t in c.tensors)
+    ]
     small = [c for c in found if all(0 < t.numel() <= 1024 for t in c.tensors)] or found[:1]
     return random.Random(0).sample(small, min(SAMPLES if dtype == DTYPES[0] else 1, len(small)))
 
