@@ -297,8 +297,7 @@ def clipped_grad(
                 return _run_eagerly(options, problem)
             return _run_without_dynamo(options, problem)
         finally:
-            # The block must not be empty, or Python would compile the `try` away.
-            del weights
+            pass  # The `try` is there for Dynamo alone.
 
     def clip_chunk(
         weights: PyTree, kwargs: dict[str, Any], batch: tuple[PyTree, ...], mask: Tensor | None
@@ -309,7 +308,7 @@ def clipped_grad(
             problem = problem_of(weights, batch, mask, kwargs)
             return _clip_while_compiling(problem._replace(chunk_size=None))
         finally:
-            del weights
+            pass  # The `try` is there for Dynamo alone.
 
     def compiled_form(compiler: compiled_forms.Compiler) -> Function:
         step = compiler(clip_chunk)
