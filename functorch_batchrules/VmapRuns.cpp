@@ -223,13 +223,13 @@ class Call {
   // Runs the operator. If it fails for some samples only, Python parts them from the others, and
   // the call is made again or raises, as it does for the group with which the run goes on.
   void run_for_the_group() {
-    if (!has_mapped_operand_) {
-      return kernel_(op_, stack_);
-    }
-    const bool is_empty =
+    const bool is_empty = (has_mapped_operand_ || draws_apart_) &&
         getDynamicLayerStack().back().batchSize().maybe_as_int() == 0 && !is_collective(schema_);
     if (is_empty && offer("no_samples", level_, op_, stack_)) {
       return;
+    }
+    if (!has_mapped_operand_) {
+      return kernel_(op_, stack_);
     }
     given_arguments_.assign(arguments().begin(), arguments().end());
     stack_base_ = stack_->size() - given_arguments_.size();

@@ -34,6 +34,13 @@ def _bases(node: fx.Node) -> list[fx.Node]:
     return [x for x, is_written in _aliased_arguments(node) if returns_written or not is_written]
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """Returns the node that has made the memory which this one views, by the schemas."""
+    while bases := _bases(node):
+        node = bases[0]
+    return node
+
+
 class Aliasing:
     """The analysis of one graph. It knows nothing of the nodes that are added later.
 

@@ -148,6 +148,9 @@ def _fresh(x: object) -> object:
     if not isinstance(x, Tensor):
         return x
     copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    # Dynamo passes a float that changes as a tensor, which remembers the symbol for its value.
+    if (symbol := getattr(x, "item_memo", None)) is not None:
+        copy.item_memo = symbol  # type: ignore[attr-defined]
     return copy.requires_grad_(x.requires_grad)
 
 

@@ -226,8 +226,9 @@ def _draw(op: OpOverload, *args: object, **kwargs: object) -> object:
 def _draw_in_place(op: OpOverload, x: Tensor, *args: object, **kwargs: object) -> object:
     if _randomness() != "same" or not _is_mapped(x) or not _is_symbolic(x):
         return internals.call_at_key(op)(_VMAP_MODE, x, *args, **kwargs)
+    stack, _ = internals.unwrap_batched(x, internals.current_level())
     with compiler_internals.excluding(_VMAP_MODE):
-        return x.copy_(op(torch.empty(x.shape, dtype=x.dtype, device=x.device), *args, **kwargs))
+        return x.copy_(op(stack.new_empty(x.shape), *args, **kwargs))
 
 
 for _op in (

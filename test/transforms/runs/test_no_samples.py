@@ -30,6 +30,8 @@ FUNCTIONS = {
     "fft": lambda x: torch.fft.rfft(x).abs(),
     "cholesky": lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(3)),
     "in place": lambda x: x.sum().mul_(x.mean()).add_(1),
+    "shuffle": lambda x: x[torch.randperm(3)],
+    "reshape": lambda x: x.reshape(-1).view(2, -1),
     "dropout": lambda x: F.dropout(x, 0.5),
 }
 
@@ -80,7 +82,8 @@ def test_nested_transforms(sizes):
 def test_autograd_outside_gets_zeros_where_a_made_up_sample_has_no_derivative():
     w = torch.ones(3, requires_grad=True)
     y = vmap(lambda x: (x - w).norm().sqrt() / torch.dot(x, w - 1))(torch.ones(0, 3))
-    assert_close(torch.autograd.grad(y.sum(), w)[0], torch.zeros(3))
+    (first,) = torch.autograd.grad(y.sum(), w, create_graph=True)
+    assert_close([first, *torch.autograd.grad(first.square().sum(), w)], [torch.zeros(3)] * 2)
 
 
 def test_running_statistics_stay_as_they_are():
@@ -101,6 +104,10 @@ def checks_its_input(x):
     return torch.distributions.Normal(x, x.exp()).log_prob(x)
 
 
+def leaves_early(x):
+    return x * x[x > 0].max() if x.isfinite().all() else torch.tensor(0)
+
+
 def iterates(x):
     while not x.abs().max() < 1:
         x = x / 2
@@ -109,7 +116,9 @@ def iterates(x):
     return x
 
 
-@pytest.mark.parametrize("f", [branches, checks_its_input, iterates, lambda x: x * x.tolist()[0]])
+@pytest.mark.parametrize(
+    "f", [branches, checks_its_input, leaves_early, iterates, lambda x: x * x.tolist()[0]]
+)
 def test_python_may_read_values(f):
     assert [y.shape for y in tree_leaves(vmap(f)(torch.ones(0, 3)))] == [(0, 3)]
 
@@ -122,6 +131,18 @@ def test_a_loop_that_no_answer_ends_raises():
 
     with pytest.raises(RuntimeError, match="the batch has no samples"):
         vmap(f)(torch.ones(0, 3))
+
+
+def test_a_shared_tensor_is_written_once():
+    def f(x):
+        steps.add_(1)
+        assert x.sum() > 0
+        return x
+
+    steps = torch.zeros(())
+    with pytest.raises(AssertionError):
+        vmap(f)(torch.ones(0, 3))
+    assert steps == 1
 
 
 def test_errors_stand():

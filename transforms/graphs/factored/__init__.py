@@ -19,6 +19,7 @@ factored tensor. Each module imports only from those above it:
     embeddings     recognises an embedding's per-sample gradients in a graph
     finiteness     follows tests such as `isnan` and `isfinite`
     analysis       follows the deferred products through a graph, up to their reductions
+    pinning        keeps Inductor from rounding a half-precision gradient in two ways
     report         logs, for each weight, whether its gradients stay in factors
     rewrite        `keep_factors`, the pass itself
 """

@@ -102,7 +102,8 @@ class Step(NamedTuple):
     """A call of a Tensor method, which is made on a factor before it is multiplied."""
 
     method: str
-    args: tuple[Size | list[Size], ...] = ()
+    #: A node among them is a number that the graph computes.
+    args: tuple[Size | list[Size] | fx.Node, ...] = ()
 
 
 class Where(NamedTuple):
@@ -130,10 +131,13 @@ class Factor:
         return replace(self, steps=(*self.steps, *steps))
 
     def sources(self) -> Iterator[fx.Node | Tensor]:
-        """Yields the factor's own source, and those of its masks."""
+        """Yields the factor's own source, and those that its steps read."""
         yield self.source
         for step in self.steps:
-            yield from step.mask.sources() if isinstance(step, Where) else ()
+            if isinstance(step, Where):
+                yield from step.mask.sources()
+            else:
+                yield from (x for x in step.args if isinstance(x, fx.Node))
 
 
 @dataclass(frozen=True)
@@ -382,9 +386,12 @@ class Piece:
         if not all(same(old, new) or same(old, 1) for old, new in pairs):
             raise Unsupported
         sizes = [1 if same(old, new) else new for old, new in pairs]
-        steps = (Step("new_ones", (sizes,)),)
-        ones = Factor(self.terms[0].factors[0].source, tuple(map(Index, sizes)), steps)
-        return self.times(Piece.of(ones))
+        return self.times_ones(sizes)
+
+    def times_ones(self, sizes: list[Size], *steps: Step) -> "Piece":
+        """Multiplies by a new tensor of ones, after those steps have been made on it."""
+        like = Factor(self.terms[0].factors[0].source, tuple(map(Index, sizes)))
+        return self.times(Piece.of(like.then(Step("new_ones", (sizes,)), *steps)))
 
     def masked(self, mask: "Piece") -> "Piece":
         """Returns where(mask, self, 0), for a mask that is an ordinary tensor."""

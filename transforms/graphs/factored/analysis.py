@@ -39,6 +39,9 @@ _NORMS = {"linalg_vector_norm", "norm"}
 ROOTS = {"std", *_NORMS}
 MATMULS = {"bmm", "dot", "mm", "mv"}
 _REDUCTIONS = {"mean", "sum", "var", *ROOTS, *MATMULS}
+#: The views that keep the elements in their order, and all that the analysis follows.
+_FLAT_VIEWS = {"_unsafe_view", "squeeze", "unsqueeze", "view"}
+VIEWS = {"expand", "permute", "t", "transpose", *_FLAT_VIEWS}
 #: For these, on a test of finiteness, it gives the number of exceptions.
 _COUNTS = {"all", "any", "sum"}
 _ELEMENTWISE = {"add", "div", "mul", "sub"}
@@ -54,6 +57,20 @@ def _is_real(node: object) -> bool:
     return value is not None and value.is_floating_point() and numel_hint(value.shape) > 0
 
 
+def _is_symbolic_number(node: object) -> bool:
+    """Returns whether it is a node that computes a size, or a float that Dynamo lets change."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return isinstance(value, torch.SymInt | torch.SymFloat)
+
+
+def _is_contiguous(value: torch.Tensor) -> bool:
+    """Unlike Tensor.is_contiguous, this adds no guard on symbolic sizes."""
+    sizes, strides = value.shape, value.stride()
+    return all(
+        same(n, 1) or same(strides[d], math.prod(sizes[d + 1 :])) for d, n in enumerate(sizes)
+    )
+
+
 def _is_large(value: Factored) -> bool:
     """Returns whether the tensor, if written out, would be much larger than its factors."""
     in_factors = sum(count(algebra.finest(f.indices)) for term in value.terms for f in term.factors)
@@ -61,7 +78,7 @@ def _is_large(value: Factored) -> bool:
 
 
 def _only_feeds_matmuls(node: fx.Node) -> bool:
-    views = RESHAPES | {"expand", "permute", "t", "transpose"}
+    views = RESHAPES | VIEWS
     return all(
         aten_name(user) in MATMULS or (aten_name(user) in views and _only_feeds_matmuls(user))
         for user in node.users
@@ -121,9 +138,16 @@ class Analysis:
         self.tests: dict[fx.Node, finiteness.Test] = {}
         for node in graph.nodes:
             value = dense_value(node)
-            if value is not None and _numel(node) and not aliasing.is_written(node, since=node):
+            if value is None or not _numel(node):
+                continue
+            is_written = aliasing.is_written(node, since=node)
+            if not is_written or (aten_name(node) in _REDUCTIONS and _is_contiguous(value)):
                 with contextlib.suppress(Unsupported):
                     (self._visit if value.is_floating_point() else self._visit_test)(node)
+            if is_written:
+                # A reduction's result may be changed afterwards, but then it must be written out.
+                self.factored.pop(node, None)
+                self.deferred.discard(node)
 
     def _add_reduction(self, node: fx.Node, value: Factored) -> None:
         for piece in value.pieces:
@@ -204,6 +228,11 @@ class Analysis:
     def _factor(self, user: fx.Node, node: fx.Node, indices: algebra.Indices) -> Factor:
         """A factor is read only at the reduction, so one that may change by then is copied."""
         may_change = self.aliasing.is_written(node, since=user)
+        # Its indices give it a shape, so several views of one tensor can be one source.
+        while aten_name(node) in _FLAT_VIEWS and "dtype" not in arguments_of(node):
+            if node.args[0] in self.factored:
+                break
+            node = node.all_input_nodes[0]
         return Factor(node, indices, copied_before=user if may_change else None)
 
     def _operand(self, user: fx.Node, node: object, rank: int = 0, *steps: Step) -> Factored:
@@ -318,6 +347,9 @@ class Analysis:
                 return x.times(x)
             case "mul" | "div" if isinstance(second, int | float) and second:
                 return x.scaled(second if name == "mul" else 1 / second)
+            case "mul" | "div" if _is_symbolic_number(second):
+                steps = [Step("mul", (second,)), *([Step("reciprocal")] if name == "div" else [])]
+                return x.each(lambda piece: piece.times_ones([1] * rank, *steps))
             case "mul":
                 return x.times(x if second is first else self._operand(node, second, rank))
             case "div" if second not in self.factored and _is_real(second):

@@ -45,7 +45,7 @@ MEMORY_COST = 16
 #: The search for the best order is exponential, so it is made among at most this many operands.
 _MOST_SEARCHED = 6
 #: The steps of a factor that round, and so are made in the working dtype.
-_ARITHMETIC = {"abs", "reciprocal", "square"}
+_ARITHMETIC = {"abs", "mul", "reciprocal", "square"}
 
 
 def count(indices: Iterable[Index]) -> int:
@@ -118,7 +118,8 @@ class _SharingTracer(fx.proxy.GraphAppendingTracer):
         self.made: dict[tuple[fx.node.Target, str], fx.Node] = {}
 
     def create_node(self, kind: str, target: fx.node.Target, *args: Any, **kwargs: Any) -> fx.Node:
-        if (key := (target, repr(args))) not in self.made:
+        # A copy is made so that it can be changed, and so is never shared.
+        if (key := (target, repr(args))) not in self.made or target == "clone":
             self.made[key] = super().create_node(kind, target, *args, **kwargs)
         return self.made[key]
 
@@ -148,6 +149,8 @@ class GraphWriter(Evaluator):
 
     def size(self, size: Size) -> Size:
         """Computes a symbolic size from the sizes that are inputs of the graph."""
+        if isinstance(size, fx.Node):
+            return cast(Size, fx.Proxy(size, self.tracer))
         if not isinstance(size, torch.SymInt):
             return size
         if size.node.expr.is_number:
@@ -267,27 +270,25 @@ def _gathered(table: Plan, one_hot: Index, ids: Plan) -> Plan:
     return Plan(make, indices, table.cost + MEMORY_COST * count(indices))
 
 
-def _scattered(operands: list[Plan], one_hot: Index, ids: Plan, result: Indices) -> Plan:
-    """Plans an einsum whose result keeps the one-hot index, which is an index_add along it."""
-    if set(ids.indices) & set(result):
-        raise Unsupported
-    rest = tuple(index for index in result if index is not one_hot)
-    rows = _cheapest_einsum(operands, ids.indices + rest)
+def _scattered(rows: Plan, one_hot: Index, ids: Plan, onto: Plan | None) -> Plan:
+    """Multiplies by one-hot ids and sums over their tokens, which is an index_add."""
+    rest = tuple(index for index in rows.indices if index not in ids.indices)
 
     def make(ev: Evaluator) -> Tensor:
-        source = ev.run(rows, [ids.indices, rest])
-        zeros = source.new_zeros(ev.shape([(one_hot,), rest]))
-        return zeros.index_add(0, ev.run(ids, [ids.indices]), source)
+        source, dims = ev.run(rows, [ids.indices, rest]), [(one_hot,), rest]
+        table = ev.run(onto, dims) if onto else source.new_zeros(ev.shape(dims))
+        return table.index_add(0, ev.run(ids, [ids.indices]), source)
 
-    return Plan(make, (one_hot, *rest), rows.cost + MEMORY_COST * count(result))
+    indices = one_hot, *rest
+    return Plan(make, indices, rows.cost + (onto.cost if onto else MEMORY_COST * count(indices)))
 
 
 def _as_numbers(mask: Plan) -> Plan:
     return mask._replace(make=lambda ev: mask.make(ev).to(ev.dtype))
 
 
-def plan_einsum(term: Term, result: Indices) -> Plan:
-    """Finds the cheapest order for the product of a term's factors, without its constant."""
+def plan_einsum(term: Term, result: Indices, onto: Plan | None = None) -> Plan:
+    """Finds the cheapest order for a term, which is added to `onto` if that is given."""
     operands = [reading(factor) for factor in term.factors if not factor.one_hot]
     ids: dict[Index, Plan] = {}
     for factor in term.factors:
@@ -301,16 +302,23 @@ def plan_einsum(term: Term, result: Indices) -> Plan:
         operands = [_gathered(x, index, ids[index]) if index in x.indices else x for x in operands]
     match [index for index in ids if index in result]:
         case []:
-            return _cheapest_einsum(operands, result)
-        case [index]:
-            return _scattered(operands, index, ids[index], result)
+            plan = _scaled(_cheapest_einsum(operands, result), term.scale, term.divisor)
+            return _elementwise(operator.add, onto, plan) if onto else plan
+        case [index] if not set(ids[index].indices) & set(result):
+            kept = ids[index].indices + tuple(i for i in result if i is not index)
+            rows = _scaled(_cheapest_einsum(operands, kept), term.scale, term.divisor)
+            return _scattered(rows, index, ids[index], onto)
     raise Unsupported
 
 
 def in_cheapest_order(terms: Iterable[Term], result: Indices) -> Plan:
     """Plans the sum of the terms, as a tensor with the indices `result`."""
-    plans = (_scaled(plan_einsum(term, result), term.scale, term.divisor) for term in terms)
-    return functools.reduce(functools.partial(_elementwise, operator.add), plans)
+    # A tied embedding's rows come last, so that they need no table of their own.
+    first, *others = sorted(terms, key=lambda term: any(f.one_hot for f in term.factors))
+    plan = plan_einsum(first, result)
+    for term in others:
+        plan = plan_einsum(term, result, onto=plan)
+    return plan
 
 
 def _embedding_gradients(ids: Factor, one_hot: Index, rows: Plan, kept: Indices) -> Plan:

@@ -5,17 +5,18 @@ NOTE [ Factored tensors ].
 """
 
 import functools
+from collections.abc import Iterator
 from typing import cast
 
 import torch
 from torch import Tensor, fx
 
 from ..aliasing import Aliasing
-from ..nodes import aten_name, dense_value
+from ..nodes import GRADIENT_OF, aten_name, dense_value
 from ..sizes import same
-from . import cancellation, embeddings, report
+from . import cancellation, embeddings, pinning, report
 from .algebra import Factored, Piece
-from .analysis import MATMULS, ROOTS, Analysis
+from .analysis import MATMULS, ROOTS, VIEWS, Analysis
 from .contraction import GraphWriter
 
 aten = torch.ops.aten
@@ -52,6 +53,16 @@ def _write_out_of_place(graph: fx.Graph) -> None:
             result = _OUT_OF_PLACE[node.target](*args, **kwargs)
             if result.dtype == target.dtype and all(map(same, result.stride(), target.stride())):
                 node.target = _OUT_OF_PLACE[node.target]
+
+
+def _merge_equal_views(graph: fx.Graph) -> None:
+    """Lets layers with one input, such as attention's three, have one factor and share its work."""
+    aliasing, first = Aliasing(graph), dict[object, fx.Node]()
+    for node in graph.nodes:
+        if aten_name(node) in VIEWS and not aliasing.is_written(node, since=node):
+            same_view = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if same_view is not node and GRADIENT_OF not in node.meta:
+                node.replace_all_uses_with(same_view)
 
 
 def _choose_reductions(graph: fx.Graph) -> dict[fx.Node, Factored]:
@@ -105,14 +116,15 @@ def _working_dtype(node: fx.Node, value: Factored) -> torch.dtype:
     return functools.reduce(torch.promote_types, given, torch.float32)
 
 
-def _write_reduction(node: fx.Node, value: Factored, may_be_differentiated: bool) -> fx.Node:
+def _write_reduction(node: fx.Node, value: Factored, writer: GraphWriter) -> fx.Node:
     """Adds nodes that compute `node` from its factors. Returns the last."""
-    dtype, working = node.meta["val"].dtype, _working_dtype(node, value)
-    writer = GraphWriter(node.graph, working, may_be_differentiated, aten_name(node) in MATMULS)
+    dtype = node.meta["val"].dtype
+    # Eager code takes the root of a variance before it rounds that.
+    kept = torch.float64 if aten_name(node) == "std" else torch.promote_types(dtype, writer.dtype)
 
     def joined(x: Piece | Factored) -> Tensor:
         if isinstance(x, Piece):
-            return cancellation.plan_with_checks(x)(writer, torch.promote_types(dtype, working))
+            return cancellation.plan_with_checks(x)(writer, kept)
         parts = list(map(joined, x.parts))
         return functools.reduce(torch.add, parts) if x.dim is None else torch.cat(parts, x.dim)
 
@@ -124,7 +136,17 @@ def _write_reduction(node: fx.Node, value: Factored, may_be_differentiated: bool
             # A norm's derivative at zero is zero, where that of sqrt would be infinite.
             is_zero = result == 0
             result = result.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
-        return cast(fx.Proxy, result.to(dtype).contiguous()).node
+        # Two equal reductions must not become one tensor. Inductor removes a needless copy.
+        return cast(fx.Proxy, result.to(dtype).clone(memory_format=torch.contiguous_format)).node
+
+
+def _measured(graph: fx.Graph, reductions: dict[fx.Node, Factored]) -> Iterator[fx.Node]:
+    """Yields the factors, and the per-sample gradients that the graph does not just return."""
+    for value in reductions.values():
+        yield from (cast(fx.Node, f.source) for term in value.terms for f in term.factors)
+    for node in graph.nodes:
+        if GRADIENT_OF in node.meta and any(user.op != "output" for user in node.users):
+            yield node
 
 
 def keep_factors(module: fx.GraphModule, may_be_differentiated: bool = True) -> bool:
@@ -133,12 +155,24 @@ def keep_factors(module: fx.GraphModule, may_be_differentiated: bool = True) -> 
     graph.eliminate_dead_code()
     embeddings.mask_padding_rows(graph)
     _write_out_of_place(graph)
+    _merge_equal_views(graph)
+
+    @functools.cache
+    def writer(operator: str, dtype: torch.dtype) -> GraphWriter:
+        """All norms share their work, and all sums. What both shared would be held for long."""
+        return GraphWriter(graph, dtype, may_be_differentiated, may_round=operator in MATMULS)
+
+    reductions = _choose_reductions(graph)
+    pinned = [] if may_be_differentiated else pinning.to_pin(graph, _measured(graph, reductions))
     replacements = {
-        node: _write_reduction(node, value, may_be_differentiated)
-        for node, value in _choose_reductions(graph).items()
+        node: _write_reduction(node, value, writer(aten_name(node), _working_dtype(node, value)))
+        for node, value in reductions.items()
     }
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
     graph.eliminate_dead_code()
+    for node in pinned:
+        if node.users:
+            pinning.pin(node)
     module.recompile()
     return bool(replacements)

@@ -7,8 +7,10 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, vmap
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from helpers.clipping import CASES, clipped_by_loop, norm_of
@@ -112,6 +114,19 @@ def test_autograd_outside_sees_nothing_that_is_under_no_grad(said):
     assert not frozen.requires_grad and all(line.endswith(STAYS) for line in said)
 
 
+def test_changing_floats_and_sizes_keep_the_factors(said):
+    def step(w, x, rate):
+        g = vmap(grad(loss), (None, 0))(w, x * rate)["a"].flatten(1)
+        centred = (g - g.mean(0)) * rate / len(g) ** 0.5
+        return centred @ centred.T
+
+    f, (w, _) = compiled(step, dynamic=True), inputs()
+    for size, rate in (5, 0.5), (7, 0.25):
+        x = torch.randn(size, 2, WIDTH)
+        assert_close(f(w, x, rate), step(w, x, rate))
+    assert set(said) == {f"w['a']: {STAYS}"}
+
+
 def test_the_log_names_the_line_that_needs_the_elements(said):
     def step(w, x):
         grads = vmap(grad(lambda w, x: loss(w, x * w["c"]) + (x @ w["d"]).sum()), (None, 0))(w, x)
@@ -161,7 +176,7 @@ def test_clipped_grad_keeps_its_factors_and_its_bound_for_any_sample(autocast, s
     w, direction = torch.zeros(WIDTH, WIDTH).float(), torch.randn(WIDTH).sign().float()
     pairs = torch.randn(7, 2, WIDTH).float()
     pairs[1, :, 0], pairs[2, 0, 0], pairs[3, 0, 0] = 1e7, torch.nan, torch.inf
-    pairs[4] *= 1e25
+    pairs[4] *= 1e36
     pairs[5] *= 1e-30
     f = compiled(clipped_grad(difference, 1.0, return_details=True))
     for i, is_chosen in enumerate(torch.eye(len(pairs), dtype=torch.bool)):
@@ -170,6 +185,17 @@ def test_clipped_grad_keeps_its_factors_and_its_bound_for_any_sample(autocast, s
         assert_close(norm_of(total), torch.tensor(0.0 if i in (2, 3, 5) else 1.0), 1e-5)
         assert details.not_finite == (i in (2, 3))
     assert said == [f"weights: {STAYS}"]
+
+
+def test_inductor_rounds_alike_for_the_norm_and_the_sum():
+    def f(w, x):
+        return F.linear(F.gelu(F.linear(x, w["a"], w["b"][0])), w["b"][:3]).float().sin().sum()
+
+    w, x = tree_map(Tensor.float, inputs())
+    step = compiled(clipped_grad(f, 1e-2), "inductor")
+    with torch.autocast("cpu"):
+        for is_chosen in torch.eye(len(x), dtype=torch.bool):
+            assert_close(norm_of(step(w, x, sample_mask=is_chosen)) * 100, torch.ones(()), 2e-6)
 
 
 def test_clipped_grad_is_exact_where_matmuls_may_round():
@@ -201,7 +227,7 @@ def test_poisson_batches_of_changing_lengths_compile_at_most_three_times(chunk_s
         clipped_grad(with_dropout, 0.1, randomness="different", chunk_size=chunk_size), counter
     )
     for size, length in (6, 3), (0, 4), (7, 3), (1, 2), (9, 4), (2, 2), (14, 5), (5, 5), (3, 7):
-        x = torch.randn(size, length, WIDTH)
+        x = torch.randn(20, 9, WIDTH)[length % 2 :][:size, :length]
         assert_close(f(w, x), clipped_by_loop(loss, 0.1, w, x)[0])
     assert counter.frame_count <= 3
 

@@ -174,7 +174,7 @@ EDITS = {
     "where, on elements": lambda g: torch.where(g.isfinite(), g, 1),
     "masked_fill": lambda g: g.masked_fill((g.isnan() | g.isinf()).any(1, keepdim=True), 0),
     "masked_fill, on elements": lambda g: g.masked_fill(g.isnan(), 0),
-    "count": lambda g: g * (1 + g.isinf().sum(1, keepdim=True)),
+    "count": lambda g: g * (1 + g.isinf().sum(1) + 2 * g.isnan().sum(1))[:, None],
     "index": zeroed_in_place,
     "nan_to_num": lambda g: g.nan_to_num(0, 2, -3),
 }
@@ -217,6 +217,27 @@ def test_an_overflow_of_the_gradients_own_type_is_found():
     module, largest = rewritten(f, a, b)
     assert largest < SAMPLES * WIDTH * WIDTH
     assert module(a, b).tolist() == [True, False, True, True, True]
+
+
+def test_a_result_may_be_changed_in_place_and_is_no_other_result():
+    def f(a, b):
+        g = (a.mT @ b).flatten(1)
+        return g.norm(dim=1).clamp_(max=45), g.norm(dim=1), g.sum(0).tanh_(), g.sum(0)
+
+    a, b = torch.randn(2, SAMPLES, 1, WIDTH)
+    module, largest = rewritten(f, a, b)
+    assert largest < SAMPLES * WIDTH * WIDTH
+    assert_close(module(a, b), f(a, b))
+
+
+def test_each_count_of_odd_elements_is_its_own():
+    def f(a, b):
+        g = (a.mT @ b).flatten(1)
+        return g.isnan().sum(1), g.isposinf().sum(1), g.std(1)
+
+    a, b = torch.randn(2, SAMPLES, 1, WIDTH).float()
+    b[0, 0, 0], b[1, 0, 0], b[2] = torch.nan, torch.inf, b[2] * 1e24
+    torch.testing.assert_close(rewritten(f, a, b)[0](a, b), f(a, b), equal_nan=True)
 
 
 def test_a_write_that_another_view_sees_stays_in_place():
