@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.func import grad, hessian, vmap
+from torch.func import vmap
 
-import torch_batchrules  # noqa: F401
+from torch_batchrules import laplacian_grad_and_value
 
 
 def log_psi(x: Tensor) -> Tensor:
@@ -15,7 +15,8 @@ def log_psi(x: Tensor) -> Tensor:
 
 
 def local_energy(x: Tensor) -> Tensor:
-    kinetic: Tensor = -0.5 * (hessian(log_psi)(x).trace() + grad(log_psi)(x).square().sum())
+    trace, gradient, _ = laplacian_grad_and_value(log_psi)(x)
+    kinetic: Tensor = -0.5 * (trace + gradient.square().sum())
     return kinetic + 0.5 * x.square().sum()
 
 

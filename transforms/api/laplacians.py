@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core import levels, logs
 from ..core.quick_trees import tree_flatten, tree_unflatten
 from ..core.type_names import Args, Function, Kwargs, PyTree
+from ..graphs.export import non_strict
 
 Argnums = int | tuple[int, ...]
 
@@ -101,12 +102,11 @@ def _derivatives(
     return tree_unflatten(found[:count], out_spec), gradient, value, aux[0] if has_aux else None
 
 
-def _named_like(func: Function, transformed: Function) -> Function:
-    return (
-        transformed
-        if torch.compiler.is_dynamo_compiling()
-        else wraps(func, updated=())(transformed)
-    )
+def _finished(func: Function, transformed: Function) -> Function:
+    """Gives the transformed function the name of `func`, and lets torch.export trace below it."""
+    if torch.compiler.is_dynamo_compiling():
+        return transformed
+    return wraps(func, updated=())(non_strict.exportable(transformed))
 
 
 def laplacian(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -114,6 +114,11 @@ def laplacian(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Fu
 
     The Hessian is never formed. Parts of `func` whose elements depend on few inputs, such as a
     layer that is applied to each particle, cost only as much as those inputs need.
+
+    The result is that of two backward passes, so `no_grad`, `detach`, hooks and a custom Function's
+    backward all count. With a hook, or a backward that is not linear in its gradient, each element
+    of the output costs a whole Hessian. Repeated eigenvalues or singular values raise an error.
+    torch.compile specialises on all sizes that `func` sees, so map a batch with `vmap`.
 
     Args:
         func: A function that returns a real or complex tensor, or a tree of them.
@@ -134,7 +139,7 @@ def laplacian(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Fu
         found, _, _, aux = _derivatives(func, argnums, has_aux, False, args, kwargs)
         return (found, aux) if has_aux else found
 
-    return _named_like(func, transformed)
+    return _finished(func, transformed)
 
 
 def laplacian_grad_and_value(
@@ -146,7 +151,7 @@ def laplacian_grad_and_value(
         A function that returns `(laplacian, gradient, output)`, or `(laplacian, gradient, (output,
         aux))` if `has_aux` is true. The gradient is laid out as :func:`torch.func.jacrev` lays out
         a Jacobian. That of a complex output is the derivative of its real part, plus i times that
-        of its imaginary part.
+        of its imaginary part. It is dense, so map independent rows with `vmap`.
 
     Example:
         >>> x = torch.randn(5)
@@ -158,4 +163,4 @@ def laplacian_grad_and_value(
         found, gradient, value, aux = _derivatives(func, argnums, has_aux, True, args, kwargs)
         return found, gradient, (value, aux) if has_aux else value
 
-    return _named_like(func, transformed)
+    return _finished(func, transformed)

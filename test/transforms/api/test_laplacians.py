@@ -3,11 +3,14 @@
 import copy
 import logging
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -90,6 +93,12 @@ def test_a_narrow_dtype_is_kept(dtype):
     x = torch.rand(())
     found = laplacian(lambda x: (x * 2.5).sin() / 3)(x.to(dtype))
     assert_close(found, (-6.25 * (x * 2.5).sin() / 3).to(dtype), rtol=0.03, atol=0.03)
+
+
+def test_a_scalar_beyond_the_range_of_float16():
+    x = torch.tensor([1e-3, 2e-3], dtype=torch.float16)
+    gradient = laplacian_grad_and_value(lambda x: (x * x * 1e5).sum())(x)[1]
+    assert_close(gradient, 2e5 * x.float(), rtol=1e-2, atol=0, check_dtype=False)
 
 
 def test_arguments_of_different_dtypes():
@@ -321,6 +330,11 @@ SCALAR_PROGRAMS = {
     "hook": hooked,
     "module hook": with_module_hook,
     "clipped gradient": with_backward(lambda g: g.clamp(-0.5, 0.5)),
+    "gradient clipped when large": lambda x: 1e5 * with_backward(lambda g: g.clamp(-2e3, 2e3))(x),
+    "gradient flushed when small": lambda x: (
+        1e-4 * with_backward(lambda g: g * (g.abs() > 1e-4))(x)
+    ),
+    "centered gradient": with_backward(lambda g: g - g.mean().detach()),
     "detached gradient": with_backward(lambda g: g.detach()),
 }
 
@@ -413,6 +427,11 @@ def local_energies(w, xs):
     return vmap(energy)(xs)
 
 
+def scanned(x):
+    last, states = scan(lambda h, row: ((h * row).sin() + row, h.clone()), x[0].cos(), x)
+    return last * states.sum()
+
+
 COMPILED = {
     "vmap": local_energies,
     "grad": grad(lambda w, xs: local_energies(w, xs).sum()),
@@ -421,6 +440,11 @@ COMPILED = {
         lambda p: ({"y": (p[0] @ p[1]).cumprod(0).erf()}, p[0]), has_aux=True
     )([xs[0], w]),
     "function": lambda w, xs: laplacian(lambda x: Cube.apply(x, x.sin()) @ w)(xs[0]),
+    "scan": lambda w, xs: laplacian(scanned)(xs[0]),
+    "cond": lambda w, xs: vmap(
+        laplacian(lambda x: torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x.exp()))
+    )(xs),
+    "mask": lambda w, xs: laplacian(lambda x: x[x > -1].sin().sum().exp())(xs[0]),
     "writes": lambda w, xs: vmap(laplacian(written_to))(xs[..., 0]),
 }
 
@@ -439,6 +463,22 @@ def test_compiled_with_captured_indices_that_change():
     for indices in [0, 1], [2, 0]:
         index.copy_(torch.tensor(indices))
         assert_close(f(x), eager(x))
+
+
+def test_compiled_with_numbers_that_change():
+    eager = laplacian(lambda x, t, n: (x.relu() / t * n * 0.5).sin().sum() / len(x))
+    f = compiled(eager)
+    for args in (torch.randn(2), 1.5, 2), (torch.randn(3), 2.5, 3):
+        assert_close(f(*args), eager(*args))
+
+
+def test_exported():
+    class Energy(nn.Module):
+        def forward(self, w, x):
+            return laplacian(lambda x: (x * x.roll(1, 0) @ w).sum(1).exp())(x)
+
+    w, xs = weight_and_walkers()
+    assert_close(torch.export.export(Energy(), (w, xs[0])).module()(w, xs[1]), Energy()(w, xs[1]))
 
 
 def test_compiled_once_for_all_batch_sizes():
@@ -473,5 +513,15 @@ def test_compiled_with_a_backward_that_is_not_linear_is_refused():
 
 
 def test_compiled_by_inductor():
-    args = weight_and_walkers()
-    assert_close(compiled(local_energies, "inductor")(*args), local_energies(*args))
+    f, x = laplacian(lambda x: (x[:, None] - x).cos().sum(0).exp()), torch.randn(4)
+    assert_close(compiled(f, "inductor")(x), f(x))
+
+
+def test_the_examples_in_the_docs_run():
+    page = (Path(__file__).parents[3] / "docs/laplacians.md").read_text()
+    logger, names = logging.getLogger("torch.func"), {}
+    level = logger.level
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    logger.setLevel(level)
+    assert names["orbitals"][0].weight.grad.isfinite().all()

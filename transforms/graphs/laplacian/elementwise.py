@@ -243,7 +243,7 @@ RULES: dict[str, Rule] = {
     **each("Conj ConjPhysical ConjPhysical:1", linear(_conjugate)),
     **each("Mul", bilinear(_product)),
     **each("Addcmul", bilinear(_sum_with_product, first=1)),
-    **each("Div", Rule(_quotient, lambda moves: not moves[1])),
+    **each("Div", Rule(_quotient, lambda varies: not varies[1])),
     **each("Where", selecting(linear(lambda s: _selected(s.tensor("condition"), *s.operands())))),
     **each("MaskedFill MaskedFill:1", selecting(linear(_masked_fill))),
     **each("MseLoss HuberLoss SmoothL1Loss", nonlinear(_loss)),

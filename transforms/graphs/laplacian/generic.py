@@ -1,8 +1,9 @@
 """The rule for any node, which needs nothing but the node's backward.
 
-That backward is r = f'(x)^T u, which is linear in the cotangent u. So for a direction v, the
-derivative of <r, v> in u is f'(x) v, and its derivative in x is some h, which is linear in u too.
-The derivative of <h, v> in u is then f''(x)[v, v].
+That backward is r = f'(x)^T u, which is linear in the cotangent u. For a direction v,
+<r, v> = <u, f'(x) v>. So a backward pass from r, seeded with v, gives the tangent f'(x) v at u.
+At x the same pass gives h, the derivative of <r, v> in x, which is linear in u too. A third pass,
+from h and seeded with v, gives f''(x)[v, v] at u.
 """
 
 import functools

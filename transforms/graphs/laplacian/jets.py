@@ -70,8 +70,9 @@ class Jacobian:
     """The product of `base` and a factor for each element.
 
     Elementwise operators change only the factor, so a chain of them never reads the slots, and
-    shares one sum of their squares. A factor that `rescales` may bring a tiny or a huge base back
-    into the range of its dtype. Then the base's squares are of no use.
+    shares one sum of their squares. That fails if the base is near the end of its dtype's range,
+    and the factor brings it back, as in psi / psi_0. So `scaled` marks a product with an arbitrary
+    tensor as one that `rescales`, and such a factor is multiplied in before anything is squared.
     """
 
     def __init__(self, base: Slots, factor: Factor = 1, rescales: bool = False) -> None:

@@ -249,8 +249,8 @@ def _indexed(
 ) -> Jet:
     """Applies `operator(x, lead, indices)`. There is an index or None for each leading dimension.
 
-    The table follows the indices of this very call. If they cannot be read, each element that they
-    may choose gets the same slots.
+    The table follows the indices of this very call. If they cannot be read, the table is first made
+    constant along the indexed dimensions. Then any indices give the same table, and zeros serve.
     """
     jet, known = step.input, readable(indices)
     if jet.jacobian and known is None:
@@ -313,8 +313,8 @@ def _chosen(step: Step) -> Jet:
     return _indexed(step, gather, [*[None] * dim, index.unsqueeze(dim)])
 
 
-def _has_constant(moves: Sequence[bool]) -> bool:
-    return not all(moves)
+def _has_constant(varies: Sequence[bool]) -> bool:
+    return not all(varies)
 
 
 _RESHAPES = """

@@ -2,7 +2,8 @@
 
 The generic rule does not suit these. The backward of most counts the running transforms, and takes
 a kernel without a derivative if there is only one. That of a transposed convolution cannot be
-differentiated as often as the generic rule needs.
+differentiated as often as the generic rule needs. That of a compiled loop takes the states that it
+has saved for constants.
 """
 
 import math
@@ -18,44 +19,53 @@ from .steps import Found, Rule, Step, bilinear, each, nonlinear, untracked
 
 aten = torch.ops.aten
 
+#: The node of a compiled scan, while_loop, cond or map.
+LOOP = "RolledLoopBackward"
+#: The mode of embedding_bag that takes the maximum.
+_MAXIMUM = 2
+
 
 def _by_jvps(
-    step: Step, function: Callable[..., Tensor], arguments: Sequence[Tensor | None]
-) -> Jet:
-    """Returns the jet of `function(*arguments)`, which has one argument for each of the node's."""
+    step: Step, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor | None]
+) -> list[Jet | None]:
+    """Returns the jets of `function(*arguments)`, which has the node's arguments and results."""
     moving = {i: jet for i, jet in enumerate(step.inputs) if jet}
     given = [x if x is None else untracked(x) for x in arguments]
     primals = tuple(x.contiguous() for i, x in enumerate(given) if i in moving and x is not None)
 
-    def of_moving(*xs: Tensor) -> Tensor:
+    def of_moving(*xs: Tensor) -> list[Tensor]:
         changed = dict(zip(moving, xs, strict=True))
-        return function(*(changed.get(i, x) for i, x in enumerate(given)))
+        results = function(*(changed.get(i, x) for i, x in enumerate(given)))
+        return [results[place] for place in step.used]
 
-    def slope(at: tuple[Tensor, ...], direction: tuple[Tensor, ...]) -> Tensor:
-        found: Tensor = torch.func.jvp(of_moving, at, direction)[1]
+    def slopes(at: tuple[Tensor, ...], direction: tuple[Tensor, ...]) -> list[Tensor]:
+        found: list[Tensor] = torch.func.jvp(of_moving, at, direction)[1]
         return found
 
-    def along(*direction: Tensor) -> tuple[Tensor, ...]:
-        return torch.func.jvp(lambda *xs: slope(xs, direction), primals, direction)
+    def along(*direction: Tensor) -> tuple[list[Tensor], ...]:
+        return torch.func.jvp(lambda *xs: slopes(xs, direction), primals, direction)
 
     seeds = (
         torch.zeros_like(x) if jet.laplacian is None else jet.laplacian.expand_as(x).contiguous()
         for x, jet in zip(primals, moving.values(), strict=True)
     )
-    found = Jet(step.shape, None, untracked(slope(primals, tuple(seeds))))
-    if not all(jet.jacobian for jet in moving.values()):
-        return found
-    table, directions = generic.directions(list(moving.values()))
-    values, curvatures = levels.over_directions(torch.func.vmap(along), *directions)
-    jacobian = Jacobian.of(generic.table_for(table, len(step.shape)), untracked(values))
-    return found._replace(jacobian=jacobian).adding(untracked(curvatures).sum(0))
+    pairs = zip(step.used, slopes(primals, tuple(seeds)), strict=True)
+    found = {i: Jet(step.results[i].shape, None, untracked(laplacian)) for i, laplacian in pairs}
+    if step.wants_jacobian or not step.is_linear:
+        table, rows = generic.directions(list(moving.values()))
+        both = levels.over_directions(torch.func.vmap(along), *rows)
+        for i, values, curvatures in zip(step.used, *both, strict=True):
+            jacobian = Jacobian.of(generic.table_for(table, len(found[i].shape)), untracked(values))
+            found[i] = found[i]._replace(jacobian=jacobian).adding(untracked(curvatures).sum(0))
+    return [found.get(i) for i in range(len(step.results))]
 
 
 def _convolution(step: Step) -> Found:
     if not any(step.inputs[1:]):
         return _as_stencil(step) if _is_local(step) else _filtered(step)
     x, weight = step.option("input"), step.option("weight")
-    return _by_jvps(step, _convolving(step), [x, weight, x.new_zeros(step.shape[1])])
+    convolve = _convolving(step)
+    return _by_jvps(step, lambda *xs: [convolve(*xs)], [x, weight, x.new_zeros(step.shape[1])])
 
 
 def _convolving(step: Step) -> Callable[..., Tensor]:
@@ -111,7 +121,7 @@ def _ctc_loss(step: Step) -> Found:
     names = "targets", "input_lengths", "target_lengths", "blank", "zero_infinity"
     options = [untracked(x) if isinstance(x, Tensor) else x for x in map(step.option, names)]
     scores = step.option("log_probs")
-    return [_by_jvps(step, lambda x: aten._ctc_loss(x, *options)[0], [scores]), None]
+    return _by_jvps(step, lambda x: aten._ctc_loss(x, *options), [scores])
 
 
 def _embedding_bag(step: Step) -> Found:
@@ -123,13 +133,13 @@ def _embedding_bag(step: Step) -> Found:
         is_empty = step.tensor("result2")[: step.shape[0]].unsqueeze(1) == 0
         chosen = step.tensor("result3")
 
-        def bags(table: Tensor, _: object) -> Tensor:
-            return torch.where(is_empty, 0, table.gather(0, chosen))
+        def bags(table: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
+            return [torch.where(is_empty, 0, table.gather(0, chosen))]
     else:
 
-        def bags(table: Tensor, weights: Tensor | None) -> Tensor:
+        def bags(table: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
             options = mode, False, weights, has_last_offset, padding
-            return aten._embedding_bag(table, indices, offsets, False, *options)[0]
+            return list(aten._embedding_bag(table, indices, offsets, False, *options))
 
     table = step.option("weight")
     if table is None:
@@ -138,11 +148,17 @@ def _embedding_bag(step: Step) -> Found:
     return _by_jvps(step, bags, [table, step.option("per_sample_weights")])
 
 
-_MAXIMUM = 2
+def _loop(step: Step) -> Found:
+    # Only a compiled function has such a node, and the module is slow to import.
+    from ..loops import cotangents
+
+    return _by_jvps(step, *cotangents.as_function(step.node))
+
 
 RULES: dict[str, Rule] = {
     **each("Convolution", bilinear(_convolution)),
     **each("Pdist", nonlinear(_pairwise_distances)),
     **each("CtcLoss CtcLoss:1", nonlinear(_ctc_loss)),
     **each("EmbeddingBag", bilinear(_embedding_bag)),
+    LOOP: nonlinear(_loop),
 }

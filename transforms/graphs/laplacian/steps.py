@@ -26,10 +26,24 @@ class Result(NamedTuple):
     device: torch.device
 
 
+class NeedsWholePasses(Exception):
+    """Raised for a graph that backward passes can go through, and that jets cannot."""
+
+
+def _known(size: int | torch.SymInt) -> int:
+    """The tables need numbers, so a compiler specialises on each size that the function sees."""
+    if isinstance(size, int):
+        return size
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    if free_unbacked_symbols(size):
+        raise NeedsWholePasses("a size depends on data")
+    return int(size)
+
+
 def results_of(node: Node) -> list[Result]:
-    # The tables need numbers, so a compiler specialises on these sizes. A batch size is not one.
     found = internals.result_metadata(node)
-    return [Result(tuple(map(int, y.shape)), y.dtype, y.device) for y in found]
+    return [Result(tuple(map(_known, y.shape)), y.dtype, y.device) for y in found]
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -48,10 +62,10 @@ def untracked(tensor: Tensor) -> Tensor:
 def pull_back(
     roots: Sequence[Tensor | Edge], seeds: Sequence[Tensor], edges: Sequence[Edge]
 ) -> list[Tensor | None]:
-    """Runs a differentiable backward pass that ends at the edges.
+    """Runs a differentiable backward pass, and returns the partial derivative at each edge.
 
-    If one of them has been computed from another, that is not followed, so the derivatives are
-    partial ones.
+    One edge's tensor may have been computed from another's, and the engine would then carry the
+    gradient of the first on to the second. A hook on each edge's node cuts that path.
     """
     nodes = {node for node, _ in edges}
     starts = tuple(y if isinstance(y, Tensor) else GradientEdge(*y) for y in roots)
@@ -120,8 +134,14 @@ class Step:
         return untracked(self.option(name))
 
     def number(self, name: str) -> Tensor:
-        """Returns a saved tensor in the dtype of the result."""
+        """Returns a saved operand in the dtype of the result."""
         x, (_, dtype, device) = self.tensor(name), self.results[0]
+        if not x.dim() and dtype.itemsize < min(4, x.dtype.itemsize):
+            # The kernels of half precision keep a scalar in float32, where 1e5 is finite.
+            dtype = torch.float32
+        if not x.dim() and internals.dispatch_mode_count():
+            # If it wraps a Python number, a mode is given that number, which few operators take.
+            x = torch.ones((), dtype=dtype, device=device) * x
         return x if x.dtype == dtype and x.device == device else x.to(device, dtype)
 
     def integer(self, name: str) -> int:
@@ -209,7 +229,7 @@ def nonlinear(formula: Formula) -> Rule:
 
 def bilinear(formula: Formula, first: int = 0) -> Rule:
     """For a product of the arguments at `first` and after it, to which others may be added."""
-    return Rule(formula, lambda moves: not all(moves[first : first + 2]))
+    return Rule(formula, lambda varies: not all(varies[first : first + 2]))
 
 
 def each(names: str, rule: Rule) -> dict[str, Rule]:

@@ -27,6 +27,8 @@ Move = Callable[[Tensor, int], Tensor]
 _MOST_INTEGERS, _MOST_RESULTS = 1 << 22, 1 << 12
 #: Slots are collected by gathers if at most this many add up, and otherwise by one scatter_add.
 _MOST_GATHERS = 2
+#: If an element needs this share of all inputs in its tensor, each element gets a slot for each.
+_NEARLY_DENSE = 0.75
 
 
 class Table:
@@ -50,7 +52,8 @@ class Transfer(NamedTuple):
 
     #: For each gather, the slot that each new slot reads, and where it reads any. None is for all.
     gathers: Sequence[tuple[Tensor, Tensor | None]] = ()
-    #: If there are no gathers, the new slot that each slot is added to. One more takes the rest.
+    #: If there are no gathers, the new slot that each slot is added to. A slot that is empty or
+    #: unwanted goes to one past the last, which is then thrown away.
     destinations: Tensor | None = None
 
 
@@ -130,7 +133,7 @@ def _merged(ids: Tensor) -> Table:
     ids = ids * (ranks(ids) == 0)
     slots = max(int((ids > 0).sum(0).max()), 1)
     inputs = ids[ids > 0].unique()
-    if 0 < 3 * len(inputs) <= 4 * slots:
+    if 0 < _NEARLY_DENSE * len(inputs) <= slots:
         # A few more slots cost less than later gathers between tables that are almost dense.
         return _table(inputs.view(-1, *[1] * (ids.dim() - 1)))
     # Slots stay in their order if they can. Then those of particle i in a pair (i, j) are the same
@@ -275,4 +278,5 @@ def as_operand(constant: Tensor, device: torch.device) -> Tensor:
         return constant.to(device)
     with unseen():
         values, dtype = constant.tolist(), constant.dtype
-    return torch.tensor(values, dtype=dtype, device=device)
+    with levels.outside():
+        return torch.tensor(values, dtype=dtype, device=device)

@@ -12,18 +12,14 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...autograd import gradient_hooks
-from ...core import internals, tracing
+from ...core import errors, internals, tracing
 from . import elementwise, generic, jets
 from .generic import Backward
 from .jets import Jet
-from .steps import Edge, Step, edge_of, pull_back, results_of, untracked
+from .steps import Edge, NeedsWholePasses, Step, edge_of, pull_back, results_of, untracked
 
 #: How far a backward may miss being linear. It may compute in half precision, whatever its dtype.
 _TOLERANCE = 1e-2
-
-
-class NeedsWholePasses(Exception):
-    """Raised for a graph that backward passes can go through, and that no Jacobians describe."""
 
 
 def _graph_of(gradients: Sequence[Tensor | None], known: Container[Edge]) -> set[Edge]:
@@ -43,7 +39,7 @@ def _holds(condition: Tensor, message: str) -> bool:
     holds = internals.is_any_true(condition)
     if tracing.has_values(holds):
         return bool(holds)
-    internals.check_linalg_errors(holds.int(), message)
+    errors.raise_in_graph(holds, message)
     return False
 
 
@@ -54,18 +50,24 @@ def _inner_product(xs: Sequence[Tensor | None], ys: Sequence[Tensor | None]) -> 
     return sum(term.sum() for term in terms), sum(term.abs().sum() for term in terms)
 
 
-def _check_linear(step: Step, backward: Backward) -> None:
+def _uneven(like: Tensor, mean: float) -> Tensor:
+    """Returns a tensor like the given one, whose elements lie within 1 of `mean`."""
+    places = torch.arange(like.numel(), dtype=torch.float32, device=like.device)
+    return (mean + (2.4 * places).cos()).view(like.shape).to(like.dtype)
+
+
+def _check_linear(step: Step, backward: Backward, factor: float) -> None:
     """Checks that a user's backward is the linear map that autograd has recorded for it.
 
     It is not if it clips or normalises its cotangent, or detaches it. So the backward runs again,
-    on a large cotangent of the other sign, and its result must agree with the transposed record.
+    on a cotangent that is `factor` times as large, and must agree with the transposed record.
     """
-    factor = -4.0 if any(u.dtype == torch.float16 for u in backward.cotangents) else -1024.0
-    others = [factor * untracked(u) for u in backward.cotangents]
+    others = [factor * _uneven(u, 0.5) for u in backward.cotangents]
     again = pull_back([(step.node, i) for i in step.used], others, list(backward.sources))
     pairs = zip(backward.gradients, again, strict=True)
     sums = (jets.plus(r, jets.times(other, 1 / factor)) for r, other in pairs)
-    probes = [probe if probe is None else untracked(probe) for probe in sums]
+    # Both sides are multiplied by these. They follow the gradients, so that little cancels.
+    probes = [x if x is None else untracked(x) * _uneven(x, 1.1) for x in sums]
     found, size = _inner_product(probes, again)
     recorded, other_size = _inner_product(backward.transposed(probes), others)
     differs = abs(found - recorded) > _TOLERANCE * (size + other_size)
@@ -87,7 +89,9 @@ def _of_function(step: Step) -> list[Jet | None]:
     if gradient_hooks.is_module_hook(step.node):
         raise NeedsWholePasses("a module's backward hook may change a gradient")
     backward = generic.record(step)
-    _check_linear(step, backward)
+    extreme = 2.0**8 if any(u.dtype == torch.float16 for u in backward.cotangents) else 2.0**40
+    for factor in -extreme, 1 / extreme:
+        _check_linear(step, backward, factor)
     own = [(step.node, i) for i in range(len(step.results))]
     known = {*backward.sources, *backward.ends, *own}
     graph = _graph_of(backward.gradients, known)

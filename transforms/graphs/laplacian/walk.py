@@ -24,7 +24,17 @@ from . import (
     writes,
 )
 from .jets import Jacobian, Jet
-from .steps import Edge, Node, Rule, Step, edge_of, nonlinear, results_of, selecting
+from .steps import (
+    Edge,
+    NeedsWholePasses,
+    Node,
+    Rule,
+    Step,
+    edge_of,
+    nonlinear,
+    results_of,
+    selecting,
+)
 
 #: Tests turn these off: the rules for single operators, and the walk as a whole.
 rules_enabled = enabled = True
@@ -42,7 +52,7 @@ _log = logs.about("laplacian")
 
 
 def _rule_for(node: Node) -> Rule:
-    # The name of a custom Function's node ends in "Backward", as none in the table does.
+    # The name of a custom Function's node ends in "Backward", and that of an operator's in a digit.
     return _RULES.get(node.name(), _GENERIC) if rules_enabled else _GENERIC
 
 
@@ -84,19 +94,19 @@ class _Walk:
         known: dict[Edge, Jet | None] = {**self.arguments, **given}
         nodes = _nodes_before(targets, known)
         # Which arguments of each node may depend on the inputs.
-        moves: dict[Node, list[bool]] = {}
+        varies: dict[Node, list[bool]] = {}
         for node, edges in nodes.items():
-            found = [bool(known[e]) if e in known else e[0] in moves for e in edges]
+            found = [bool(known[e]) if e in known else e[0] in varies for e in edges]
             if any(found):
-                moves[node] = found
+                varies[node] = found
                 if _rule_for(node).selects(found) or any(e[0] in self.selected for e in edges):
                     self.selected.add(node)
 
         # A Jacobian is needed only on the way to an operator that is not linear.
-        is_linear = {node: _rule_for(node).is_linear(found) for node, found in moves.items()}
+        is_linear = {node: _rule_for(node).is_linear(found) for node, found in varies.items()}
         curved = {edge[0] for edge in targets} if wants_jacobian else set()
         readers = Counter(targets)
-        for node in reversed(moves):
+        for node in reversed(varies):
             readers.update(nodes[node])
             if node in curved or not is_linear[node]:
                 curved.update(edge[0] for edge in nodes[node])
@@ -104,7 +114,7 @@ class _Walk:
         for node, place in readers:
             used[node].append(place)
 
-        for node in moves:
+        for node in varies:
             edges, wants = nodes[node], node in curved
             inputs = [known.get(edge) for edge in edges]
             if is_linear[node] and not wants:
@@ -191,10 +201,13 @@ def _derivatives(
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     try:
         if any(map(_has_hooks, outputs)):
-            raise unknown.NeedsWholePasses("a hook may change a gradient")
+            raise NeedsWholePasses("a hook may change a gradient")
         if enabled:
             return _by_jets(outputs, inputs, with_gradients)
-    except unknown.NeedsWholePasses as reason:
+    except NeedsWholePasses as reason:
+        nodes = _nodes_before(list(map(edge_of, outputs)), {})
+        if any(node.name() == recomputed.LOOP for node in nodes):
+            raise RuntimeError(f"laplacian cannot compile a loop or a cond if {reason}") from None
         _log.info("The Laplacian is taken from whole backward passes, since %s", reason)
     return whole_passes.derivatives(outputs, inputs)
 

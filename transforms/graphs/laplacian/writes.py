@@ -59,12 +59,22 @@ def _added_at(jet: Jet, sources: Tensor, destinations: Tensor, shape: Shape) -> 
     with tables.unseen():
         if not destinations.numel():
             return None
-        flat = destinations.flatten()
-        ranks = tables.ranks(flat)
-        taken = flat.new_full((int(ranks.max()) + 1, math.prod(shape)), -1)
-        taken[ranks, flat] = sources.flatten()
-        taken = taken.view(-1, *shape)
-    return jets.reshaped(jets.summed(_taken(jet, taken), [0]), shape)
+        sources, destinations = sources.flatten(), destinations.flatten()
+    jacobian, laplacian = jet.jacobian, jet.laplacian
+    if laplacian is not None:
+        read, written = (tables.as_operand(x, laplacian.device) for x in (sources, destinations))
+        terms = jets.expand(laplacian, jet.shape).flatten().index_select(0, read)
+        laplacian = terms.new_zeros(math.prod(shape)).index_add(0, written, terms).reshape(shape)
+    if jacobian:
+        # Row r holds the r-th element that each destination gets, and the rows are then summed.
+        with tables.unseen():
+            ranks = tables.ranks(destinations)
+            taken = destinations.new_full((int(ranks.max()) + 1, math.prod(shape)), -1)
+            taken[ranks, destinations] = sources
+            taken = taken.view(-1, *shape)
+        rows = _taken(jet._replace(laplacian=None), taken)
+        jacobian = jets.reshaped(jets.summed(rows, [0]), shape).jacobian
+    return Jet(shape, jacobian, laplacian)
 
 
 def _written(
@@ -138,7 +148,11 @@ def _by_elements(result: Tensor, source: Tensor, indices: Sequence[Any]) -> tupl
 
 
 def _as_strided(step: Step) -> Found:
-    """The node keeps its argument's strides to itself, so its backward is transposed on numbers."""
+    """Finds which element of the argument each one of an as_strided view is.
+
+    Python cannot read the argument's strides from the node. But the transpose of the node's
+    backward is the view itself, so that is applied to the numbers of the argument's elements.
+    """
     shape = step.input.shape
     try:
         with tables.unseen():
@@ -147,7 +161,8 @@ def _as_strided(step: Step) -> Found:
             (found,) = torch.autograd.grad(step.node(seed), seed, numbers, retain_graph=True)
             (counts,) = torch.autograd.grad(step.node(seed), seed, numbers.square())
             sources = found.long() - 1
-            # If elements of the argument share memory, the backward takes their mean.
+            # If elements of the argument share memory, the transpose returns the mean of their
+            # numbers. Only then does it matter whether they are squared before it or after.
             is_move = torch.equal(found.square(), counts)
     except RuntimeError:
         # The node's sizes are symbolic, and no kernel takes those.
@@ -166,7 +181,7 @@ def _find_write(step: Step) -> tuple[Tensor, Tensor] | None:
     return step.view_writes.get(step.node)
 
 
-#: The rules for these read the saved result, but do not differentiate it.
+#: The rules for these nodes read only the value of the saved result, and not its history.
 _READING_RESULTS = {f"{name}Backward0" for name in ("Exp", "Relu", "Sigmoid", "Sqrt", "Tanh")}
 
 
@@ -176,10 +191,11 @@ def _write_into_view(step: Step) -> Found:
         return generic.by_backward(step)
     base, view = write
     inner: Edge = view.grad_fn, 0
-    # The history of a saved result leads to the whole base, and past the view's earlier value.
-    is_apart = not internals.saves(inner[0], "result") or inner[0].name() in _READING_RESULTS
+    # A result that the inner node has saved is a view of the new base. A backward pass from it
+    # reaches the old base and skips the inner node's own edge, so the curvature would be missed.
+    has_own_rule = not internals.saves(inner[0], "result") or inner[0].name() in _READING_RESULTS
     dtype = step.results[0].dtype
-    if not is_apart or dtype.is_complex or results_of(inner[0])[0].dtype != dtype:
+    if not has_own_rule or dtype.is_complex or results_of(inner[0])[0].dtype != dtype:
         return generic.by_backward(step)
     base_strides, strides, sizes = (
         list(map(int, x)) for x in (base.stride(), view.stride(), view.shape)

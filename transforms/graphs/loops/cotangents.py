@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ...core import internals, levels, wrappers
+from ...core import errors, internals, levels, wrappers
 from . import slopes
 from .loop import (
     Kind,
@@ -134,7 +134,7 @@ def _transposed(
     if not any(wanted):
         return flags.map(lambda _: None)
     steps_apart = watch.steps_apart() if steps_apart is None else steps_apart
-    if steps_apart and watch.steps_apart() and slopes.has_a_step(saved):
+    if steps_apart and watch.steps_apart() and slopes.has_a_step(loop, saved):
         found = watch.rounds[0][1]
         last = step_at(backward_loop(at_first, found), saved + cotangents.where(at_first), -1, run)
         last = last.spread(found)
@@ -244,6 +244,12 @@ class _Call:
     run_below: Runner
     run: Runner
 
+    def replayed(self) -> Loop:
+        """Returns the loop for running it again with the same draws."""
+        earlier = self.loop.replays_level
+        level = self.level if earlier is None else min(self.level, earlier)
+        return dataclasses.replace(self.loop, replays_level=level)
+
 
 @functools.cache
 def _function() -> Any:
@@ -251,7 +257,7 @@ def _function() -> Any:
 
     class RolledLoop(internals.single_level_function()):  # type: ignore[misc]
         @staticmethod
-        def forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
+        def forward(ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
             operands = _unwrapped(call.operands, call.level)
             with _below(call.level):
                 results, saved = _forward(call.loop, operands, call.run_below)
@@ -262,6 +268,7 @@ def _function() -> Any:
             ctx.save_for_backward(*(x for x in saved if isinstance(x, Tensor)))
             ctx.sizes = saved.map(lambda x: None if isinstance(x, Tensor) else x)
             ctx.is_input = call.operands.map(lambda x: requires_grad(x, call.level))
+            ctx.inputs = inputs
             ctx.call = dataclasses.replace(call, operands=Parts())
             ctx.mark_non_differentiable(*results.where(call.differentiable.map(lambda f: not f)))
             ctx.set_materialize_grads(False)
@@ -276,11 +283,26 @@ def _function() -> Any:
             saved = _unwrapped(ctx.sizes.map(lambda x: next(rest) if x is None else x), level)
             seeds = _unwrapped(call.differentiable.like(cotangents), level)
             seeds = seeds.where(call.differentiable).spread(call.differentiable)
-            earlier = call.loop.replays_level
-            replays = call.level if earlier is None else min(call.level, earlier)
-            loop = dataclasses.replace(call.loop, replays_level=replays)
-            pulled = _backward(loop, saved, call.flags, seeds, call.run)
-            return None, *call.flags.like(pulled).where(ctx.is_input)
+            pulled = _backward(call.replayed(), saved, call.flags, seeds, call.run)
+            gradients = tuple(call.flags.like(pulled).where(ctx.is_input))
+            if level and level == levels.depth() and torch.is_grad_enabled():
+                with internals.single_level_functions():
+                    gradients = FirstOrder.apply(gradients, *ctx.inputs, *cotangents)
+            return None, *gradients
+
+    class FirstOrder(internals.single_level_function()):  # type: ignore[misc]
+        """Refuses a second derivative at the same level, to which the saved states are constants."""
+
+        @staticmethod
+        def forward(ctx: Any, gradients: Sequence[Tensor | None], *_: object) -> tuple[Any, ...]:
+            values = _unwrapped(Parts(gradients), levels.depth())
+            return tuple(_wrapped(values, levels.depth()))
+
+        @staticmethod
+        def backward(ctx: Any, *_: object) -> NoReturn:
+            raise errors.refusal(
+                "autograd.grad cannot differentiate a compiled loop twice. Nest torch.func.grad."
+            )
 
     return RolledLoop
 
@@ -293,18 +315,34 @@ def as_function(node: Any) -> tuple[Callable[..., list[Tensor]], list[Tensor]]:
         operands = call.flags.like(saved.whole[1:])
     else:
         operands = dataclasses.replace(saved, carry=[states[0] for states in saved.carry])
-    replays = min(call.level, call.loop.replays_level or call.level)
-    loop = dataclasses.replace(call.loop, replays_level=replays)
 
     def function(*inputs: Tensor) -> list[Tensor]:
         given = iter(inputs)
         changed = operands.map(lambda x, flag: next(given) if flag else x, node.is_input)
-        return [*call.run(loop, changed)]
+        return [*call.run(call.replayed(), changed)]
 
     return function, [*operands.where(node.is_input)]
 
 
-def under_grad(loop: Loop, operands: Values, level: int, run_below: Runner, run: Runner) -> Values:
+def _risky_first_steps(step: Step, examples: Values, flags: Parts[bool]) -> int:
+    """Returns at how many first steps the backward of a state that is still constant may be NaN."""
+
+    def of_results(flags: Parts[bool]) -> Parts[bool]:
+        _pull_back(step, examples, flags, step(examples).map(torch.empty_like))
+        return _recorded_results(step, examples, flags)
+
+    fixed_point(flags, watch := slopes.Watch(of_results))
+    return watch.steps_apart()
+
+
+def under_grad(
+    loop: Loop,
+    operands: Values,
+    level: int,
+    run_below: Runner,
+    run: Runner,
+    steps_apart: int | None = None,
+) -> Values:
     """Runs a loop whose innermost level is a grad, or is plain autograd if `level` is 0."""
     is_input = operands.map(lambda x: requires_grad(x, level))
     if not any(is_input) or not torch.is_grad_enabled():
@@ -312,9 +350,18 @@ def under_grad(loop: Loop, operands: Values, level: int, run_below: Runner, run:
         with leaving(level):
             results = run_below(loop, plain)
         return _wrapped(results, level)
+    # The cotangent of a constant first state is dropped, but a jvp would mix it into the others.
+    is_under_jvp = any(each.kind == levels.JVP for each in levels.stack())
     with trial(loop.kind, operands) as examples:
         of_results = functools.partial(_recorded_results, loop.step, examples)
         flags, differentiable = fixed_point(is_input, of_results)
+        if steps_apart is None and is_under_jvp and flags != is_input:
+            steps_apart = _risky_first_steps(loop.step, examples, is_input)
+    if steps_apart and slopes.has_a_step(loop, operands):
+        run_rest = functools.partial(
+            under_grad, level=level, run_below=run_below, run=run, steps_apart=steps_apart - 1
+        )
+        return slopes.with_first_step_apart(loop, operands, run, run_rest)
     call = _Call(loop, operands, level, flags, differentiable, run_below, run)
     with internals.single_level_functions():
         return differentiable.like(_function().apply(call, *operands.where(is_input)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ...autograd import attach
-from ...core import internals, levels, tracing, wrappers
+from ...core import errors, internals, levels, tracing, wrappers
 from ...core.batch_dims import Tensors
 from .clusters import Clusters
 from .passes import Mode, Pass, at_level, watched, with_backward
@@ -33,11 +33,8 @@ class Refusal(NamedTuple):
         if tracing.has_values(holds):
             if holds:
                 raise RuntimeError(message)
-        elif holds.is_cpu:
-            internals.assert_async(~holds, message)
         else:
-            # An assertion that fails on an accelerator cannot be caught, and this error can.
-            internals.check_linalg_errors(holds.int(), message)
+            errors.raise_in_graph(holds, message)
 
     def if_not_smooth(self, clusters: Clusters, gradient: Tensor, is_split: Tensor) -> None:
         self.where(clusters.are_told_apart_by(gradient.detach()) & is_split, NOT_SMOOTH)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torch_batchrules import laplacian, laplacian_grad_and_value
-from torch_batchrules.transforms.graphs.laplacian import tables, walk
+from torch_batchrules.transforms.graphs.laplacian import recomputed, tables, walk
 
 PARTICLES = 10
 NEXT = torch.arange(PARTICLES).roll(-1)
@@ -110,5 +110,6 @@ def test_the_remembered_tables_are_bounded(monkeypatch):
 
 def test_each_rule_names_a_node_of_autograd():
     ours = {"LinalgSmallDetBackward0", "LinalgSmallSlogdetBackward0", "LinalgSmallSolveBackward0"}
+    ours.add(recomputed.LOOP)
     names = {name.removeprefix("torch::autograd::") for name in walk._RULES} - ours
     assert not names - set(dir(torch._C._functions))
