@@ -1,6 +1,7 @@
 """Differentially private training of an LSTM: clip each sample's gradient, sum, add noise.
 
-With --compile, the gradients are clipped and summed without being written out.
+Pass --compile to compile the step. For a whole run, with its epsilon, see
+pretrained/private_fine_tuning.py.
 """
 
 import sys
@@ -8,11 +9,11 @@ import sys
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call, grad_and_value, vmap
+from torch.func import functional_call
 
-import torch_batchrules  # noqa: F401
+from torch_batchrules import clipped_grad
 
-MAX_NORM, NOISE, LEARNING_RATE = 1.0, 0.5, 0.5
+MAX_NORM, NOISE, LEARNING_RATE, SAMPLING_RATE = 1.0, 0.5, 0.5, 0.25
 
 
 class Classifier(nn.Module):
@@ -27,8 +28,9 @@ class Classifier(nn.Module):
 
 torch.manual_seed(0)
 model = Classifier()
-params = {name: p.detach() for name, p in model.named_parameters()}
-sequences = torch.randn(256, 20, 4)
+params = dict(model.named_parameters())
+optimizer = torch.optim.SGD(params.values(), LEARNING_RATE)
+sequences = torch.randn(1024, 20, 4)
 labels = (sequences[..., 0].sum(1) > 0).long()
 
 
@@ -36,23 +38,26 @@ def loss(params: dict[str, Tensor], sequence: Tensor, label: Tensor) -> Tensor:
     return F.cross_entropy(functional_call(model, params, sequence), label)
 
 
-def clipped_sum(params: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
-    grads, losses = vmap(grad_and_value(loss), in_dims=(None, 0, 0))(params, sequences, labels)
-    norms = torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1)
-    scales = (MAX_NORM / norms).clamp(max=1)
-    return {name: torch.tensordot(scales, g, 1) for name, g in grads.items()}, losses.mean()
+def mean_loss() -> float:
+    with torch.no_grad():
+        return float(torch.vmap(loss, (None, 0, 0))(params, sequences, labels).mean())
 
 
-summed = torch.compile(clipped_sum, fullgraph=True) if "--compile" in sys.argv else clipped_sum
+clipped_sum = clipped_grad(loss, MAX_NORM)
+if "--compile" in sys.argv:
+    clipped_sum = torch.compile(clipped_sum, fullgraph=True)
 
-
-def private_step() -> float:
-    totals, mean_loss = summed(params)
+before = mean_loss()
+for _ in range(60):
+    # Poisson sampling: each sample joins by itself, so the batch may have any size.
+    is_chosen = torch.rand(len(labels)) < SAMPLING_RATE
+    totals = clipped_sum(params, sequences[is_chosen], labels[is_chosen])
     for name, p in params.items():
-        p -= LEARNING_RATE * (totals[name] + NOISE * MAX_NORM * torch.randn_like(p)) / len(labels)
-    return float(mean_loss)
+        # The true size of the batch is a secret too, so the expected one divides.
+        noisy = totals[name] + NOISE * MAX_NORM * torch.randn_like(p)
+        p.grad = noisy / (SAMPLING_RATE * len(labels))
+    optimizer.step()
 
-
-history = [private_step() for _ in range(60)]
-print(f"the loss falls from {history[0]:.3f} to {history[-1]:.3f}")
-assert history[-1] < 0.8 * history[0]
+after = mean_loss()
+print(f"the loss falls from {before:.3f} to {after:.3f}")
+assert after < 0.8 * before
