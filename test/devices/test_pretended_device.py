@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.func import grad, jacrev, vjp, vmap
 
 from helpers.gpu_attention import by_hand
+from helpers.loops import check_compiled
 from helpers.oracles import (
     Case,
     assert_close,
@@ -146,3 +147,15 @@ def test_a_hook_finds_the_state_of_its_levels(place):
     module = None
     gc.collect()
     assert alive() is None
+
+
+@on_the_device
+def test_compiled_loops():
+    def program(f, w, v, xs):
+        def settle(h):
+            body = lambda i, h: (i + 1, f.cond(h[0] > 0, torch.sin, torch.cos, (w @ h + xs[i],)))  # noqa: E731
+            return f.while_loop(lambda i, h: (h.sum() > 0) & (i < 3), body, (0, h))[1]
+
+        return settle(f.scan(lambda h, x: ((h @ w + x).tanh(), None), v, xs)[0])
+
+    check_compiled(program, "vmap vjp", backend="aot_eager")

@@ -184,7 +184,9 @@ def guard_values(source: Any, values: Tensor) -> None:
     def install(builder: Any, guard: Any) -> None:
         # A guard on the tensor itself would be skipped while the dict that holds it is unchanged.
         name = builder.arg_ref(guard)
-        names = {**torch._dynamo.guards._get_closure_vars(), "___has_values": values.equal}
+        names = dict(torch._dynamo.guards._get_closure_vars())
+        # A NumPy array is an input too.
+        names["___has_values"] = lambda x: values.equal(torch.as_tensor(x))
         builder.add_python_lambda_leaf_guard_to_root(
             [f"___has_values({name})"], [f"the indices in {name} are unchanged"], names
         )

@@ -19,7 +19,7 @@ from ...core import internals, levels, wrappers
 from .. import compiler_internals
 from ..nodes import as_target, function_name, tensors_of
 from . import loop_counters
-from .mapped_writes import LOOP_DEPTH
+from .mapped_writes import LOOP_DEPTH, is_write, storage_of
 
 if TYPE_CHECKING:
     from ..compiler_internals import OutputGraph, Translator, Variable
@@ -114,6 +114,24 @@ def _state_gains_a_history(values: Variable, results: list[fx.Node]) -> bool:
     )
 
 
+def _check_self_contained(graph: fx.Graph) -> None:
+    """Refuses a body that uses more of a tensor from outside than its value."""
+    outside = graph.find_nodes(op="placeholder")
+    storages = {storage_of(node) for node in outside} - {None}
+    for node in graph.nodes:
+        if node.args and is_write(node) and storage_of(node.args[0]) in storages:
+            raise _refusal(
+                "the body of a loop or a branch writes into a tensor that it has not made. Write "
+                "into a clone, and return that"
+            )
+        is_backward = function_name(node) in ("_autograd_grad", "grad")
+        if is_backward and any(x in outside for x in internals.tree_leaves(node.args[1:2])):
+            raise _refusal(
+                "the body of a loop or a branch calls the pullback of a vjp from outside. Call vjp "
+                "in the body: the part that no step changes is still computed only once"
+            )
+
+
 def _capture(tx: Translator, function: Variable, values: Variable, rows: Variable) -> Variable:
     from ..loops.bodies import Body
 
@@ -134,6 +152,7 @@ def _capture(tx: Translator, function: Variable, values: Variable, rows: Variabl
     results = [
         x for x in internals.tree_leaves(output.args) if isinstance(x, fx.Node) and tensors_of(x)
     ]
+    _check_self_contained(module.graph)
     if frame.may_read_requires_grad and _state_gains_a_history(values, results):
         raise _refusal(
             "the body of a loop cannot ask for requires_grad if the first state does not require "

@@ -218,6 +218,7 @@ def _backward(
     if loop.kind != Kind.WHILE:
         return [*_transposed(loop, saved, flags, cotangents, run)]
     # The states are not kept, since a graph cannot hold a tensor whose length depends on data.
+    # The new operand only stands in for the rows that a SIZED loop makes when it runs.
     saved += Parts(rows=[torch.empty(2, dtype=torch.bool, device=saved.whole[1].device)])
     sized, sized_flags = _as_sized(loop, len(flags.carry), run), Parts((), [False], [False, *flags])
     return _transposed(sized, saved, sized_flags, Parts(whole=cotangents.carry), run).whole[1:]

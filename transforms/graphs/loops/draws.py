@@ -107,7 +107,8 @@ class _Seeding(internals.TorchDispatchMode):
 def common_value(number: Tensor) -> Tensor:
     """Returns, as a plain tensor, an integer that all samples are known to share.
 
-    A mapped while_loop maps all of its state, although its riders copy a sample that is running.
+    A mapped while_loop maps all of its state. But the samples that run are at the same step, and
+    the others are given a copy of one of them, so any element will do.
     """
     with levels.outside():
         return wrappers.plain(number).flatten()[0]

@@ -26,7 +26,7 @@ _PRODUCTS = {"bmm", "mm", "mul"}
 _SUMS = {"add", "cat", "stack", "sub"}
 #: These are linear in their first argument.
 _LINEAR = {"clone", "flip", "neg", "select_backward", "slice_backward", "sum", "_to_copy", "div"}
-#: These give the same elements in another shape.
+#: These only rearrange or repeat elements.
 _RESHAPES = {"alias", "expand", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze"}
 
 
@@ -53,8 +53,9 @@ class _Hoisting:
 
     def __init__(self, step: StepGraph, kind: Kind, operands: Values) -> None:
         self.step, self.invariant = step, _invariant_nodes(step, kind)
-        #: The values of invariant nodes. For other nodes, their values at all steps, and their sums.
+        #: The values of invariant nodes.
         self.values: dict[fx.Node, Any] = dict(zip(step.inputs.whole, operands.whole, strict=True))
+        #: The values of other nodes at all steps, and their sums over the steps.
         self.stacks: dict[fx.Node, Tensor] = dict(zip(step.inputs.rows, operands.rows, strict=True))
         self.sums: dict[fx.Node, Tensor] = {}
         #: The nodes whose sum over the steps is computed after the loop.

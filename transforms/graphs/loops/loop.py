@@ -76,8 +76,9 @@ class Kind(enum.Enum):
     WHILE = enum.auto()
     #: It runs once if the bool `whole[0]` is true. The results are in `whole`, and else are zeros.
     WHEN = enum.auto()
-    #: It runs once, and gets as `rows[0]` a tensor with at least `whole[0]` rows, to scan over. The
-    #: results are in `whole`. So a length that depends on data never appears outside the step.
+    #: This is for the backward of a WHILE, which takes the steps again as a scan. It runs once, and
+    #: gets as `rows[0]` a tensor with at least `whole[0]` rows to scan over. The results are in
+    #: `whole`, so a length that depends on data never appears outside the step.
     SIZED = enum.auto()
 
 
@@ -85,8 +86,9 @@ class Kind(enum.Enum):
 class Loop:
     kind: Kind
     step: Step
-    #: For a backward pass, the number of the level that it differentiates. A vmap with this number
-    #: or a greater one began after the forward pass, so its samples share that pass's random draws.
+    #: For a backward pass, the number of the level that it differentiates. A vmap with a greater
+    #: number, or with this one once the level has ended, as in jacrev, began after the forward
+    #: pass. So its samples share that pass's random draws.
     replays_level: int | None = None
 
 

@@ -33,11 +33,9 @@ enabled = loops_in_cpp = True
 _SMALL_NUMEL = 1 << 14
 
 _OPTIONS = {
-    # The same numbers as in eager.
-    "fallback_random": True,
     # `programs` makes the operands contiguous, and `_Version` has checked their shapes.
     "size_asserts": False,
-    # It runs operators on real tensors, for constants that `hoisting` has already moved.
+    # `hoisting` has already moved the constants, so this pass would only take time.
     "joint_graph_constant_folding": False,
     "unroll_reductions_threshold": small_operators.MAX_TERMS + 1,
     "cpp.min_chunk_size": _SMALL_NUMEL // 2,
@@ -94,7 +92,19 @@ def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
             goes, lambda *a: (*body(*a),), state, operands.whole
         )
     else:
-        flat = compiler_internals.scan_operator(body, state, operands.rows, operands.whole)
+        # Inductor fails on a scan with a single result, or with a size that is no operand.
+        lengths = [n for x in operands if isinstance(x, Tensor) for n in x.shape]
+        symbols = [*{str(n): n for n in lengths if isinstance(n, torch.SymInt)}.values()]
+        spare, count_before = (
+            torch.zeros((), device="cpu"),
+            len([*state, *operands.rows, *operands.whole]),
+        )
+        _, *flat = compiler_internals.scan_operator(
+            lambda spare, *a: [spare + 1, *body(*a[:count_before])],
+            [spare, *state],
+            operands.rows,
+            [*operands.whole, *symbols],
+        )
     return [*flat[:end_of_codes], *flat[len(state) :], *flat[end_of_codes : len(state)]]
 
 

@@ -157,8 +157,11 @@ def _name(kind: Kind, step: StepGraph, is_for_inductor: bool) -> str:
 
 
 def _call(kind: Kind, step: StepGraph, operands: Values, source: Loop | None = None) -> Values:
-    is_compiled = lowering.enabled and _is_for_inductor.get() and kind != Kind.SIZED
-    # Two loops with the same ATen calls may still have different custom derivatives.
+    """`source` is given where the traced step has lost a custom backward or a no_grad."""
+    # Inductor makes no code for complex numbers, and its loops fail on them.
+    is_real = not any(x.is_complex() for node in step.nodes for x in tensors_of(node))
+    is_compiled = is_real and lowering.enabled and _is_for_inductor.get() and kind != Kind.SIZED
+    # Two such loops may differ in what they have lost, so a hash of the step cannot name them.
     name = uuid.uuid4().hex if source else _name(kind, step, is_compiled)
     if name not in by_name:
         decompositions = {loop_operator: _inline_cheap_branch}

@@ -1,6 +1,7 @@
 """Takes a loop through the running levels, from the innermost; see NOTE [ Rolled loops ]."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,21 +38,25 @@ def run(loop: Loop, operands: Values) -> Values:
     raise errors.refusal("A compiled scan, while_loop, cond or map cannot run under functionalize.")
 
 
-def _under_autograd(
-    operator: internals.OpOverload,
-    name: str,
-    tensors: list[Tensor],
-    numbers: list[int],
-    *more: object,
+def _from_the_start(
+    name: str, tensors: list[Tensor], numbers: list[int], *_: object
 ) -> list[Tensor]:
-    """The operators' autograd kernel. AOTAutograd meets them in a graph that was traced again."""
+    """Runs the loop of an operator's call through the rules, as if it had not been traced yet."""
+    program = programs.by_name[name]
+    return [*draws.run_repeatably(program.source, program.operands(tensors, numbers), run)]
+
+
+def _under_autograd(
+    operator: internals.OpOverload, name: str, tensors: list[Tensor], *rest: Any
+) -> Any:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        program = programs.by_name[name]
-        return [*draws.run_repeatably(program.source, program.operands(tensors, numbers), run)]
+        return _from_the_start(name, tensors, *rest)
     with internals.below_autograd():
-        results: list[Tensor] = operator(name, tensors, numbers, *more)
-    return results
+        return operator(name, tensors, *rest)
 
 
+# AOTAutograd differentiates the operators in a graph that was traced again. The step of such a loop
+# then runs under a grad, and may call them in turn.
 for _operator in programs.loop_operator, programs.random_loop_operator:
     programs.library.impl(_operator, functools.partial(_under_autograd, _operator), "Autograd")
+    programs.library.impl(_operator, _from_the_start, "FuncTorchDynamicLayerFrontMode")

@@ -5,15 +5,17 @@ zeros at the first, and likewise a cotangent at the last. Where the step has an 
 sqrt has at 0, those zeros would give NaN. The rules then run such steps apart from the loop.
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core import internals
-from .loop import Parts, Values
+from .loop import Kind, Loop, Parts, Runner, Values, step_at, step_unless_stopped
 
 #: With finite operands these give finite results, short of an overflow or an error.
 _FINITE = {
@@ -49,8 +51,10 @@ class _Counting(internals.TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def has_a_step(operands: Values) -> bool:
-    """Whether a SCAN has a step. The one inside a SIZED loop has an unknown number."""
+def has_a_step(loop: Loop, operands: Values) -> bool:
+    """Whether a step can be taken apart. The scan inside a SIZED loop has an unknown number."""
+    if loop.kind != Kind.SCAN:
+        return loop.kind == Kind.WHILE
     length = operands.rows[0].shape[0]
     return not free_unbacked_symbols(length) and bool(length > 0)
 
@@ -68,5 +72,20 @@ class Watch:
         return results
 
     def steps_apart(self) -> int:
-        """Returns for how many steps zeros would reach a call that may make NaN of them."""
+        """Returns for how many steps zeros would reach a call that may make NaN of them.
+
+        Round k makes the calls that step k of a Python loop makes, and the last round those of the
+        rolled loop. So each round that lacks such a call is a step.
+        """
         return sum(bool(self.rounds[-1][0] - counts) for counts, _ in self.rounds)
+
+
+def with_first_step_apart(loop: Loop, operands: Values, run: Runner, run_rest: Runner) -> Values:
+    """Takes the first step of a SCAN or a WHILE by `run`, and the others by `run_rest`."""
+    if loop.kind == Kind.WHILE:
+        state = step_unless_stopped(loop, operands, run).carry
+        return run_rest(loop, dataclasses.replace(operands, carry=state))
+    first = step_at(loop, operands, 0, run)
+    rest = run_rest(loop, Parts(first.carry, [x[1:] for x in operands.rows], operands.whole))
+    rows = [torch.cat([a[None], b]) for a, b in zip(first.rows, rest.rows, strict=True)]
+    return Parts(rest.carry, rows, [*map(torch.add, first.whole, rest.whole)])

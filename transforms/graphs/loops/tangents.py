@@ -13,7 +13,6 @@ from ...core import internals, levels, wrappers
 from .. import compiler_internals
 from . import slopes
 from .loop import (
-    Kind,
     Loop,
     Parts,
     Runner,
@@ -21,8 +20,6 @@ from .loop import (
     Values,
     fixed_point,
     leaving,
-    step_at,
-    step_unless_stopped,
     trial,
 )
 
@@ -94,16 +91,6 @@ def _push_forward(step: Step, primals: Values, tangents: Values) -> tuple[Values
         return _unpack(step(_pack(primals, tangents, level)), level)
 
 
-def _with_first_step_apart(loop: Loop, operands: Values, run: Runner, run_rest: Runner) -> Values:
-    if loop.kind == Kind.WHILE:
-        state = step_unless_stopped(loop, operands, run).carry
-        return run_rest(loop, dataclasses.replace(operands, carry=state))
-    first = step_at(loop, operands, 0, run)
-    rest = run_rest(loop, Parts(first.carry, [x[1:] for x in operands.rows], operands.whole))
-    rows = [torch.cat([a[None], b]) for a, b in zip(first.rows, rest.rows, strict=True)]
-    return Parts(rest.carry, rows, [*map(torch.add, first.whole, rest.whole)])
-
-
 def under_jvp(
     loop: Loop, operands: Values, level: int, run: Runner, steps_apart: int | None = None
 ) -> Values:
@@ -123,13 +110,9 @@ def under_jvp(
 
         flags, wanted = fixed_point(flags, watch := slopes.Watch(of_results))
     steps_apart = watch.steps_apart() if steps_apart is None else steps_apart
-    if (
-        steps_apart
-        and watch.steps_apart()
-        and (loop.kind == Kind.WHILE or slopes.has_a_step(primals))
-    ):
+    if steps_apart and watch.steps_apart() and slopes.has_a_step(loop, primals):
         run_rest = functools.partial(under_jvp, level=level, run=run, steps_apart=steps_apart - 1)
-        return _with_first_step_apart(loop, operands, run, run_rest)
+        return slopes.with_first_step_apart(loop, operands, run, run_rest)
 
     def step(values: Values) -> Values:
         primals, tangents = values.split(flags)

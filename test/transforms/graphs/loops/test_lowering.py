@@ -22,7 +22,7 @@ def loss(f, w, xs, leak=0.25):
         h = leak * h + (h @ w + x).tanh()
         return h, h.square().sum()
 
-    return f.scan(step, torch.zeros(len(w)), xs)[1].mean()
+    return f.scan(step, torch.zeros(3), xs)[1].mean()
 
 
 def test_other_lengths_and_batches_compile_nothing(monkeypatch):
@@ -59,6 +59,18 @@ def test_a_mapped_while_loop_and_its_errors(in_cpp, monkeypatch):
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         ours(matrices, xs)
     assert_close(ours(matrices, 0 * xs), 0 * xs)
+
+
+def test_a_sampler_draws_anew_at_each_step():
+    def chain(x):
+        def step(h, _):
+            proposal = h + torch.randn(())
+            return proposal.where(torch.rand(()) < 0.9, h), None
+
+        return TORCH.scan(step, x, torch.zeros(100))[0]
+
+    ends = compiled(vmap(chain, randomness="different"))(torch.zeros(2000))
+    assert 80 < ends.var() < 100
 
 
 def test_a_loop_that_inductor_cannot_compile_runs_with_a_warning(monkeypatch):
