@@ -28,7 +28,7 @@ class Classifier(nn.Module):
 
 torch.manual_seed(0)
 model = Classifier()
-params = dict(model.named_parameters())
+params: dict[str, Tensor] = dict(model.named_parameters())
 optimizer = torch.optim.SGD(params.values(), LEARNING_RATE)
 sequences = torch.randn(1024, 20, 4)
 labels = (sequences[..., 0].sum(1) > 0).long()

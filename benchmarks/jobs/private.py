@@ -111,7 +111,7 @@ def prepare(
         return batch_loss(weights, ids[None], mask[None], labels[None])
 
     def backward(*batch: Tensor) -> tuple[Tensor, ...]:
-        parameters = dict(model.named_parameters())
+        parameters: Weights = dict(model.named_parameters())
         return torch.autograd.grad(batch_loss(parameters, *batch), list(parameters.values()))
 
     clipped = torch_batchrules.clipped_grad(sample_loss, MAX_NORM, randomness="different")
