@@ -125,10 +125,10 @@ def test_results_that_cannot_be_stacked():
     assert vmap(lambda x: (x if x[0] > 0 else -x, "same"), out_dims=(0, None))(xs)[1] == "same"
 
 
-@pytest.mark.parametrize("samples,device", [(0, "cpu"), (3, "meta")])
-def test_with_no_values_it_raises(samples, device):
+def test_with_no_values_it_raises_unless_there_are_no_samples():
+    assert vmap(lambda x: x * x.item())(torch.ones(0)).shape == (0,)
     with pytest.raises(RuntimeError, match="vmap"):
-        vmap(lambda x: x * x.item())(torch.ones(samples, device=device))
+        vmap(lambda x: x * x.item())(torch.ones(3, device="meta"))
 
 
 @pytest.mark.parametrize("out_dims", [0, -1])
