@@ -53,16 +53,31 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class Slots:
-    """A Jacobian's numbers, as [slots, ...], which broadcast to the shape of its tensor."""
+    """A Jacobian's numbers, as [slots, ...]."""
 
-    def __init__(self, table: Table, values: Tensor) -> None:
-        self.table, self.values = table, values
+    def __init__(self, table: Table, rows: Tensor) -> None:
+        self.table = table
+        #: Each slot of it broadcasts to the shape of the tensor, and may have fewer dimensions.
+        #: So the unsqueeze and the squeeze around a vector's matrix product cost no operator.
+        self.rows = rows
         self._squares: Tensor | None = None
+
+    @property
+    def values(self) -> Tensor:
+        """The rows, with one more dimension than the tensor."""
+        ones = (1,) * (len(self.table.sizes) + 1 - self.rows.dim())
+        return (
+            self.rows.reshape(self.table.slots, *ones, *self.rows.shape[1:]) if ones else self.rows
+        )
+
+    def times(self, factor: Factor) -> "Slots":
+        fits = not isinstance(factor, Tensor) or factor.dim() < self.rows.dim()
+        return Slots(self.table, (self.rows if fits else self.values) * factor)
 
     def squares(self) -> Tensor:
         """Returns the sum over the slots of their squares."""
         if self._squares is None:
-            self._squares = self.values.square().sum(0)
+            self._squares = self.rows.square().sum(0)
         return self._squares
 
 
@@ -90,7 +105,7 @@ class Jacobian:
 
     def multiplied(self) -> Slots:
         if self._product is None:
-            self._product = Slots(self.table, self.base.values * self.factor)
+            self._product = self.base.times(self.factor)
         return self._product
 
     def values(self) -> Tensor:
@@ -160,7 +175,7 @@ def in_slots(jacobian: Jacobian, table: Table) -> Tensor:
     """Returns the values for the slots of another table, with zeros for inputs that are new."""
     values = jacobian.in_slots(table)
     if values is None:
-        return jacobian.base.values.new_zeros(table.slots, *[1] * len(table.sizes))
+        return jacobian.base.rows.new_zeros(table.slots, *[1] * len(table.sizes))
     return values
 
 
@@ -186,7 +201,7 @@ def dot(a: Jacobian, b: Jacobian, weight: Factor = 1) -> Tensor | None:
 def is_still(jet: Jet) -> Tensor:
     """Returns where the Jacobian and the Laplacian are both zero."""
     base, factor = jet.first.base, jet.first.factor
-    found = (base.values == 0).all(0) | (factor == 0)
+    found = (base.rows == 0).all(0) | (factor == 0)
     return found if jet.laplacian is None else found & (jet.laplacian == 0)
 
 
@@ -198,10 +213,8 @@ def finite_where(condition: Tensor, x: Tensor) -> Tensor:
 def broadcast(jet: Jet, shape: Shape) -> Jet:
     jacobian, ones = jet.jacobian, (1,) * (len(shape) - len(jet.shape))
     if jacobian and ones:
-        values, table = jacobian.base.values, jacobian.table
-        table = tables.viewed(table, ones + table.sizes)
-        values = values.reshape(table.slots, *ones, *values.shape[1:])
-        jacobian = Jacobian(Slots(table, values), jacobian.factor, jacobian.rescales)
+        base = Slots(tables.viewed(jacobian.table, ones + jacobian.table.sizes), jacobian.base.rows)
+        jacobian = Jacobian(base, jacobian.factor, jacobian.rescales)
     return Jet(shape, jacobian, jet.laplacian)
 
 
@@ -212,7 +225,7 @@ def mapped(jet: Jet, function: Callable[[Tensor], Tensor]) -> Jet:
 
 
 def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
-    for x in jet.laplacian, jet.jacobian and jet.jacobian.base.values:
+    for x in jet.laplacian, jet.jacobian and jet.jacobian.base.rows:
         if x is not None and (x.dtype != dtype or x.device != device):
             return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
     return jet
@@ -332,6 +345,12 @@ def reshaped(jet: Jet, shape: Shape) -> Jet:
         return jet
     if shape[max(len(shape) - len(jet.shape), 0) :] == jet.shape:
         return broadcast(jet, shape)
+    if (dropped := len(jet.shape) - len(shape)) > 0 and jet.shape[dropped:] == shape:
+        slots, laplacian = jet.jacobian and jet.jacobian.multiplied(), jet.laplacian
+        fits = not slots or slots.rows.dim() <= len(shape) + 1
+        if fits and (laplacian is None or laplacian.dim() <= len(shape)):
+            table = slots and tables.viewed(slots.table, slots.table.sizes[dropped:])
+            return Jet(shape, slots and table and Jacobian.of(table, slots.rows), laplacian)
     return moved(
         jet, shape, lambda x, lead: x.reshape((*x.shape[:lead], *shape)), ("reshape", shape)
     )

@@ -17,6 +17,11 @@ def _inner_expanded(values: Tensor, dim: int, size: int) -> Tensor:
     return jets.expand(values, sizes)
 
 
+def _has_whole_rows(x: Tensor, jet: Jet, lead: int) -> bool:
+    """Whether a part of the jet, after `lead` dimensions, is not broadcast along the last one."""
+    return x.dim() > lead and x.shape[-1] == jet.shape[-1]
+
+
 def _jacobian_times(jet: Jet, matrix: Tensor, is_left: bool) -> Jacobian:
     """Returns the Jacobian of `x @ matrix` if the jet of x `is_left`, or else of `matrix @ x`."""
     jacobian, ndim = jet.first, len(jet.shape)
@@ -33,6 +38,8 @@ def _jacobian_times(jet: Jet, matrix: Tensor, is_left: bool) -> Jacobian:
         # With its slots in front, a later product takes them as more rows of one matrix.
         return Jacobian.of(found.table, found.values().contiguous())
     jacobian = jets.aligned(jacobian, [inner])
+    if is_left and ndim == 2 and _has_whole_rows(rows := jacobian.multiplied().rows, jet, lead=1):
+        return Jacobian.of(jacobian.table, rows @ matrix)
     values = _inner_expanded(jacobian.values(), inner + 1, jet.shape[inner])
     return Jacobian.of(jacobian.table, values @ matrix if is_left else matrix @ values)
 
@@ -45,6 +52,8 @@ def _times(step: Step, jet: Jet, matrix: Tensor, shape: Shape, is_left: bool) ->
     jacobian = _jacobian_times(jet, matrix, is_left) if step.wants_jacobian else None
     if jet.laplacian is None:
         return Jet(shape, jacobian, None)
+    if is_left and len(shape) == 2 and _has_whole_rows(jet.laplacian, jet, lead=0):
+        return Jet(shape, jacobian, jet.laplacian @ matrix)
     laplacian = jets.expand(jet.laplacian, jet.shape)
     return Jet(shape, jacobian, laplacian @ matrix if is_left else matrix @ laplacian)
 

@@ -1,9 +1,9 @@
 """One node of the autograd graph, as a rule of the forward Laplacian sees it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -94,6 +94,19 @@ def _integer(saved: int) -> int:
     return (int(saved) + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
+class Walk(Protocol):
+    """What a rule may ask of the walk through the graph."""
+
+    #: The results of the whole function.
+    outputs: Sequence[Tensor]
+    #: What `writes` has found out about the writes into views on the way to those.
+    view_writes: dict[Node, tuple[Tensor, Tensor]]
+
+    def jets_at(
+        self, given: Mapping[Edge, Jet | None], targets: Sequence[Edge], wants_jacobian: bool
+    ) -> list[Jet | None]: ...
+
+
 @dataclass
 class Step:
     node: Node
@@ -107,14 +120,9 @@ class Step:
     wants_jacobian: bool
     #: Whether the operator is linear in the arguments that depend on the inputs.
     is_linear: bool
-    #: Returns the jets of other tensors of the graph, with or without Jacobians.
-    jets_at: Callable[[Sequence[Edge], bool], list[Jet | None]]
     #: Whether an earlier operator, such as relu or `where`, may have made elements constant.
     follows_selection: bool
-    #: The results of the whole function.
-    outputs: Sequence[Tensor]
-    #: What `writes` has found out about the writes into views on the way to those.
-    view_writes: dict[Node, tuple[Tensor, Tensor]]
+    walk: Walk
 
     @property
     def shape(self) -> Shape:
@@ -195,6 +203,11 @@ class Step:
     def for_linear_part(self, jet: Jet) -> Jet:
         """Drops a Jacobian that only the second-order term of this step reads."""
         return jet if self.wants_jacobian else jet.without_jacobian()
+
+    def jets_at(self, targets: Sequence[Edge], wants_jacobian: bool) -> list[Jet | None]:
+        """Returns the jets of other tensors of the graph."""
+        given = dict(zip(self.edges, self.inputs, strict=True))
+        return self.walk.jets_at(given, targets, wants_jacobian)
 
     def like(self, recomputed: Tensor) -> Jet | None:
         """Returns the jet of the result, which the rule has computed again by simpler operators."""

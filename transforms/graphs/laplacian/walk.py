@@ -1,10 +1,8 @@
 """Carries jets through the innermost level's autograd graph; see NOTE [ Forward Laplacian ]."""
 
-import functools
 import logging
 import re
 import traceback
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -93,52 +91,47 @@ class _Walk:
         """Returns the jets of the targets, from those that are given and those of the arguments."""
         known: dict[Edge, Jet | None] = {**self.arguments, **given}
         nodes = _nodes_before(targets, known)
-        # Which arguments of each node may depend on the inputs.
-        varies: dict[Node, list[bool]] = {}
+        # For each node that may depend on the inputs: which of its arguments do, and its rule.
+        plans: dict[Node, tuple[list[bool], Rule]] = {}
         for node, edges in nodes.items():
-            found = [bool(known[e]) if e in known else e[0] in varies for e in edges]
-            if any(found):
-                varies[node] = found
-                if _rule_for(node).selects(found) or any(e[0] in self.selected for e in edges):
-                    self.selected.add(node)
+            varies = [bool(known[e]) if e in known else e[0] in plans for e in edges]
+            if True in varies:
+                plans[node] = varies, _rule_for(node)
 
         # A Jacobian is needed only on the way to an operator that is not linear.
-        is_linear = {node: _rule_for(node).is_linear(found) for node, found in varies.items()}
-        curved = {edge[0] for edge in targets} if wants_jacobian else set()
-        readers = Counter(targets)
-        for node in reversed(varies):
-            readers.update(nodes[node])
-            if node in curved or not is_linear[node]:
-                curved.update(edge[0] for edge in nodes[node])
-        used = defaultdict(list)
-        for node, place in readers:
-            used[node].append(place)
+        with_jacobian = {edge[0] for edge in targets} if wants_jacobian else set()
+        # A jet is dropped once the last node that reads it has had it.
+        last_readers: dict[Edge, Node] = dict.fromkeys(targets)
+        for node, (varies, rule) in reversed(plans.items()):
+            is_passed_on = node in with_jacobian or not rule.is_linear(varies)
+            for edge in nodes[node]:
+                last_readers.setdefault(edge, node)
+                if is_passed_on:
+                    with_jacobian.add(edge[0])
 
-        for node in varies:
-            edges, wants = nodes[node], node in curved
-            inputs = [known.get(edge) for edge in edges]
-            if is_linear[node] and not wants:
+        for node, (varies, rule) in plans.items():
+            edges, wants, is_linear = nodes[node], node in with_jacobian, rule.is_linear(varies)
+            follows_selection = bool(self.selected) and any(e[0] in self.selected for e in edges)
+            if follows_selection or rule.selects(varies):
+                self.selected.add(node)
+            inputs = list(map(known.get, edges))
+            if is_linear and not wants:
                 inputs = [
                     x.without_jacobian() if x and x.laplacian is not None else None for x in inputs
                 ]
-            if any(inputs):
-                results = results_of(node)
-                places = sorted(place for place in used[node] if all(results[place].shape))
-                nearby = functools.partial(self.jets_at, dict(zip(edges, inputs, strict=True)))
-                is_after = any(edge[0] in self.selected for edge in edges)
+            results = results_of(node)
+            used = [i for i, y in enumerate(results) if (node, i) in last_readers and all(y.shape)]
+            if used and any(inputs):
                 step = Step(
-                    *(node, edges, inputs, results, places, wants, is_linear[node], nearby),
-                    *(is_after, self.outputs, self.view_writes),
+                    node, edges, inputs, results, used, wants, is_linear, follows_selection, self
                 )
-                known |= self._take(step) if places else {}
-            readers.subtract(edges)
+                known |= self._take(step, rule)
             for edge in edges:
-                if not readers[edge]:
+                if last_readers[edge] is node:
                     known.pop(edge, None)
         return [known.get(edge) for edge in targets]
 
-    def _take(self, step: Step) -> dict[Edge, Jet]:
-        rule = _rule_for(step.node)
+    def _take(self, step: Step, rule: Rule) -> dict[Edge, Jet]:
         found = rule.formula(step)
         found = found if isinstance(found, list) else [found]
         made = {}

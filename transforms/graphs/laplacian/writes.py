@@ -172,13 +172,13 @@ def _as_strided(step: Step) -> Found:
 
 def _find_write(step: Step) -> tuple[Tensor, Tensor] | None:
     """Returns descriptions of the base and the view of a CopySlices; see ViewWrites.cpp."""
-    if not step.view_writes:
+    if not step.walk.view_writes:
         find = internals.direct_call(torch.ops._vmap.view_writes.default)
         with internals.DisableTorchFunction():
-            found = [x for y in step.outputs for x in find(y)]
+            found = [x for y in step.walk.outputs for x in find(y)]
         pairs = zip(found[::2], found[1::2], strict=True)
-        step.view_writes.update({base.grad_fn: (base, view) for base, view in pairs})
-    return step.view_writes.get(step.node)
+        step.walk.view_writes.update({base.grad_fn: (base, view) for base, view in pairs})
+    return step.walk.view_writes.get(step.node)
 
 
 #: The rules for these nodes read only the value of the saved result, and not its history.

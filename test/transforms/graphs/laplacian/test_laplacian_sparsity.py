@@ -20,8 +20,8 @@ def slots(monkeypatch):
     """The number of slots of each Jacobian that a rule returns."""
     counts, take = [], walk._Walk._take
 
-    def counting(self, step):
-        made = take(self, step)
+    def counting(self, *args):
+        made = take(self, *args)
         counts.extend(jet.jacobian.table.slots for jet in made.values() if jet.jacobian)
         return made
 
