@@ -1,10 +1,9 @@
-"""Compares sparse Jacobians, and the patterns of both modes, with dense plain autograd."""
+"""Compares sparse Jacobians and their patterns with dense plain autograd."""
 
 import torch
 import torch.nn.functional as F
 
 from helpers.oracles import assert_close
-from torch_batchrules.transforms.graphs.sparsity import patterns, plans, tapes
 
 
 def dense_jacobian(f, x):
@@ -29,18 +28,6 @@ def entries_of(matrix):
     ones = torch.ones(matrix.values().shape)
     parts = matrix.crow_indices(), matrix.col_indices(), ones, matrix.shape
     return torch.sparse_csr_tensor(*parts, check_invariants=True).to_dense().bool()
-
-
-def pattern_in(mode, f, x):
-    """A dense mask of the pattern that the rules find for a jvp ("forward") or a vjp."""
-    recorder = tapes.Recorder(wants_lines=False)
-    recorder.vary([x])
-    with recorder:
-        plans.products(lambda x: ([f(x)], []), [x], plans.PROBES[mode], recorder)
-    pattern = patterns.find(recorder.tape)
-    mask = torch.zeros(pattern.shape, dtype=torch.bool)
-    mask[pattern.rows, pattern.columns] = True
-    return mask
 
 
 def check(matrix, want, tol=1e-9):

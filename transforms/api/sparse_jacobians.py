@@ -49,7 +49,7 @@ def _jacobian(
     is_single = isinstance(argnums, int)
     primals, spec = tree_flatten(args[chosen[0]] if is_single else tuple(args[i] for i in chosen))
     _check_arguments(name, primals)
-    # For each run of the function: its aux without the tensors, and the structure of its result.
+    # The function puts here its aux without the tensors, and the structure of its result.
     auxes, result_specs = [], []
 
     def of_chosen(trees: PyTree) -> tuple[PyTree, list[Tensor]]:
@@ -81,9 +81,12 @@ def _jacobian(
     jacobian = tree_unflatten(rows, result_specs[-1])
     if not has_aux:
         return jacobian
+    is_eager = not torch.compiler.is_dynamo_compiling()
     aux, (aux_spec, others) = list(tensors), auxes[-1]
     for i, x in others:
         aux.insert(i, x)
+        if is_eager and cache is not None and not isinstance(x, int | float | str | None):
+            cache.replayer.has_opaque_aux = True
     return jacobian, tree_unflatten(aux, aux_spec)
 
 
@@ -101,7 +104,7 @@ def sparse_jacobian(func: Function, argnums: Argnums = 0, has_aux: bool = False)
 
     It finds the entries that can be nonzero, and takes one jvp or vjp for each group of columns or
     rows that do not overlap. That work is kept, and each later call checks that it still applies.
-    Finding it runs `func` more than once.
+    The entries are those of plain autograd.
 
     Args:
         func: takes real tensors or trees of them, and returns real or complex ones.

@@ -174,6 +174,11 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def is_in_python_backward() -> bool:
+    """Whether the running autograd node is that of a custom Function."""
+    return isinstance(_C._current_autograd_node(), _C._FunctionBase)
+
+
 def ignore_saved_tensor_hooks(ignore: bool) -> bool:
     """Makes autograd ignore the hooks for saved tensors, and returns whether it did so before."""
     return _C._autograd._saved_tensors_hooks_set_tracing(ignore)  # type: ignore[no-any-return]

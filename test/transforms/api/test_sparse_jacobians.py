@@ -1,10 +1,12 @@
 """sparse_jacobian and sparse_hessian as a user calls them, in eager."""
 
+import functools
 import inspect
 import itertools
 import logging
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from helpers.oracles import assert_close, loop, plain_grad, plain_jacobian
 from helpers.programs import Counted
 from helpers.sparsity import PROGRAMS, chain, check, dense_hessian, dense_jacobian, entries_of
 from torch_batchrules import SparseMatrix, laplacian, sparse_hessian, sparse_jacobian
-from torch_batchrules.transforms.graphs.sparsity import colouring, patterns, replays
+from torch_batchrules.transforms.graphs.sparsity import colouring, patterns, plans, replays
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -167,13 +169,31 @@ def test_the_work_is_kept(monkeypatch):
     check(sparse_jacobian(f)(x, 2.5), 2.5 * dense_jacobian(chain, x))
 
 
-def test_a_later_call_runs_the_function_once():
-    f = Counted(chain)
-    jacobian = sparse_jacobian(f)
-    jacobian(torch.randn(9))
-    first = f.calls
-    jacobian(torch.randn(9))
-    assert f.calls == first + 1
+@pytest.mark.parametrize("name", ["chain", "filled"])
+def test_each_call_runs_the_function_once_and_to_its_end(name):
+    begun = Counted(PROGRAMS[name])
+    ended = Counted(torch.sin)
+    jacobian = sparse_jacobian(Counted(lambda x: ended(begun(x))))
+    for calls in range(1, 13):
+        x = torch.randn(24)
+        check(jacobian(x), dense_jacobian(lambda x: PROGRAMS[name](x).sin(), x))
+        assert begun.calls == ended.calls == calls
+
+
+def test_a_constant_that_the_function_caches(monkeypatch):
+    monkeypatch.setattr(replays, "_FIRST_WAIT", 1)
+    weights = functools.cache(lambda: torch.linspace(1, 2, 6))
+    jacobian = sparse_jacobian(Counted(lambda x: weights() * x.sin()))
+    for x in torch.randn(5, 6):
+        check(jacobian(x), (torch.linspace(1, 2, 6) * x.cos()).diag())
+
+
+def test_threads_share_a_function(monkeypatch):
+    monkeypatch.setattr(replays, "_FIRST_WAIT", 0)
+    xs = torch.randn(12, 6)
+    with ThreadPoolExecutor(3) as pool:
+        for x, matrix in zip(xs, pool.map(sparse_jacobian(Counted(chain)), xs), strict=True):
+            check(matrix, dense_jacobian(chain, x))
 
 
 AT_ZERO = {
@@ -226,6 +246,7 @@ CHANGES = {
     "shift": lambda s: s.update(shift=2),
     "number": lambda s: s.update(number=3.0),
     "layer": lambda s: s.update(layer=lambda x: x.cumsum(0)),
+    "autocast": lambda s: s.update(layer=torch.autocast("cpu")(lambda x: x * 1)),
     "custom Function": lambda s: s.update(layer=Doubled.apply),
     "detach": lambda s: s.update(layer=lambda x: x.detach() * 1),
 }
@@ -273,7 +294,7 @@ def test_the_fast_path_changes_nothing(name, monkeypatch):
         jacobian(torch.randn(24))
     with monkeypatch.context() as patch:
         if name in ("stencil", "gather", "arrow"):
-            patch.delattr("torch_batchrules.transforms.graphs.sparsity.finding.Recorder")
+            patch.delattr(plans, "entries")
         quick = jacobian(x)
     monkeypatch.setattr(replays, "enabled", False)
     general = jacobian(x)
@@ -305,10 +326,15 @@ def test_random_numbers_are_those_of_one_call():
     assert torch.rand(()) == after
 
 
-def test_indices_that_differ_in_each_run_are_refused():
-    draws = random.Random(0)
-    with pytest.raises(RuntimeError, match="changes each time"):
-        sparse_jacobian(lambda x: x[draws.sample(range(99), 9)])(torch.randn(99))
+def test_indices_from_another_generator():
+    draws, drawn = random.Random(0), []
+
+    def f(x):
+        drawn[:] = draws.sample(range(99), 9)
+        return x[drawn]
+
+    for _ in range(2):
+        check(sparse_jacobian(f)(torch.randn(99)), torch.eye(99)[drawn])
 
 
 def test_running_statistics_are_updated_once():
@@ -337,16 +363,18 @@ class ThroughList(ThroughNumpy):
 class ThroughNumber(ThroughNumpy):
     @staticmethod
     def backward(ctx, g):
-        return torch.full_like(g, g[0].item())
+        return g + g[0].item()
 
 
-@pytest.mark.parametrize("by_rows", [False, True])
-@pytest.mark.parametrize("function", [Doubled, ThroughNumpy, ThroughList, ThroughNumber])
-def test_a_custom_backward(function, by_rows):
+class Detaching(Doubled):
+    @staticmethod
+    def backward(ctx, g):
+        return g + g.detach()
+
+
+@pytest.mark.parametrize("function", [Doubled, ThroughNumpy, ThroughList, ThroughNumber, Detaching])
+def test_a_custom_backward(function):
     def f(x):
-        if by_rows:
-            # A hook rules out forward mode.
-            x.register_hook(lambda g: g)
         return x.sin() + function.apply(x)
 
     x = torch.randn(5)
@@ -373,6 +401,30 @@ def test_no_grad_stops_a_derivative_in_either_mode(outer):
         dense = matrix.to_dense()
     assert_close(dense, dense_jacobian(f, x))
     assert matrix.requires_grad == (outer is torch.enable_grad)
+
+
+def with_a_hook_if_needed(x):
+    y = x.sin()
+    if y.requires_grad:
+        y.register_hook(lambda g: 3 * g)
+    return y
+
+
+def force(x):
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    return torch.autograd.grad(chain(x).square().sum(), x, create_graph=True)[0]
+
+
+def padded(x):
+    return F.embedding(torch.tensor([0, 2, 2]), x.view(3, 2), 0, scale_grad_by_freq=True)
+
+
+@pytest.mark.parametrize(
+    "f", [with_a_hook_if_needed, force, padded, lambda x: x.clamp(min=x.round())]
+)
+def test_it_is_plain_autograds_derivative(f):
+    x = torch.tensor([1.0, 0.3, -2.0, 0.7, 0.1, 1.4])
+    check(sparse_jacobian(f)(x), plain_jacobian(f)(x).view(6, 6))
 
 
 def test_a_hook_on_a_gradient():
@@ -437,6 +489,14 @@ def test_vmap_returns_a_batch_with_one_pattern():
     assert isinstance(batch, SparseMatrix) and batch.shape == (3, 4, 9)
     assert batch.values().shape[1] <= 12
     assert_close(batch.to_sparse_csr().to_dense(), loop(plain_jacobian(f))(xs, indices))
+
+
+def test_a_matrix_takes_new_dims_only_in_front():
+    with pytest.raises(RuntimeError, match="only in front"):
+        vmap(sparse_jacobian(torch.sin), out_dims=1)(torch.randn(3, 3))
+    with pytest.raises(RuntimeError, match="must match"):
+        pick = sparse_jacobian(lambda x, index: x[index])
+        vmap(pick, chunk_size=1)(torch.randn(2, 3), torch.tensor([[0], [1]]))
 
 
 def test_samples_that_branch():

@@ -3,18 +3,18 @@
 NOTE [ Sparse Jacobians ]
 Columns that share no row can be added up and computed in one jvp, and rows that share no column in
 one vjp. So a Jacobian costs one product for each colour of its pattern (Curtis, Powell and Reid,
-1974). The modules, in the order of their work:
+1974). A call takes these steps:
 
-- `plans` computes those products for a given colouring, and gathers the entries from them.
-- `tapes` records the ATen calls that carry the tangents or cotangents of such a computation.
-- `patterns` follows a tape with `rules`, to find the inputs on which each element depends.
-- `colouring` chooses forward mode, reverse mode or both, and colours the pattern.
-- `finding` joins these in eager, and `compiling` under Dynamo. `replays` is eager's fast path.
-- `entrywise` is a pass that speeds up the graphs of the last two.
+1. The function runs once, under vjp. All later steps use only its pullback.
+2. A probe pulls back one cotangent, and `tapes` records the ATen calls that carry it.
+3. If that tape is new, `patterns` follows it with `rules`, to find the results on which each
+   argument's element depends. `colouring` and `planning` then make a plan for that pattern.
+4. `plans` takes the plan's products, and gathers the entries from them. A jvp is the transpose of
+   the pullback.
 
-The pattern is that of the derivative's own calls, and not of the function's. So it is right for a
-custom Function, `detach` and a gradient inside the function, with no rule for any of them.
+So the matrix is that of plain autograd in either mode, and custom Functions, hooks, no_grad and
+`padding_idx` need no rules. No call trusts an earlier one: only equal tapes share a plan.
 
-Eager trusts no earlier call. It computes with the last plan, and returns the result only if the
-tape of that very computation has the plan's pattern. Otherwise it computes again with a new plan.
+`finding` joins the steps in eager, and `compiling` under Dynamo. `replays` is eager's fast path,
+and `entrywise` is a pass that speeds up the graphs of those two.
 """

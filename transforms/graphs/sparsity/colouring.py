@@ -1,6 +1,6 @@
 """Groups a pattern's columns or rows, so that one product with the Jacobian serves each group."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import networkx
@@ -109,8 +109,8 @@ def _cost(forward: int, reverse: int) -> int:
     return 2 * (forward + reverse) if forward and reverse else forward + reverse
 
 
-def choose(pattern: Pattern, modes: Collection[str]) -> Colouring:
-    """Returns the cheapest colouring that it finds in these modes. Forward mode wins a tie."""
+def choose(pattern: Pattern, has_forward_mode: bool) -> Colouring:
+    """Returns the cheapest colouring that it finds. Forward mode wins a tie."""
     nowhere = torch.zeros(len(pattern.rows), dtype=torch.bool)
     # A row needs a jvp for each of its entries, and a column a vjp.
     sides = pattern, pattern.transposed()
@@ -123,12 +123,10 @@ def choose(pattern: Pattern, modes: Collection[str]) -> Colouring:
         rows = _colour_columns(_part(pattern, is_by_row).transposed()) if reverse else None
         return Colouring(columns, rows, is_by_row)
 
-    candidates = []
-    if "forward" in modes:
+    candidates = [(by_rows, ~nowhere, False, True)]
+    if has_forward_mode:
         candidates.append((by_columns, nowhere, True, False))
-    if "reverse" in modes:
-        candidates.append((by_rows, ~nowhere, False, True))
-    if len(modes) == 2 and len(pattern.rows):
+    if has_forward_mode and len(pattern.rows):
         estimate, is_by_row = _longest_rows(pattern)
         candidates.append((2 * estimate, is_by_row, True, True))
         estimate, is_by_column = _longest_rows(sides[1])
@@ -136,7 +134,7 @@ def choose(pattern: Pattern, modes: Collection[str]) -> Colouring:
         candidates.append((2 * estimate, is_by_row, True, True))
 
     found: list[tuple[tuple[int, bool], Colouring]] = []
-    for least, is_by_row, forward, reverse in sorted(candidates, key=lambda c: c[0]):
+    for least, is_by_row, forward, reverse in sorted(candidates, key=lambda c: (c[0], c[3])):
         if all((least, reverse) < rank for rank, _ in found):
             new = coloured(is_by_row, forward, reverse)
             found.append(((_cost(count(new.columns), count(new.rows)), reverse), new))

@@ -1,20 +1,18 @@
 """Finds the pattern of a sparse Jacobian while Dynamo traces it.
 
-Dynamo first traces a probe, which is a single jvp. The nodes that this adds to the graph are run
-under the recorder, with real indices and without floating point values. Dynamo then traces the
-frame again, with the plan's tensors as inputs. So the graph holds only jvps, vjps and a gather, and
-guards on the indices' values make it compile again when they change.
+Dynamo first traces the function under vjp, and the probe. The nodes that this adds to the graph are
+run under the recorder, with real indices and without floating point values. Dynamo then goes on
+with the products, to which the plan's tensors are inputs. Guards on the indices' values make it
+compile again when they change, and a back end drops the probe, whose result nothing uses.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 import re
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +21,7 @@ from torch import Tensor, fx
 from ...core import internals, logs, memory, wrappers
 from .. import compiler_internals
 from . import finding, matrices, patterns, planning, plans
-from .planning import Planned, Sizes, log
+from .planning import Sizes, log
 from .plans import FlatFunction, Plan
 from .tapes import Memory, Recorder, Tape, tensors_in
 
@@ -33,6 +31,8 @@ if TYPE_CHECKING:
 
 class _DryRun(Recorder):
     """Computes only what is the same at every point. Other results get a shape and no values."""
+
+    has_values = False
 
     def __init__(self) -> None:
         super().__init__(log.isEnabledFor(logging.INFO))
@@ -86,6 +86,10 @@ def _is_unknown_number(value: object) -> bool:
     return isinstance(value, torch.SymInt | torch.SymFloat) and not _is_size(value)
 
 
+def _is_unknown_integer(value: object) -> bool:
+    return isinstance(value, torch.SymInt) and not _is_size(value)
+
+
 class _Interpreter:
     """Runs the nodes of a probe, and those before it from which its indices are computed."""
 
@@ -95,6 +99,10 @@ class _Interpreter:
         self.values: dict[fx.Node, Any] = {}
         #: The graph's inputs that were given their real values.
         self.inputs: dict[Memory, tuple[fx.Node, Tensor]] = {}
+        examples = tensors_in(
+            map(_example, [*tx.output.root_tracer.graph.nodes, *tx.output.graph.nodes])
+        )
+        self.written = {memory.memory_of(x) for x in examples if memory.version_of(x)}
         self.is_constant = functools.cache(self._is_constant)
 
     def _is_constant(self, node: fx.Node) -> bool:
@@ -103,7 +111,7 @@ class _Interpreter:
         if not (tensors := tensors_in([example])):
             return _is_size(example)
         # Replaying a node's ancestors would miss a write into it.
-        if any(wrappers.mapping_levels(x) or memory.version_of(x) for x in tensors):
+        if any(wrappers.mapping_levels(x) or memory.memory_of(x) in self.written for x in tensors):
             return False
         if node.op == "placeholder":
             # An exported program has no guards.
@@ -126,7 +134,7 @@ class _Interpreter:
         if _is_size(example):
             return int(example)
         if _is_unknown_number(example):
-            return 1 if isinstance(example, torch.SymInt) else 1.0
+            return 0 if isinstance(example, torch.SymInt) else 1.0
         if outer.op == "get_attr" and not isinstance(example, Tensor):
             return self.tx.output.nn_modules[outer.target]
         if not self.is_constant(node):
@@ -144,9 +152,15 @@ class _Interpreter:
         return self.values[node]
 
     def run(self, node: fx.Node) -> Any:
-        if isinstance(_example(node), torch.SymInt | torch.SymFloat) or node.op == "get_attr":
-            return self._earlier(node)
+        if (
+            isinstance(_example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+            or node.op == "get_attr"
+        ):
+            return self.value(node)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.value)
+        # A run-time check on a number that is not known.
+        if _example(node) is None and "assert" in str(node.target):
+            return None
         self.recorder.node = node
         self.recorder.has_unknown_number = any(
             _is_unknown_number(_example(x)) for x in node.all_input_nodes
@@ -154,66 +168,49 @@ class _Interpreter:
         self.values[node] = compiler_internals.run_node(self.tx, node, args, kwargs)
         return self.values[node]
 
-    def record(
-        self, nodes: list[fx.Node], mode: str, directions: list[fx.Node], matrix: fx.Node
-    ) -> Tape:
+    def record(self, nodes: list[fx.Node], cotangents: list[fx.Node], gradient: fx.Node) -> Tape:
         with compiler_internals.unwinding_transforms(), self.recorder:
             for node in nodes:
                 self.run(node)
-                if node is directions[-1]:
-                    self.recorder.begin(mode, [*map(self.value, directions)])
-            self.recorder.end(mode, self.value(matrix))
+                if node is cotangents[-1]:
+                    self.recorder.begin([*map(self.value, cotangents)])
+            self.recorder.end(self.value(gradient))
+        if any(_is_unknown_integer(_example(node)) for node in self.values):
+            self.recorder.tape.loss = "an index or a size that is read from a tensor"
         return self.recorder.tape
 
-
-@dataclass
-class _Call:
-    """What is known of one sparse Jacobian in a frame. It outlives Dynamo's restarts."""
-
-    modes: set[str] = field(default_factory=lambda: {"forward", "reverse"})
-    planned: Planned | None = None
-    #: The source and the values of each input that the pattern depends on.
-    indices: list[tuple[object, Tensor]] = field(default_factory=list)
+    def guard_indices(self) -> None:
+        for read in self.recorder.read_inputs & self.inputs.keys():
+            node, values = self.inputs[read]
+            compiler_internals.guard_values(compiler_internals.source_of(node), values)
 
 
-def _probe(f: FlatFunction, primals: Sequence[Tensor], plan: Plan) -> tuple[object, ...]:
-    found = plans.products(f, primals, plan)
-    return found.directions[0], found.matrices, found.results, list(primals)
+def _probe(f: FlatFunction, primals: Sequence[Tensor]) -> tuple[object, ...]:
+    run = plans.Run(f, primals, torch.func.vjp)
+    cotangents = run.ones()
+    return run, cotangents, [run.probe(cotangents)], list(primals)
 
 
-def _compute(f: FlatFunction, primals: Sequence[Tensor], plan: Plan) -> plans.Entries:
-    return plans.entries(plans.products(f, primals, plan), primals, plan)
-
-
-def _analyse(tx: Translator, call: _Call, nodes: list[fx.Node], probed: Variable) -> None:
-    """Gives the call its plan, or else rules out the mode of this probe."""
-    directions, (matrix,), results, primals = (
-        [x.as_proxy().node for x in compiler_internals.items_of(part)]
-        for part in compiler_internals.items_of(probed)
+def _plan(tx: Translator, nodes: list[fx.Node], probed: Sequence[Variable]) -> Plan:
+    cotangents, (gradient,), primals = (
+        [x.as_proxy().node for x in compiler_internals.items_of(part)] for part in probed
     )
     interpreter = _Interpreter(tx)
-    tape = interpreter.record(nodes, min(call.modes), directions, matrix)
-    if patterns.ignores_no_grad(tape):
-        call.modes = {"reverse"}
-        return
-    for read in interpreter.recorder.read_inputs & interpreter.inputs.keys():
-        node, values = interpreter.inputs[read]
-        call.indices.append((compiler_internals.source_of(node), values))
-    sizes = Sizes.of([*map(_example, results)], [*map(_example, primals)])
-    notes: list[str] | None = [] if log.isEnabledFor(logging.INFO) else None
+    tape = interpreter.record(nodes, cotangents, gradient)
+    interpreter.guard_indices()
+    sizes = Sizes.of([*map(_example, cotangents)], [*map(_example, primals)])
     with planning.aside():
-        call.planned = planning.make_plan(patterns.find(tape, notes), sizes, call.modes)
-    if notes is not None:
-        call.planned.notes = notes
-        call.planned.report()
-
-
-def _fix_sizes(nodes: list[fx.Node]) -> None:
-    """Adds guards on all symbolic sizes that the nodes use, since a pattern holds for one shape."""
-    for value in (_example(x) for node in nodes for x in node.all_input_nodes):
-        for size in value.shape if isinstance(value, Tensor) else [value]:
-            if _is_size(size):
-                int(size)
+        found = patterns.find(tape, log.isEnabledFor(logging.INFO))
+        # Dynamo could not go back to reverse mode if an operator had no derivative.
+        planned = planning.make_plan(
+            found.pattern, sizes, found.can_transpose and found.has_only_rules
+        )
+    if log.isEnabledFor(logging.INFO):
+        planned.report(found)
+    for part in planned.plan, *planned.plan.blocks:
+        for x in tensors_in(vars(part).values()):
+            compiler_internals.mark_static(x)
+    return planned.plan
 
 
 def _is_transforms_own(module: str) -> bool:
@@ -222,29 +219,13 @@ def _is_transforms_own(module: str) -> bool:
 
 
 def _trace(tx: Translator, f: Variable, primals: Variable) -> Variable:
-    # The calls are numbered in the order in which they begin, which is the same after a restart.
-    number = next(vars(tx.output).setdefault("sparse_jacobian_numbers", itertools.count()))
-    calls = vars(tx.output.root_tx.speculation_log).setdefault("sparse_jacobians", {})
-    call: _Call = calls.setdefault(number, _Call())
-    plan = call.planned.plan if call.planned else plans.PROBES[min(call.modes)]
-    tensors = [plan.column_colours, plan.row_colours, *(vars(b).values() for b in plan.blocks)]
-    for x in tensors_in([*tensors[:2], *map(list, tensors[2:])]):
-        compiler_internals.mark_static(x)
-
+    variable = functools.partial(compiler_internals.global_variable, tx)
     before = set(tx.output.graph.nodes)
-    function = compiler_internals.global_variable(tx, _compute if call.planned else _probe)
-    result = function.call_function(
-        tx, [f, primals, compiler_internals.global_variable(tx, plan)], {}
-    )
+    run, *probed = compiler_internals.items_of(variable(_probe).call_function(tx, [f, primals], {}))
     nodes = [x for x in tx.output.graph.nodes if x not in before and x.op != "placeholder"]
-    if call.planned is None:
-        _analyse(tx, call, nodes, result)
-        # The next trace takes other branches of `plans`, so the log no longer applies.
-        tx.output.root_tx.speculation_log.clear()
-        raise compiler_internals.restart_of_frame("the pattern of a sparse Jacobian is known")
-    _fix_sizes(nodes)
-    for source, values in call.indices:
-        compiler_internals.guard_values(source, values)
+    result = variable(plans.entries).call_function(
+        tx, [run, variable(_plan(tx, nodes, probed))], {}
+    )
     # Checking those hundreds of guards takes as long as a Jacobian of thousands of rows.
     compiler_internals.drop_guards_on_code(tx, _is_transforms_own)
     return result

@@ -19,7 +19,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
-from ...core import internals
 from ..aliasing import Aliasing
 from ..nodes import aten_name, dense_value, schema_of, tensors_of
 from . import planning
@@ -256,7 +255,7 @@ class _Pass:
         for node, root in zip(gathers, roots, strict=True):
             with self.graph.inserting_before(node):
                 # The gather made a new tensor, and the value may be a constant or a view.
-                whole = self._call(aten.expand.default, root.value, [*_shape(node)])
+                whole = self._call(aten.expand.default, root.value, [*map(int, _shape(node))])
                 copy = self._call(aten.clone.default, whole, memory_format=torch.contiguous_format)
                 node.replace_all_uses_with(copy)
         self.graph.eliminate_dead_code()

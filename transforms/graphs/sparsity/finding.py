@@ -1,33 +1,33 @@
-"""Computes a sparse Jacobian in eager, with a plan that the computation's own tape confirms."""
+"""Computes a sparse Jacobian in eager, with the plan that belongs to this very call's tape."""
 
 import contextlib
 import inspect
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
-from ...core import errors, generators, internals, levels, tracing
+from ...core import errors, internals, levels, tracing
 from ...core.type_names import Function
 from . import patterns, planning, plans, replays
-from .patterns import Pattern
+from .patterns import Finding
 from .planning import Planned, Sizes, log
-from .plans import Entries, FlatFunction, Plan, Products
+from .plans import Entries, FlatFunction, Plan, Run
 from .tapes import Recorder, Tape
 
-#: How many tapes, and how many plans, are kept for one function. Each branch needs its own.
+T = TypeVar("T")
+
+#: How many tapes are kept for one function. Each branch and each shape has its own.
 _KEPT = 8
-#: A stale plan, a probe in each mode, a plan, and two corrections of it.
-_MOST_RUNS = 6
 
 
-class _Analysis(NamedTuple):
+class _Known(NamedTuple):
     tape: Tape
-    pattern: Pattern
-    notes: list[str]
-    ignores_no_grad: bool
+    finding: Finding
+    planned: Planned
 
 
 class Cache:
@@ -35,10 +35,8 @@ class Cache:
 
     def __init__(self, function: Function | None = None, options: object = None) -> None:
         """Begins with the work for an earlier function with the same code, if there was one."""
-        #: In each list the last is the most recent. Threads replace a list, and never change it.
-        self.analyses: list[_Analysis] = []
-        #: Each plan comes with the pattern of its own computation, which may have fewer entries.
-        self.plans: list[tuple[Planned, Pattern]] = []
+        #: The last is the most recent. Threads replace the list, and never change it.
+        self.known: list[_Known] = []
         #: The plan of which the log has last been told.
         self.reported: Planned | None = None
         self.replayer = replays.Replayer()
@@ -47,123 +45,86 @@ class Cache:
             inner = inspect.unwrap(function)  # type: ignore[arg-type]
             caches = _latest.setdefault(getattr(inner, "__code__", inner), {})
             if earlier := caches.get(options):
-                self.analyses, self.plans = earlier.analyses, earlier.plans
-                self.replayer = earlier.replayer
+                self.known, self.replayer = earlier.known, earlier.replayer
             caches[options] = self
 
-    def analysis(self, tape: Tape) -> _Analysis:
-        found = next((x for x in reversed(self.analyses) if x.tape == tape), None)
-        if found is None:
-            notes: list[str] = []
-            pattern = patterns.find(tape, notes if log.isEnabledFor(logging.INFO) else None)
-            found = _Analysis(tape, pattern, notes, patterns.ignores_no_grad(tape))
-        self.analyses = [*(x for x in self.analyses if x is not found), found][-_KEPT:]
-        return found
+    def _keep(self, known: _Known, instead_of: _Known | None) -> _Known:
+        self.known = [*(x for x in self.known if x is not instead_of), known][-_KEPT:]
+        return known
 
-    def last_plan(self, primals: Sequence[Tensor]) -> tuple[Planned, Pattern] | None:
-        sizes = Sizes.of((), primals)[1:]
-        return next((x for x in reversed(self.plans) if x[0].sizes[1:] == sizes), None)
+    def look_up(self, tape: Tape, sizes: Sizes) -> _Known:
+        alike = [x for x in reversed(self.known) if x.planned.sizes == sizes]
+        if old := next((x for x in alike if x.tape == tape), None):
+            return self._keep(old, old)
+        finding = patterns.find(tape, log.isEnabledFor(logging.INFO))
+        for old in alike:
+            is_usable = finding.can_transpose or not old.planned.plan.forward
+            if is_usable and old.finding.pattern.equals(finding.pattern):
+                return self._keep(_Known(tape, finding, old.planned), None)
+        planned = planning.make_plan(finding.pattern, sizes, finding.can_transpose)
+        return self._keep(_Known(tape, finding, planned), None)
 
-    def plan(self, pattern: Pattern, sizes: Sizes, modes: set[str]) -> Planned:
-        for old, _ in reversed(self.plans):
-            if old.sizes == sizes and _modes_of(old.plan) <= modes and old.pattern.equals(pattern):
-                return old
-        return planning.make_plan(pattern, sizes, modes)
-
-    def keep(self, planned: Planned, own_pattern: Pattern) -> None:
-        others = (x for x in self.plans if x[0] is not planned)
-        self.plans = [*others, (planned, own_pattern)][-_KEPT:]
+    def without_forward_mode(self, old: _Known) -> _Known:
+        planned = planning.make_plan(old.finding.pattern, old.planned.sizes, False)
+        return self._keep(old._replace(planned=planned), old)
 
 
 #: By a function's code, or by a callable object: the latest cache for each choice of options.
 _latest: WeakKeyDictionary[object, dict[object, Cache]] = WeakKeyDictionary()
 
 
-def _modes_of(plan: Plan) -> set[str]:
-    return {mode for mode, count in (("forward", plan.forward), ("reverse", plan.reverse)) if count}
+def _recorded(recorder: Recorder, primals: Sequence[Tensor], call: Callable[[], T]) -> T:
+    recorder.vary(primals)
+    with recorder:
+        return call()
 
 
-class _Search:
-    """Chooses the plan of each run of one call, until a run confirms its plan."""
-
-    def __init__(self, cache: Cache, primals: Sequence[Tensor]) -> None:
-        self.cache = cache
-        self.modes = {"forward", "reverse"}
-        self.notes: list[str] = []
-        #: The plan to run, or None for a probe. `old_pattern` is set if it is an earlier call's.
-        self.planned, self.old_pattern = cache.last_plan(primals) or (None, None)
-
-    def plan(self) -> Plan:
-        return self.planned.plan if self.planned else plans.PROBES[min(self.modes)]
-
-    def give_up(self, mode: str) -> bool:
-        """Starts again without that mode. Returns False if there is no other."""
-        if self.modes == {mode}:
-            return False
-        self.modes -= {mode}
-        self.planned = self.old_pattern = None
-        return True
-
-    def confirms(self, tape: Tape, sizes: Sizes) -> Planned | None:
-        """Returns the plan if it was right for this run. Otherwise chooses the next."""
-        analysis, last, old_pattern = self.cache.analysis(tape), self.planned, self.old_pattern
-        if analysis.ignores_no_grad and self.give_up("forward"):
-            return None
-        pattern, self.old_pattern = analysis.pattern, None
-        fits = last is not None and last.sizes == sizes
-        if (
-            last
-            and (pattern.equals(old_pattern) if old_pattern else last.pattern.covers(pattern))
-            and fits
-        ):
-            last.notes = analysis.notes or self.notes
-            self.cache.keep(last, pattern)
-            return last
-
-        if last and last.plan.reverse and old_pattern:
-            # Starting as a first call does makes the pattern the same, whatever came before.
-            self.planned = None
-            return None
-        if last and fits and not old_pattern:
-            # A rule for a backward operator may be coarser than that for the forward one.
-            is_coarse = len(pattern.rows) > 2 * len(last.pattern.rows)
-            if is_coarse and last.plan.reverse and self.give_up("reverse"):
-                pattern = last.pattern
-            else:
-                pattern = pattern.joined(last.pattern)
-        self.planned, self.notes = self.cache.plan(pattern, sizes, self.modes), analysis.notes
-        return None
-
-
-def _confirmed(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> tuple[Products, Plan]:
-    """Runs the function until a run confirms its plan."""
-    search, states = _Search(cache, primals), generators.default_states(primals)
-    wants_lines = log.isEnabledFor(logging.INFO)
-    for _ in range(_MOST_RUNS):
-        plan, recorder = search.plan(), Recorder(wants_lines)
-        recorder.vary(primals)
-        try:
-            with recorder:
-                found = plans.products(f, primals, plan, recorder)
-        except RuntimeError:
-            # Some functions have only one mode. An error of the function's own will come again.
-            if not search.give_up("reverse" if plan.reverse else "forward"):
-                raise
-        else:
-            with planning.aside():
-                planned = search.confirms(recorder.tape, Sizes.of(found.results, primals))
-            if planned:
-                if wants_lines and planned is not cache.reported:
-                    cache.reported = planned
-                    planned.report()
-                return found, plan
+def _entries(run: Run, recorder: Recorder, cache: Cache) -> tuple[Entries, Plan]:
+    cotangents = run.ones()
+    # Only inside a transform does `tolist` make a call that the recorder can see.
+    with recorder, internals.vmap_level(1, "same"):
+        recorder.begin(cotangents)
+        recorder.end(run.probe(cotangents))
+    with planning.aside():
+        known = cache.look_up(recorder.tape, Sizes.of(run.results, run.primals))
+    try:
+        found = plans.entries(run, known.planned.plan)
+    except RuntimeError:
+        # A few backward operators have no derivative, and so cannot be transposed.
+        if not known.planned.plan.forward:
+            raise
         with planning.aside():
-            recorder.undo_writes()
-        generators.set_states(states)
-    raise errors.refusal(
-        "The pattern of this Jacobian changes each time that the function runs. Finding a pattern "
-        "takes several runs, so choose random or changing indices outside the function."
-    )
+            known = cache.without_forward_mode(known)
+        found = plans.entries(run, known.planned.plan)
+    if log.isEnabledFor(logging.INFO) and known.planned is not cache.reported:
+        cache.reported = known.planned
+        known.planned.report(known.finding)
+    return found, known.planned.plan
+
+
+def _general(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> tuple[Entries, Plan]:
+    recorder = Recorder(log.isEnabledFor(logging.INFO))
+    run = _recorded(recorder, primals, lambda: Run(f, primals, torch.func.vjp))
+    return _entries(run, recorder, cache)
+
+
+def _evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache) -> Entries:
+    replayer, wants_lines = cache.replayer, log.isEnabledFor(logging.INFO)
+    # The log is told of a plan by the general way.
+    if (wants_lines and not cache.reported) or not replayer.is_due(primals):
+        return _general(f, primals, cache)[0]
+    trace, recorder = replayer.trace, Recorder(wants_lines)
+    if trace is None:
+        watched = _recorded(recorder, primals, lambda: replays.Watched(f, primals, False))
+    else:
+        # If the function has changed, the recorder has missed which indices depend on the point.
+        # It then takes this call's values for them, which is right for this call.
+        watched = replays.Watched(f, primals, is_checked=True)
+        if trace.applies_to(watched):
+            return trace.entries(watched)
+    found = watched.without_own_history(_entries(watched.run, recorder, cache)[0])
+    replayer.learn_from(watched, lambda program: _general(program, primals, cache)[1])
+    return found
 
 
 def evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache | None) -> Entries:
@@ -178,15 +139,9 @@ def evaluate(f: FlatFunction, primals: Sequence[Tensor], cache: Cache | None) ->
             )
         if any(level.kind == levels.FUNCTIONALIZE for level in levels.stack()):
             raise errors.refusal("A sparse Jacobian cannot be taken under functionalize.")
-        own = cache or Cache()
-        # The log is told of a plan by the general way.
-        is_told = own.reported or not log.isEnabledFor(logging.INFO)
-        quick = is_told and own.replayer.entries(
-            f, primals, lambda g: _confirmed(g, primals, own)[1]
-        )
-        if quick:
-            return quick
-        found, plan = _confirmed(f, primals, own)
-        return plans.entries(found, primals, plan)
+        if not torch.is_inference_mode_enabled():
+            return _evaluate(f, primals, cache or Cache())
+        with torch.inference_mode(False), torch.no_grad():
+            return _evaluate(f, [x.clone() for x in primals], cache or Cache())
     finally:
         internals.set_eval_frame(dynamo)

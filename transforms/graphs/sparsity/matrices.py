@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,9 @@ from ..dynamo import double_backward
 _NO_SECOND = "CSR tensors lose second derivatives. Take those of a sparse Jacobian with torch.func."
 
 
+_numbers = itertools.count(1)
+
+
 class Block:
     """Where the entries of one matrix are, in compressed sparse rows."""
 
@@ -22,6 +26,8 @@ class Block:
         #: Where each entry is among a plan's products, flattened, with the jvps first. If all
         #: rows are equally long it has a row for each, which a compiler can make use of.
         self.places = places
+        #: Tells this pattern from others.
+        self.number = next(_numbers)
 
     def rows(self) -> Tensor:
         """Returns the row of each entry."""
@@ -91,7 +97,7 @@ class SparseMatrix:
     """A matrix in compressed sparse rows, whose values may be mapped, differentiated or traced.
 
     torch's sparse tensors cannot do that, so sparse_jacobian returns this inside a transform. Its
-    methods are those of a CSR tensor. It is a pytree whose one leaf is its values, so vmap can
+    methods are those of a CSR tensor. It is a pytree of its values, so vmap can
     return it, and it then holds a batch of matrices with one pattern.
     """
 
@@ -184,11 +190,21 @@ class TracedSparseTensor(SparseMatrix):
 
 
 def _flatten(matrix: SparseMatrix) -> tuple[list[Tensor], Block]:
-    return [matrix.entries], matrix.block
+    # The second leaf has no elements. Its shape shows what a transform has done with the dims, and
+    # keeps vmap from joining chunks whose patterns differ.
+    entries, block = matrix.entries, matrix.block
+    if not isinstance(entries, Tensor):
+        return [entries, entries], block
+    return [entries, entries.new_zeros(*entries.shape[:-1], block.number, 0)], block
 
 
 def _unflatten(leaves: Iterable[Tensor], block: Block) -> SparseMatrix:
-    (entries,) = leaves
+    entries, mark = leaves
+    if isinstance(mark, Tensor) and mark.shape != (*entries.shape[:-1], block.number, 0):
+        raise RuntimeError(
+            "A transform can add dims to a sparse Jacobian only in front, as vmap does with "
+            "out_dims=0. Return its values() or to_dense() instead."
+        )
     return SparseMatrix(block, entries)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import internals
 from . import rules
 from .sets import ALL, NONE, Sets
-from .tapes import Known, Place, Product, Step, Tape
+from .tapes import Known, Place, Step, Tape
 
 
 @dataclass(eq=False)
@@ -31,13 +31,6 @@ class Pattern:
 
     def equals(self, other: Pattern) -> bool:
         return self.shape == other.shape and torch.equal(self._flat(), other._flat())
-
-    def covers(self, other: Pattern) -> bool:
-        return self.shape == other.shape and bool(torch.isin(other._flat(), self._flat()).all())
-
-    def joined(self, other: Pattern) -> Pattern:
-        flat = torch.cat([self._flat(), other._flat()]).unique()
-        return Pattern(flat // self.shape[1], flat % self.shape[1], self.shape)
 
 
 def _places(value: object) -> list[Place]:
@@ -114,7 +107,7 @@ def _follow(step: Step, storages: _Storages) -> tuple[list[Tensor], bool]:
 
     rule = rules.rule_for(step.op)
     if not rules.is_product(step.op):
-        # The rules take neither an index that depends on the directions, nor a sparse operand.
+        # The rules take neither an index that depends on the cotangents, nor a sparse operand.
         indices = _places([step.args.get(name) for name in step.known])
         if any(x.strides is None for x in operands):
             rule = None
@@ -138,59 +131,62 @@ def _needed_steps(steps: list[Step], result: Place) -> list[tuple[Step, set[int]
     return found[::-1]
 
 
-def _rows_of_product(tape: Tape, product: Product, sets: Sets, notes: list[str] | None) -> Tensor:
-    """Returns the set of directions' elements on which each element of a product depends."""
-    storages = _Storages(sets)
-    sizes = [x.shape[1:].numel() for x in product.directions]
-    for place, singles in zip(product.directions, sets.singles().split(sizes), strict=True):
-        storages.write(place, singles.view(place.shape[1:]))
+class Finding(NamedTuple):
+    pattern: Pattern
+    #: Whether the transpose of the backward pass is known to be the jvp.
+    can_transpose: bool
+    #: Whether each operator had a rule. Those operators all have a derivative.
+    has_only_rules: bool
+    #: Where the pattern was filled in, if that was asked for.
+    notes: list[str]
 
-    is_dense = False
-    for step, finished in _needed_steps(tape.steps, product.result):
+
+def _can_transpose(step: Step) -> bool:
+    """Rules out a call that autograd might skip without an error, such as a custom operator."""
+    are_dense = all(x.strides is not None for x in step.results)
+    # The derivative of an embedding's backward forgets this option.
+    if step.args.get("scale_grad_by_freq"):
+        return False
+    return are_dense and bool(rules.name_of(step.op)) and not step.is_unrecorded
+
+
+def find(tape: Tape, wants_notes: bool = False) -> Finding:
+    """Returns the pattern of the Jacobian whose backward pass is on the tape."""
+    assert tape.gradient is not None
+    sizes = [x.shape.numel() for x in tape.cotangents]
+    sets = Sets(sum(sizes))
+    storages = _Storages(sets)
+    for place, singles in zip(tape.cotangents, sets.singles().split(sizes), strict=True):
+        storages.write(place, singles.view(place.shape))
+
+    steps = [] if tape.loss else _needed_steps(tape.steps, tape.gradient)
+    notes = [f"became dense through {tape.loss}"] if tape.loss else []
+    is_dense, has_only_rules = False, True
+    for step, finished in steps:
         if not any(x.storage in storages.contents for x in _places([*step.args.values()])):
             continue
         results, has_rule = _follow(step, storages)
+        has_only_rules &= has_rule
         for place, result in zip(step.results, results, strict=True):
             storages.write(place, result)
         for storage in finished:
             storages.contents.pop(storage, None)
-        if notes is not None and not is_dense:
+        if wants_notes and not is_dense:
             widest = max(int(sets.sizes(x).max()) if x.numel() else 0 for x in results)
             is_dense = widest > max(sets.inputs // 2, 1)
             if is_dense or not has_rule:
-                why = "" if has_rule else ", which has no rule for this call,"
+                why = "" if has_rule else ", which has no rule,"
                 notes.append(
-                    f"{'became dense' if is_dense else 'was filled in'} at {step.line}: "
-                    f"{step.op}{why} joins {widest} of {sets.inputs} elements"
+                    f"{'became dense' if is_dense else 'was filled in'} at {step.line}: in the "
+                    f"backward pass {step.op}{why} joins {widest} of its {sets.inputs} rows"
                 )
 
-    rows = storages.read(product.result)
-    for dim in *product.batch_dims, 0:
-        rows = sets.along(rows, [dim]).squeeze(dim)
-    return rows
-
-
-def ignores_no_grad(tape: Tape) -> bool:
-    """Returns whether a tangent has reached the result by a way that a gradient would not take."""
-    product = tape.products.get("forward")
-    steps = _needed_steps(tape.steps, product.result) if product else []
-    return any(step.is_unrecorded for step, _ in steps)
-
-
-def find(tape: Tape, notes: list[str] | None = None) -> Pattern:
-    """Returns the pattern of the Jacobian. Adds to `notes` where it was filled in."""
-    found = []
-    for mode, product in tape.products.items():
-        sets = Sets(sum(x.shape[1:].numel() for x in product.directions))
-        if tape.loss:
-            shape = list(product.result.shape)
-            for dim in product.batch_dims:
-                del shape[dim]
-            rows = torch.full(shape[1:], ALL)
-            if notes is not None:
-                notes.append(f"became dense through {tape.loss}")
-        else:
-            rows = _rows_of_product(tape, product, sets, notes)
-        pattern = Pattern(*sets.members(rows), (len(rows), sets.inputs))
-        found.append(pattern if mode == "forward" else pattern.transposed())
-    return found[0] if len(found) == 1 else found[0].joined(found[1])
+    columns = storages.read(tape.gradient)
+    for dim in tape.batch_dims:
+        columns = sets.along(columns, [dim]).squeeze(dim)
+    if tape.loss:
+        columns = torch.full_like(columns, ALL)
+    pattern = Pattern(*sets.members(columns), (len(columns), sets.inputs)).transposed()
+    is_hidden = bool(tape.loss) or tape.has_detached
+    can_transpose = not is_hidden and all(_can_transpose(step) for step, _ in steps)
+    return Finding(pattern, can_transpose, has_only_rules, notes)

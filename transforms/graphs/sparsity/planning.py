@@ -1,9 +1,9 @@
 """Makes a plan from a pattern, and tells the user what it will cost."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core import internals, levels, logs, modes
 from .matrices import Block
-from .patterns import Pattern
+from .patterns import Finding, Pattern
 from .plans import Plan
 
 log = logs.about("sparsity")
@@ -32,28 +32,25 @@ class Sizes(NamedTuple):
 
 @dataclass(eq=False)
 class Planned:
-    """A plan, and the Jacobians for which it is right."""
+    """A plan, and the sizes for which it was made."""
 
     plan: Plan
-    pattern: Pattern
     sizes: Sizes
-    #: Where the pattern was filled in, if the log was on.
-    notes: list[str] = field(default_factory=list)
 
-    def report(self) -> None:
+    def report(self, finding: Finding) -> None:
         counts = {"forward": self.plan.forward, "reverse": self.plan.reverse}
         log.info(
             "The %d by %d Jacobian at %s has %d entries, and takes %s.",
-            *self.pattern.shape,
+            *finding.pattern.shape,
             logs.users_line(),
-            len(self.pattern.rows),
+            len(finding.pattern.rows),
             " and ".join(
                 f"{n} {'colour' if n == 1 else 'colours'} in {mode} mode"
                 for mode, n in counts.items()
                 if n
             ),
         )
-        for note in self.notes:
+        for note in finding.notes:
             log.info("The Jacobian %s.", note)
 
 
@@ -93,11 +90,11 @@ def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
 
-def make_plan(pattern: Pattern, sizes: Sizes, allowed_modes: Collection[str]) -> Planned:
+def make_plan(pattern: Pattern, sizes: Sizes, has_forward_mode: bool) -> Planned:
     # networkx takes a while to import.
     from . import colouring
 
-    chosen = colouring.choose(pattern, allowed_modes)
+    chosen = colouring.choose(pattern, has_forward_mode)
     plan = Plan(colouring.count(chosen.columns), colouring.count(chosen.rows))
     rows, columns, (height, width) = pattern.rows, pattern.columns, pattern.shape
     places = torch.zeros_like(rows)
@@ -116,4 +113,4 @@ def make_plan(pattern: Pattern, sizes: Sizes, allowed_modes: Collection[str]) ->
             starts = torch.searchsorted(rows[band][is_inside], torch.arange(top, bottom + 1))
             parts = starts, columns[band][is_inside] - left, places[band][is_inside]
             plan.blocks.append(_block(*parts, right - left, sizes.device))
-    return Planned(plan, pattern, sizes)
+    return Planned(plan, sizes)

@@ -1,26 +1,29 @@
 """Eager's fast path for a function that keeps making the same calls of torch.
 
-Recording a tape under vmap and jvp costs several times the arithmetic of a small problem. So after
-some calls, the function is run once on plain tensors, and its calls of torch are listed. If they
-are all known to be pure, the ATen calls of their sparse Jacobian are traced. A later call runs the
-function on plain tensors, sees that it makes the same calls on the same indices, and runs that
-trace. Any other call takes the general way.
+Recording a tape costs several times the arithmetic of a small problem. So after some calls, the
+function is run under plain autograd, and its calls of torch are listed. If they are all known to be
+pure, and twice the same, the ATen calls of their sparse Jacobian are traced. A later call sees that
+the function makes the same calls on the same indices, and runs that trace. If it has not, its
+autograd graph goes the general way. In either case the function runs once, and to its end.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from ...core import internals, stock_functions, wrappers
+from ...autograd import nested_passes
+from ...core import internals, memory, stock_functions, wrappers
 from ...core.type_names import Function
 from .. import compiler_internals
-from . import plans
+from . import planning, plans
 from .plans import Entries, FlatFunction, Plan
 from .tapes import tensors_in
 
@@ -54,6 +57,8 @@ _SEQUENCES = {tuple, list, torch.Size}
 
 #: An argument as a pair of its type and its content. A tensor's content is its number.
 _Code = tuple[type, Any]
+#: Finds the plan of a function by the general way.
+PlanFor = Callable[[FlatFunction], Plan]
 
 
 def _name(function: Any) -> str:
@@ -90,8 +95,8 @@ class _Program(NamedTuple):
     default_dtype: torch.dtype
 
 
-class _Departure(BaseException):
-    """Ends a run before a call that may have an effect, so that the general way can start anew."""
+class _Departure(Exception):
+    """Says that a replay cannot stand for a call. It never reaches the user's function."""
 
 
 def _is_integer(x: Tensor) -> bool:
@@ -99,13 +104,14 @@ def _is_integer(x: Tensor) -> bool:
 
 
 class _Watch(TorchFunctionMode):
-    """Lists a run's calls of torch, and ends the run at one that a replay cannot stand for."""
+    """Lists a run's calls of torch, up to the first that a replay cannot stand for."""
 
     def __init__(self, is_checked: bool) -> None:
         super().__init__()
-        #: Whether the calls will be compared with a program that has passed `_check`.
+        #: Whether the calls will be compared with a program that has passed all checks.
         self.is_checked = is_checked
         self.wants_gradients = torch.is_grad_enabled()
+        self.dtype = torch.get_default_dtype()
         self.has_departed = False
         self.calls: list[tuple[Function, _Code, _Code]] = []
         self.firsts: list[int] = []
@@ -116,10 +122,6 @@ class _Watch(TorchFunctionMode):
         self.held: list[Tensor] = []
         self.made: list[Tensor] = []
 
-    def depart(self) -> _Departure:
-        self.has_departed = True
-        return _Departure()
-
     def number(self, x: Tensor) -> _Code:
         code = self.codes[id(x)] = Tensor, len(self.held)
         self.held.append(x)
@@ -127,18 +129,20 @@ class _Watch(TorchFunctionMode):
 
     def add_input(self, x: Tensor) -> _Code:
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
-            raise self.depart()
+            raise _Departure
         # A tensor with a history may have come from the arguments by a way that no mode sees.
         if x.grad_fn is not None or x.is_conj() or x.is_neg():
-            raise self.depart()
-        self.inputs.append(x)
+            raise _Departure
+        # A constant that an earlier call has cached is still in that call's wrapper.
+        self.inputs.append(wrappers.without_dead(x))
         self.descriptions.append((len(self.held), x.shape, x.stride(), x.dtype, x.device))
         return self.number(x)
 
     def encode(self, x: Any) -> _Code:
         kind = type(x)
         if kind in _LITERALS:
-            return kind, x
+            # -0.0 equals 0.0.
+            return kind, repr(x) if kind is float and not x else x
         if code := self.codes.get(id(x)):
             return code
         if kind in _SEQUENCES:
@@ -146,23 +150,18 @@ class _Watch(TorchFunctionMode):
         if kind is slice:
             return slice, [self.encode(y) for y in (x.start, x.stop, x.step)]
         if not isinstance(x, Tensor) or (x.requires_grad and self.wants_gradients):
-            raise self.depart()
+            raise _Departure
         return self.add_input(x)
 
     def __torch_function__(
         self, f: Function, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        kind = _kind(f)
-        if kind == "question":
+        if self.has_departed or (kind := _kind(f)) == "question":
             return f(*args, **kwargs or {})
-        # The forward of a custom Function runs with gradients off.
-        if not kind or not torch.is_grad_enabled() or internals.are_transforms_active():
-            raise self.depart()
-        if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
-            raise self.depart()
-        options = self.encode([*kwargs.items()]) if kwargs else (list, [])
-        self.calls.append((f, self.encode(args), options))
-        self.firsts.append(len(self.held))
+        try:
+            self._add_call(kind, f, args, kwargs)
+        except _Departure:
+            self.has_departed = True
         result = f(*args, **kwargs or {})
         made = [result] if type(result) is Tensor else tensors_in([result])
         for x in made:
@@ -170,50 +169,96 @@ class _Watch(TorchFunctionMode):
             if id(x) not in self.codes:
                 self.made.append(x)
             self.number(x)
-        if not self.is_checked:
-            self._check(f, tensors_in([*args, *(kwargs or {}).values()]), made)
+        if not self.is_checked and not _has_fixed_indices(
+            f, [*args, *(kwargs or {}).values()], made
+        ):
+            self.has_departed = True
         return result
 
-    def _check(self, f: Function, operands: list[Tensor], made: list[Tensor]) -> None:
-        """Rules out an index or a shape that depends on anything but the captured integers."""
-        if not made or (any(map(_is_integer, made)) and not all(map(_is_integer, operands))):
-            raise self.depart()
-        is_plain_index = all(_is_integer(x) and x.dim() for x in operands[1:])
-        if _name(f) == "__getitem__" and not is_plain_index:
-            raise self.depart()
-        if _name(f) == "where" and len(made) > 1:
-            raise self.depart()
+    def _add_call(self, kind: str, f: Function, args: Any, kwargs: Any) -> None:
+        # The forward of a custom Function runs with gradients off.
+        if not kind or not torch.is_grad_enabled() or internals.are_transforms_active():
+            raise _Departure
+        if compiler_internals.is_any_autocast_enabled() or torch.get_default_dtype() != self.dtype:
+            raise _Departure
+        if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
+            raise _Departure
+        options = self.encode([*kwargs.items()]) if kwargs else (list, [])
+        self.calls.append((f, self.encode(args), options))
+        self.firsts.append(len(self.held))
+
+    def program(self, results: list[Tensor]) -> _Program | None:
+        if self.has_departed or not all(id(y) in self.codes for y in results):
+            return None
+        # TorchScript or an extension may have written into a tensor unseen.
+        if written := [x for x in self.made if internals.version(x)]:
+            if not set(map(memory.memory_of, written)) <= set(map(memory.memory_of, self.inputs)):
+                return None
+        return _Program(
+            self.calls, self.descriptions, self.firsts, self.encode(results), self.dtype
+        )
 
 
-class _Run(NamedTuple):
-    program: _Program
-    inputs: list[Tensor]
-    aux: list[Tensor]
+def _has_fixed_indices(f: Function, args: list[object], made: list[Tensor]) -> bool:
+    """Rules out an index or a shape that depends on anything but the captured integers."""
+    operands = tensors_in(args)
+    if not made or (any(map(_is_integer, made)) and not all(map(_is_integer, operands))):
+        return False
+    if _name(f) == "__getitem__":
+        return all(_is_integer(x) and x.dim() for x in operands[1:])
+    return _name(f) != "where" or len(operands) > 1 or len(args) > 1
 
 
-def _watched(f: FlatFunction, primals: Sequence[Tensor], is_checked: bool) -> _Run | None:
-    """Runs the function on plain tensors. Returns None if a replay cannot stand for that run."""
-    watch = _Watch(is_checked)
-    try:
-        leaves = [x.detach().requires_grad_() for x in primals]
-        for x in leaves:
-            watch.add_input(x)
-        with torch.enable_grad(), watch:
-            results, aux = f(*leaves)
-        codes = watch.encode(results)
-    except _Departure:
-        return None
-    # TorchScript or an extension may have written into a tensor unseen.
-    shared = {internals.address(x.untyped_storage()) for x in watch.inputs}
-    if watch.has_departed or any(
-        internals.version(x) and internals.address(x.untyped_storage()) not in shared
-        for x in watch.made
-    ):
-        return None
-    program = _Program(
-        watch.calls, watch.descriptions, watch.firsts, codes, torch.get_default_dtype()
-    )
-    return _Run(program, [*primals, *watch.inputs[len(primals) :]], [x.detach() for x in aux])
+def _plain_vjp(f: Function, *primals: Tensor, has_aux: bool = False) -> tuple[Any, ...]:
+    """Does what torch.func.vjp does for lists of tensors, but with plain autograd."""
+    leaves = [x.detach().requires_grad_() for x in primals]
+    with torch.enable_grad():
+        results, aux = f(*leaves) if has_aux else (f(*leaves), None)
+
+    def pull(cotangents: list[Tensor]) -> Sequence[Tensor]:
+        live = [(y, v) for y, v in zip(results, cotangents, strict=True) if y.requires_grad]
+        if not live:
+            return [*map(torch.zeros_like, leaves)]
+        ys, vs = zip(*live, strict=True)
+        return torch.autograd.grad(
+            ys, leaves, vs, True, torch.is_grad_enabled(), materialize_grads=True
+        )
+
+    return results, pull, aux
+
+
+class Watched:
+    """One call of the function under plain autograd, and its program if a replay can have one."""
+
+    def __init__(self, f: FlatFunction, primals: Sequence[Tensor], is_checked: bool) -> None:
+        watch = _Watch(is_checked)
+
+        def watched(*leaves: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            self._leaves = leaves
+            try:
+                for x in leaves:
+                    watch.add_input(x)
+            except _Departure:
+                watch.has_departed = True
+            with watch:
+                return f(*leaves)
+
+        self.run = plans.Run(watched, primals, _plain_vjp)
+        self.program = watch.program(self.run.results)
+        self.inputs = watch.inputs
+
+    def without_own_history(self, found: Entries) -> Entries:
+        """Detaches the values and the aux, unless they need a gradient in a captured tensor."""
+        blocks, values, aux = found
+        leaves = set(map(id, nested_passes.leaves_of([*self.run.results, *aux])))
+        if torch.is_grad_enabled() and not leaves <= set(map(id, self._leaves)):
+            return found
+        return blocks, [x.detach() for x in values], self.detached_aux()
+
+    def detached_aux(self) -> list[Tensor]:
+        """Returns the aux without its history. A captured tensor stays as it is."""
+        own = set(map(id, self._leaves))
+        return [x.detach() if x.grad_fn or id(x) in own else x for x in self.run.aux]
 
 
 def _decode(code: _Code, tensors: dict[int, Tensor]) -> Any:
@@ -221,7 +266,7 @@ def _decode(code: _Code, tensors: dict[int, Tensor]) -> Any:
     if kind is Tensor:
         return tensors[content]
     if kind in _LITERALS:
-        return content
+        return float(content) if kind is float else content
     items = [_decode(x, tensors) for x in content]
     return slice(*items) if kind is slice else kind(items)
 
@@ -238,39 +283,84 @@ def _function_of(program: _Program, captured: Sequence[Tensor]) -> FlatFunction:
     return run
 
 
-class _Trace(NamedTuple):
-    program: _Program
-    plan: Plan
-    #: The values of the inputs that are neither real nor complex.
-    indices: list[Tensor]
-    #: Takes the inputs, and returns the values of the plan's blocks.
-    compute: Callable[..., list[Tensor]]
-
-
 def _indices(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in inputs if not wrappers.is_inexact(x)]
 
 
-def _traced(run: _Run, count: int, plan_for: Callable[[FlatFunction], Plan]) -> _Trace:
-    from torch.fx.experimental.proxy_tensor import make_fx
+class _Tracer(internals.TorchDispatchMode):
+    """Builds the graph of the ATen calls inside it. make_fx would disturb the other threads."""
 
-    from . import entrywise
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph, self.root = fx.Graph(), torch.nn.Module()
+        #: By a tensor's address. The node's value keeps that taken.
+        self.nodes: dict[int, fx.Node] = {}
+        self.constants: dict[fx.Node, Tensor] = {}
+        for i, x in enumerate(inputs):
+            self._name(x, self.graph.placeholder(f"input{i}"))
 
-    inputs = [x.detach() for x in run.inputs]
-    plan = plan_for(_function_of(run.program, inputs[count:]))
+    def _name(self, value: object, node: fx.Node) -> None:
+        node.meta["val"] = value
+        if isinstance(value, Tensor):
+            self.nodes[internals.address(value)] = node
+        elif isinstance(value, list | tuple):
+            for i, x in enumerate(value):
+                self._name(x, self.graph.call_function(operator.getitem, (node, i)))
+        elif value is not None and node.all_input_nodes:
+            # It has read a value.
+            raise _Departure
 
-    def compute(*given: Tensor) -> list[Tensor]:
-        found = plans.products(_function_of(run.program, given[count:]), given[:count], plan)
-        return plans.entries(found, given[:count], plan)[1]
+    def node_of(self, x: Tensor) -> fx.Node:
+        if internals.address(x) not in self.nodes:
+            if not planning.role_of(x):
+                raise _Departure
+            setattr(self.root, name := f"plan{len(self.constants)}", x)
+            self._name(x, node := self.graph.create_node("get_attr", name))
+            self.constants[node] = x
+        return self.nodes[internals.address(x)]
 
-    module = make_fx(compute)(*inputs)
-    attributes = module.graph.find_nodes(op="get_attr", sort=False)
-    entrywise.gather_early(module, {x: getattr(module, x.target) for x in attributes}, lift=False)
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
-        node.replace_all_uses_with(node.args[0])
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return _Trace(run.program, plan, [x.clone() for x in _indices(inputs)], module.forward)
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        given = internals.tree_map_only(Tensor, self.node_of, (args, kwargs or {}))
+        with internals.with_lazy_values():
+            result = op(*args, **kwargs or {})
+        self._name(result, self.graph.call_function(op, *given))
+        return result
+
+
+class Trace:
+    """The ATen calls that compute the entries of one program, for one set of indices."""
+
+    def __init__(self, watched: Watched, program: _Program, plan_for: PlanFor) -> None:
+        from . import entrywise
+
+        inputs, count = [x.detach() for x in watched.inputs], len(watched.run.primals)
+        function = _function_of(program, inputs[count:])
+        self._program, self._plan = program, plan_for(function)
+        self._indices = [x.clone() for x in _indices(inputs)]
+        with _Tracer(inputs) as tracer:
+            run = plans.Run(function, inputs[:count], torch.func.vjp)
+            values = plans.entries(run, self._plan)[1]
+        tracer.graph.output([tracer.node_of(wrappers.plain(x)) for x in values])
+
+        module = fx.GraphModule(tracer.root, tracer.graph)
+        entrywise.gather_early(module, tracer.constants, lift=False)
+        for node in module.graph.nodes:
+            node.meta.clear()
+            if node.target in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
+                node.replace_all_uses_with(node.args[0])
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        self._compute = module.forward
+
+    def applies_to(self, watched: Watched) -> bool:
+        if watched.program != self._program:
+            return False
+        return all(map(torch.equal, _indices(watched.inputs), self._indices))
+
+    def entries(self, watched: Watched) -> Entries:
+        with torch.no_grad():
+            values = self._compute(*watched.inputs)
+        return self._plan.blocks, values, watched.detached_aux()
 
 
 def _is_ordinary_call(primals: Sequence[Tensor]) -> bool:
@@ -280,8 +370,7 @@ def _is_ordinary_call(primals: Sequence[Tensor]) -> bool:
         or internals.function_mode_count()
         or internals.dispatch_mode_count()
         or compiler_internals.is_any_autocast_enabled()
-        or torch.is_inference_mode_enabled()
-        or any(x.is_inference() for x in primals)
+        or any(type(x) not in (Tensor, torch.nn.Parameter) or x.is_inference() for x in primals)
         or (torch.is_grad_enabled() and any(x.requires_grad for x in primals))
     )
 
@@ -293,36 +382,27 @@ class Replayer:
         self._wait = self._calls_left = _FIRST_WAIT
         #: The program of the last call, which is traced if the next call has it too.
         self._candidate: _Program | None = None
-        self._trace: _Trace | None = None
+        self.trace: Trace | None = None
+        #: An object in the aux may hold tensors, which must not keep a watched call's history.
+        self.has_opaque_aux = False
 
-    def _back_off(self) -> None:
-        self._wait = self._calls_left = 2 * self._wait
-        self._candidate = self._trace = None
+    def is_due(self, primals: Sequence[Tensor]) -> bool:
+        """Returns whether this call is to be watched."""
+        if not enabled or self.has_opaque_aux or not _is_ordinary_call(primals):
+            return False
+        self._calls_left -= 1
+        return self._calls_left < 0
 
-    def entries(
-        self, f: FlatFunction, primals: Sequence[Tensor], plan_for: Callable[[FlatFunction], Plan]
-    ) -> Entries | None:
-        """Returns the Jacobian's entries, or None if the caller must take the general way."""
-        if not enabled or not _is_ordinary_call(primals):
-            return None
-        if self._calls_left > 0:
-            self._calls_left -= 1
-            return None
-        trace = self._trace
-        run = _watched(f, primals, is_checked=trace is not None)
-        if run and trace is None and self._candidate is None:
-            self._candidate = run.program
-            return None
-        if run and trace is None and run.program == self._candidate:
-            # make_fx refuses to read a value, as a few formulas do.
-            try:
-                trace = self._trace = _traced(run, len(primals), plan_for)
-            except RuntimeError:
-                trace = None
-        if not (run and trace and run.program == trace.program) or not all(
-            map(torch.equal, _indices(run.inputs), trace.indices)
-        ):
-            self._back_off()
-            return None
-        with torch.no_grad():
-            return trace.plan.blocks, trace.compute(*run.inputs), run.aux
+    def learn_from(self, watched: Watched, plan_for: PlanFor) -> None:
+        """Takes note of a call for which there was no trace."""
+        program, candidate, self._candidate = watched.program, self._candidate, None
+        if program and not candidate and not self.trace:
+            self._candidate = program
+            return
+        self.trace = None
+        if program and program == candidate:
+            # A few formulas read a value, or make a tensor that the tracer does not see.
+            with contextlib.suppress(_Departure, RuntimeError), torch.no_grad():
+                self.trace = Trace(watched, program, plan_for)
+                return
+        self._wait = self._calls_left = max(2 * self._wait, 1)

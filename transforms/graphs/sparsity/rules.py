@@ -238,9 +238,10 @@ def _gathering(call: Call) -> Tensor | None:
     reads="index indices",
 )
 def _scattering(call: Call) -> Tensor | None:
-    if (selection := _select(call)) is None:
-        return None
     name, args = name_of(call.op), call.args
+    if (selection := _select(call)) is None:
+        old, *others = call.operands()
+        return call.sets.union([old, *map(call.sets.whole, others)])
     places = selection.take(_positions(call.shapes[0]))
     keys = "values", "source", "src", "value", "grad_output"
     new = next(args[key] for key in keys if key in args)
@@ -306,6 +307,16 @@ def _layer_norm_backward(call: Call) -> list[Tensor] | None:
     return [rows if is_inputs and not i else dense(call) for i in range(len(call.shapes))]
 
 
+@_rule("native_batch_norm_backward")
+def _batch_norm_backward(call: Call) -> list[Tensor] | None:
+    cotangent, *others = call.operands()
+    if any(x.any() for x in others) or not call.args["output_mask"][0]:
+        return None
+    channels = call.sets.along(cotangent, set(range(cotangent.dim())) - {1})
+    to_input = channels if call.args["train"] else cotangent
+    return [to_input, *(channels.reshape(-1) for _ in call.shapes[1:])]
+
+
 @_rule(
     "linalg_solve_triangular linalg_lu_solve _linalg_solve_ex _linalg_small_solve cholesky_solve "
     "_cholesky_solve_helper triangular_solve linalg_matrix_exp linalg_inv_ex"
@@ -316,8 +327,14 @@ def _for_each_matrix(call: Call) -> list[Tensor] | None:
     # A right-hand side of lower rank may be a batch of vectors.
     if any(x.dim() != rank for x in varying):
         return None
-    matrices = call.sets.union(call.sets.along(x, [-2, -1]) for x in varying)
-    return [matrices if len(shape) == rank else dense(call) for shape in call.shapes]
+    # A solve keeps the columns of its right-hand side apart, or the rows if it is on the right.
+    is_in_sides = len(varying) == 1 and varying[0] is call.args.get("B")
+    dims = [-2 if call.args.get("left", True) else -1] if is_in_sides else [-2, -1]
+    matrices = call.sets.union(call.sets.along(x, dims) for x in varying)
+    return [
+        matrices if len(shape) == rank and not i else dense(call)
+        for i, shape in enumerate(call.shapes)
+    ]
 
 
 def _linked(call: Call, sets: Tensor, dim: int, size: int, to: Tensor, of: Tensor) -> Tensor:

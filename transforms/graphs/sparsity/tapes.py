@@ -1,7 +1,7 @@
-"""Records the ATen calls that carry the directions of a derivative, below all transforms.
+"""Records the ATen calls that carry a cotangent, below all transforms.
 
 A tensor is described by where it lies in its storage, so views need no record, and a write through
-one is seen by all others. Two computations with equal tapes have the same pattern.
+one is seen by all others. Two backward passes with equal tapes have the same pattern.
 """
 
 from __future__ import annotations
@@ -51,26 +51,22 @@ class Step(NamedTuple):
     results: list[Place]
     #: The user's line, if the recorder was asked for it.
     line: str
-    #: Whether it ran under no_grad, which stops a gradient, but not a tangent.
+    #: Whether it ran under no_grad, so that a transpose of the backward pass would miss it.
     is_unrecorded: bool
-
-
-class Product(NamedTuple):
-    """The directions of one mode, a tensor for each leaf, and the matrix that comes of them."""
-
-    directions: list[Place]
-    result: Place
-    #: The dims of the result that outer vmaps have added, in the order in which to remove them.
-    batch_dims: list[int]
 
 
 @dataclass
 class Tape:
+    cotangents: list[Place] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    #: By mode, "forward" or "reverse".
-    products: dict[str, Product] = field(default_factory=dict)
-    #: Says where the directions went that the tape could not follow, if any did.
+    #: The gradients of all arguments, as one vector.
+    gradient: Place | None = None
+    #: The dims that outer vmaps have added to that, in the order in which to remove them.
+    batch_dims: list[int] = field(default_factory=list)
+    #: Says where the cotangents went that the tape could not follow, if any did.
     loss: str = ""
+    #: Whether a backward that is written in Python has hidden a cotangent from autograd.
+    has_detached: bool = False
 
 
 class Memory:
@@ -80,13 +76,13 @@ class Memory:
         self.number = -1
         #: Whether it was there before the function ran.
         self.is_captured = is_captured
-        #: Whether it may depend on the directions.
+        #: Whether it may depend on the cotangents.
         self.is_carrier = False
         #: Whether it may depend on the point, or on random numbers.
         self.varies = False
         #: Whether it may be a part of a tensor whose memory cannot be seen.
         self.is_hidden = False
-        #: Whether it comes from torch.empty, and no operator has written into it.
+        #: Whether it comes from torch.empty in the backward pass, and no operator has filled it.
         self.is_unwritten = False
         #: The captured storages from which it was computed, unless it varies.
         self.inputs: frozenset[Memory] = frozenset([self] if is_captured else [])
@@ -95,7 +91,6 @@ class Memory:
 class _Traits(NamedTuple):
     names: tuple[str, ...]
     written: tuple[str, ...]
-    statistics: tuple[str, ...]
     read_by_rule: tuple[str, ...]
     is_view: bool
     is_random: bool
@@ -118,7 +113,6 @@ def _traits(op: internals.OpOverload) -> _Traits:
     return _Traits(
         names=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        statistics=tuple(a.name for a in arguments if a.name.startswith("running_")),
         read_by_rule=tuple(a.name for a in arguments if a.name in rules.READS.get(name, ())),
         is_view=bool(name) and is_view,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
@@ -132,6 +126,10 @@ def is_plain(tensor: Tensor) -> bool:
     """Returns whether a tensor's elements are where its strides say."""
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return is_ordinary and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _shape(x: Tensor) -> torch.Size:
+    return torch.Size() if x.is_nested else x.shape
 
 
 def tensors_in(values: Iterable[object]) -> list[Tensor]:
@@ -153,9 +151,14 @@ def _coordinates(matrix: Tensor) -> Tensor | None:
 
 
 class Recorder(internals.TorchDispatchMode):
-    """Makes the tape of the computation that runs inside it."""
+    """Makes the tape of the backward pass that runs between `begin` and `end`.
+
+    Before that it watches the function itself, to learn which tensors depend on the point.
+    """
 
     supports_higher_order_operators = True
+    #: Whether the tensors that depend on the point hold their true values.
+    has_values = True
 
     def __init__(self, wants_lines: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -165,14 +168,11 @@ class Recorder(internals.TorchDispatchMode):
         self._wants_lines = wants_lines
         self._memories: dict[object, Memory] = {}
         self._count = 0
-        self._directions: dict[str, list[Place]] = {}
         #: Holding these keeps their addresses from being used again.
         self._held: list[object] = []
         #: Carriers that were detached, as Tensor.numpy does, and the lines at which they were.
         self._detached: list[tuple[Tensor, str]] = []
-        #: Captured tensors that were written into, and copies from before.
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
-        #: The number of the next autograd node at each call of a forward pass, and its line.
+        #: The number of the next autograd node at each call, and its line.
         self._forward_lines: list[tuple[int, str]] = []
 
     def memory(self, tensor: Tensor, is_new: bool = False) -> Memory:
@@ -183,48 +183,45 @@ class Recorder(internals.TorchDispatchMode):
             self._held.append(tensor if storage is None else StorageWeakRef(storage))
         return found
 
-    def _place(self, x: object) -> Any:
+    def _place(self, x: object, is_result: bool = False) -> Any:
         if isinstance(x, list | tuple):
-            return [self._place(y) for y in x]
+            return [self._place(y, is_result) for y in x]
         if not isinstance(x, Tensor):
             return x
-        if (memory := self.memory(x)).number < 0:
+        memory = self.memory(x)
+        if not (memory.is_carrier or is_result):
+            # Where such an operand lies has no bearing on the pattern.
+            return Place(-1, _shape(x), () if is_plain(x) else None, 0, x.dtype)
+        if memory.number < 0:
             memory.number, self._count = self._count, self._count + 1
         if is_plain(x):
             return Place(memory.number, x.shape, x.stride(), int(x.storage_offset()), x.dtype)
-        return Place(memory.number, torch.Size() if x.is_nested else x.shape, None, 0, x.dtype)
+        return Place(memory.number, _shape(x), None, 0, x.dtype)
 
     def vary(self, tensors: Iterable[Tensor]) -> None:
         """Declares that the pattern must hold for any values of these tensors."""
         for x in tensors:
             self.memory(wrappers.plain(x)).varies = True
 
-    def begin(self, mode: str, directions: Sequence[Tensor]) -> None:
-        """Starts to follow the directions, which have a leading dim for the colours."""
-        tensors = [*map(wrappers.plain, directions)]
+    def begin(self, cotangents: Sequence[Tensor]) -> None:
+        tensors = [*map(wrappers.plain, cotangents)]
         self.vary(tensors)
         for x in tensors:
             self.memory(x).is_carrier = True
-        self._directions[mode] = self._place(tensors)
+        self.tape.cotangents = self._place(tensors)
 
-    def end(self, mode: str, result: Tensor) -> None:
-        """Notes the matrix, of colours by elements, that the directions have given."""
-        *outer, inner = wrappers.layers(result)
+    def end(self, gradient: Tensor) -> None:
+        *outer, inner = wrappers.layers(gradient)
         batch_dims = [internals.maybe_get_bdim(x) for x in outer if internals.is_batchedtensor(x)]
-        if (memory := self.memory(inner)).is_captured or memory.is_unwritten:
+        if (memory := self.memory(inner)).is_unwritten or (
+            memory.is_captured and not memory.is_carrier
+        ):
             self._lose("a result that no ATen operator has made", self._line())
-        product = Product(self._directions[mode], self._place(inner), batch_dims[::-1])
-        self.tape.products[mode] = product
+        self.tape.gradient, self.tape.batch_dims = self._place(inner, True), batch_dims[::-1]
         for tensor, line in self._detached:
             # NumPy's arrays pin the storage that they share.
             if not tensor.untyped_storage().resizable():
                 self._lose("a conversion to NumPy", line)
-
-    def undo_writes(self) -> None:
-        """Puts back the old values of captured tensors, such as a module's running statistics."""
-        for tensor, old in reversed(self._overwritten):
-            # Through `data` the version stays, which autograd outside may have saved.
-            tensor.data.copy_(old)
 
     def _lose(self, what: str, line: str) -> None:
         self.tape.loss = self.tape.loss or f"{what} at {line}"
@@ -236,18 +233,25 @@ class Recorder(internals.TorchDispatchMode):
         """Returns the user's line. In a backward pass it is that of the forward call."""
         if not self._wants_lines:
             return ""
-        if (number := internals.running_node_number()) is None:
-            self._forward_lines.append((internals.next_node_number(), self.users_line()))
-            return self._forward_lines[-1][1]
-        later = bisect.bisect_right(self._forward_lines, number, key=lambda pair: pair[0])
-        return self._forward_lines[later][1] if self._forward_lines[later:] else self.users_line()
+        line = self.users_line()
+        if (number := internals.running_node_number()) is not None:
+            later = bisect.bisect_right(self._forward_lines, number, key=lambda pair: pair[0])
+            line = self._forward_lines[later][1] if later < len(self._forward_lines) else line
+        self._forward_lines.append((internals.next_node_number(), line))
+        return line
 
-    def _known(self, op: internals.OpOverload, x: object) -> Any:
+    def _known(self, op: internals.OpOverload, x: object, given: dict[str, Any]) -> Any:
         if isinstance(x, list | tuple):
-            return [self._known(op, y) for y in x]
-        if not isinstance(x, Tensor) or (memory := self.memory(x)).varies:
+            return [self._known(op, y, given) for y in x]
+        if not isinstance(x, Tensor):
             return None
-        name = rules.name_of(op)
+        name, memory = rules.name_of(op), self.memory(x)
+        # The shape of x[mask] depends on the mask's values anyway, so they count as a branch does.
+        is_branch = self.has_values and x.dtype == torch.bool and "indices" in given
+        if is_branch and "values" in given:
+            is_branch = self.memory(given["values"]).is_carrier
+        if memory.varies and not is_branch:
+            return None
         # A captured mask may well change from call to call, and taking both sides costs little.
         if name in rules.SELECTIONS and memory.inputs:
             return None
@@ -263,11 +267,11 @@ class Recorder(internals.TorchDispatchMode):
             return op(*args, **kwargs)
 
     def _note_view(self, op: internals.OpOverload, tensor: Tensor) -> None:
-        if op is torch.ops.aten.detach.default and tensor.is_cpu:
-            if self.memory(tensor).is_carrier and tensor.untyped_storage().resizable():
-                self._detached.append((tensor, self._line()))
-        elif self._wants_lines:
-            self._line()
+        line = self._line()
+        if op is torch.ops.aten.detach.default and self.memory(tensor).is_carrier:
+            self.tape.has_detached |= internals.is_in_python_backward()
+            if tensor.is_cpu and tensor.untyped_storage().resizable():
+                self._detached.append((tensor, line))
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -282,29 +286,26 @@ class Recorder(internals.TorchDispatchMode):
         operands = [] if traits.reads_only_shapes else tensors_in(given.values())
         written = tensors_in(given.get(name) for name in traits.written)
         line = self._line()
-        # The schemas of most batch norms do not say that they update these.
-        statistics = tensors_in(given.get(name) for name in traits.statistics)
-        for x in written + statistics:
-            if (memory := self.memory(x)).is_captured and not memory.is_carrier:
-                self._overwritten.append((x, x.clone()))
-            memory.is_unwritten = False
+        for x in written:
+            self.memory(x).is_unwritten = False
         sources = [*map(self.memory, operands)]
         if is_carrier := any(memory.is_carrier for memory in sources):
             # The numbers among a pointwise operator's arguments may change from call to call.
             kept = (k for k, x in given.items() if not traits.is_pointwise or isinstance(x, Tensor))
             places = {name: self._place(given[name]) for name in kept}
-            known = {name: self._known(op, given.get(name)) for name in traits.read_by_rule}
+            known = {name: self._known(op, given.get(name), given) for name in traits.read_by_rule}
 
         result = self.run(op, args, kwargs)
         made = [x for x in tensors_in([result]) if not any(x is y for y in written)]
         self._spread(operands, sources, written + made, traits.is_random, line)
         if traits.is_empty and made[0].numel():
-            self.memory(made[0]).is_unwritten = True
+            self.memory(made[0]).is_unwritten = bool(self.tape.cotangents)
         if is_carrier:
-            is_unrecorded = "reverse" not in self._directions and not torch.is_grad_enabled()
-            results = self._place(written + made)
+            results, is_unrecorded = self._place(written + made), not torch.is_grad_enabled()
             self.tape.steps.append(Step(op, places, known, results, line, is_unrecorded))
-            if isinstance(result, float | complex):
+            # Built-in formulas read a truth value only to check their arguments.
+            is_read = isinstance(result, int) and internals.is_in_python_backward()
+            if is_read or isinstance(result, float | complex):
                 self._lose("a conversion to a Python number", line)
         return result
 

@@ -1,5 +1,6 @@
 """sparse_jacobian and sparse_hessian under torch.compile."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -102,6 +103,18 @@ def test_sizes_and_numbers_may_change(dynamic):
     for shape, shift, scale in ((4, 6), 2, 0.5), ((6, 4), 2, 1.5), ((6, 4), 3, 2.5):
         x = torch.randn(shape)
         check(jacobian(x, shift, scale), dense_jacobian(lambda x: f(x, shift, scale), x))  # noqa: B023
+
+
+def test_an_index_from_a_python_number_or_an_array():
+    array = np.array([2, 0, 1, 3])
+
+    def step(x, shift):
+        index = (torch.arange(4) + shift) % 4
+        return sparse_jacobian(lambda x: x[index][array].sin())(x)
+
+    jacobian, x = compiled(step), torch.randn(4)
+    for shift in 1, 2, 3:
+        check(jacobian(x, shift), torch.eye(4).roll(-shift, 0)[array] * x.cos())
 
 
 def test_under_vmap_and_grad():

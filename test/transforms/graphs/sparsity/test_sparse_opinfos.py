@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from helpers.opinfo_checks import RANDOM, Call, database
-from helpers.sparsity import check, dense_hessian, dense_jacobian, entries_of, pattern_in
+from helpers.sparsity import check, dense_hessian, dense_jacobian, entries_of
 from torch_batchrules import sparse_hessian, sparse_jacobian
 
 IS_WHOLE = os.environ.get("BATCHRULES_SPARSE_OPINFOS") == "all"
@@ -36,10 +36,6 @@ def calls(op, dtype):
     samples = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, True), 100)
     found = [Call(op, sample) for sample in samples]
     found = [c for c in found if c.varied and all(t.layout == torch.strided for t in c.tensors)]
-    # Under a vmap, as in jacfwd, rrelu draws its slopes in another order.
-    found = [
-        c for c in found if not (op.name.endswith("rrelu") and c.sample.kwargs.get("training"))
-    ]
     # Next to a huge number, rounding spoils plain autograd's second derivative too.
     found = [
         c for c in found if not any(t.is_complex() and (t.abs() > 1e6).any() for t in c.tensors)
@@ -67,13 +63,10 @@ def of_one_vector(name, f, primals):
 def check_jacobian(f, t, want, tolerance):
     matrix = sparse_jacobian(f)(t)
     check(matrix, want, tolerance)
-    masks = [entries_of(matrix), pattern_in("reverse", f, t)]
     # A pattern holds at other points too, where the operator is defined there.
-    wants = [want]
     with contextlib.suppress(RuntimeError, ValueError):
-        wants.append(dense_jacobian(f, 3 * torch.randn_like(t)).nan_to_num(0, 0, 0))
-    for mask, dense in itertools.product(masks, wants):
-        assert not (dense.ne(0) & ~mask).any()
+        want = dense_jacobian(f, 3 * torch.randn_like(t)).nan_to_num(0, 0, 0)
+    assert not (want.ne(0) & ~entries_of(matrix)).any()
 
 
 @pytest.mark.parametrize("name, dtype", cases(), ids=str)
@@ -96,8 +89,7 @@ def test_an_operator_agrees_with_plain_autograd(name, dtype):
 
         try:
             check_jacobian(f, t, want, tolerance)
-            # Where its indices repeat, max_unpool's own backward is not its derivative.
-            if "unpool" not in name and (second := finite_hessian(loss, t)) is not None:
+            if (second := finite_hessian(loss, t)) is not None:
                 scale = second.abs().max().clamp(min=1).item() if second.numel() else 1
                 check(sparse_hessian(loss)(t), second, tolerance * scale)
         except Exception as error:

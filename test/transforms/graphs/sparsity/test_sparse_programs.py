@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers.sparsity import check, dense_hessian, dense_jacobian, entries_of, pattern_in
+from helpers.sparsity import check, dense_hessian, dense_jacobian, entries_of
 from torch_batchrules import sparse_hessian, sparse_jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -88,9 +88,9 @@ def test_a_random_program(seed):
     f = draw_program(seed)
     first, second = torch.randn(2, 2 * SIDE * SIDE)
     jacobian = sparse_jacobian(f)
-    masks = entries_of(jacobian(first)), pattern_in("reverse", f, first)
+    mask = entries_of(jacobian(first))
     check(jacobian(second), want := dense_jacobian(f, second))
-    assert not any((want.ne(0) & ~mask).any() for mask in masks)
+    assert not (want.ne(0) & ~mask).any()
 
     def loss(x):
         return f(x).sin().sum()
