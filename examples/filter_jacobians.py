@@ -1,7 +1,7 @@
 """Extended Kalman filters whose dynamics are a GRU cell, and the gradient of their likelihood.
 
-`scan` runs one filter over time, `jacrev` linearises the cell at each step, `vmap` runs a filter for
-each track, and `grad` differentiates all of that. Pass --compile to run the loops in C++.
+`scan` runs one filter over time, `jacrev` linearises the cell at each step, `vmap` runs a filter
+for each track, and `grad` differentiates all of that. Pass --compile to run the loops in C++.
 """
 
 import sys

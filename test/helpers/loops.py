@@ -1,4 +1,4 @@
-"""Programs with scan, while_loop, cond and map, written once for torch's functions and for Python's."""
+"""Programs with scan, while_loop, cond and map, for torch's functions and for Python's."""
 
 import random
 from types import SimpleNamespace
@@ -130,7 +130,7 @@ def _random_function(rng, kinds):
 
 
 def random_case(seed, depth=2, orders=2):
-    """Returns a random program, a stack of transforms, and whether to add a backward pass outside."""
+    """Returns a random program, a stack of transforms, and whether to differentiate outside."""
     rng = random.Random(seed)
     kinds = rng.choices(["scan", "scan", "while", "cond", "map"], k=rng.randint(1, depth))
     derivatives = rng.choices(["vjp", "vjp", "jvp", "inside", "outside"], k=rng.randint(1, orders))

@@ -86,7 +86,7 @@ _EXAMPLE = as_target(_example)
 
 
 def _with_constant_floats(module: fx.GraphModule, captured: list[fx.Proxy]) -> list[fx.Proxy]:
-    """Puts the value of each captured Python float into a body, with a guard. Returns the others."""
+    """Puts each captured Python float's value into a body, with a guard. Returns the others."""
     placeholders = module.graph.find_nodes(op="placeholder")[::-1]
     others, unused = [], []
     for proxy, node in zip(captured[::-1], placeholders, strict=False):

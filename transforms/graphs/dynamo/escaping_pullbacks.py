@@ -1,7 +1,7 @@
 """Runs a graph eagerly if it returns the pullback of a vjp, or is broken before that is called.
 
-The pullback holds the autograd graph of the vjp's level, which hangs on that level's wrappers. A back
-end would compile only the values inside them.
+The pullback holds the autograd graph of the vjp's level, which hangs on that level's wrappers. A
+back end would compile only the values inside them.
 """
 
 from __future__ import annotations

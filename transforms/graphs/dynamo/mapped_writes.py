@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 #: The key in a node's `meta` of its place among all nodes of the frame, which a restart keeps.
 _PLACE = "place_in_frame"
-#: The attribute of Dynamo's OutputGraph that says how many bodies of loops enclose the present node.
+#: The attribute of Dynamo's OutputGraph that says how many loop bodies enclose the present node.
 LOOP_DEPTH = "depth_of_loops"
 #: The key that marks a call of one of our own functions as a write into its first argument.
 WRITES = "writes_first_argument"

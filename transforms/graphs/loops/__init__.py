@@ -1,4 +1,4 @@
-"""scan, while_loop, cond and map under torch.compile and the transforms, with each loop kept rolled.
+"""scan, while_loop, cond and map under torch.compile and the transforms, with loops kept rolled.
 
 NOTE [ Rolled loops ]
 Dynamo traces a loop's body once (`dynamo.control_flow`), and `bodies` makes a Python function of
@@ -10,8 +10,8 @@ the same transform of the first one's:
 - grad stacks the state before each step. Its backward is a scan in the other direction, whose step
   computes the forward step again and pulls the cotangents through it.
 
-`rules.run` takes a Loop through the levels, from the innermost outwards, as the dispatcher does with
-an operator. Nothing is traced until the last level is left. So a body runs under the same stack of
+`rules.run` takes a Loop through the levels, innermost first, as the dispatcher does with an
+operator. Nothing is traced until the last level is left. So a body runs under the same stack of
 transforms as in eager, and meets the same batch rules, formulas and custom Functions.
 
 Below all levels, `programs` traces the step into ATen calls, and `hoisting` moves work out of the

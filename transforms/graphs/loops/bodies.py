@@ -13,7 +13,7 @@ from ..nodes import as_target, function_name
 from . import draws, rules, tangents
 from .loop import Kind, Loop, Parts, Values
 
-#: The calls by which Dynamo's graph wraps and unwraps tensors, with the place of the level's number.
+#: The calls by which Dynamo's graph wraps and unwraps tensors, with the place of their level.
 _LEVEL_ARGUMENTS = {
     "_add_batch_dim": 2,
     "_remove_batch_dim": 1,

@@ -226,7 +226,7 @@ def _backward(
 
 @contextlib.contextmanager
 def _below(level: int) -> Iterator[None]:
-    """Leaves a level inside a Function's forward, which has turned the outer ones' recording off."""
+    """Leaves a level inside a Function's forward, which has turned outer recording off."""
     with torch.enable_grad(), internals.fwd_grad_mode(True), leaving(level):
         yield
 
@@ -254,7 +254,7 @@ class _Call:
 
 @functools.cache
 def _function() -> Any:
-    """Returns the autograd.Function of a loop. Its base class does not exist while torch imports."""
+    """Returns the autograd.Function of a loop. Its base class is missing while torch imports."""
 
     class RolledLoop(internals.single_level_function()):  # type: ignore[misc]
         @staticmethod
@@ -292,7 +292,7 @@ def _function() -> Any:
             return None, *gradients
 
     class FirstOrder(internals.single_level_function()):  # type: ignore[misc]
-        """Refuses a second derivative at the same level, to which the saved states are constants."""
+        """Refuses a second derivative at the same level, where the saved states are constants."""
 
         @staticmethod
         def forward(ctx: Any, gradients: Sequence[Tensor | None], *_: object) -> tuple[Any, ...]:
@@ -309,7 +309,7 @@ def _function() -> Any:
 
 
 def as_function(node: Any) -> tuple[Callable[..., list[Tensor]], list[Tensor]]:
-    """Returns the loop of an autograd node as a function of that node's inputs, and their values."""
+    """Returns the loop of an autograd node as a function of the node's inputs, and their values."""
     call, rest = node.call, iter(node.saved_tensors)
     saved = _unwrapped(node.sizes.map(lambda x: next(rest) if x is None else x), call.level)
     if call.loop.kind == Kind.WHILE:

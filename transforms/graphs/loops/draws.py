@@ -1,7 +1,7 @@
 """Makes the random draws in a loop's body repeatable, since its backward pass runs the body again.
 
-A loop that may be differentiated draws one seed. Each draw in its body then gets a seed that follows
-from that one, from the step's number and from its own place in the body.
+A loop that may be differentiated draws one seed. Each draw in its body then gets a seed that
+follows from that one, from the step's number and from its own place in the body.
 """
 
 import dataclasses

@@ -171,7 +171,7 @@ class _Hoisting:
         return self.sums[node]
 
     def early(self) -> set[fx.Node]:
-        """Returns the invariant nodes that are worth keeping in memory. Inductor fuses the others."""
+        """Returns the invariant nodes worth keeping in memory. Inductor fuses the others."""
         found = set(self.step.inputs.whole)
         for node in self.invariant:
             is_free = step_graphs.is_view(node) or step_graphs.is_fill(node)

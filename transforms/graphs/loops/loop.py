@@ -110,7 +110,7 @@ def step_unless_stopped(loop: Loop, operands: Values, run: Runner) -> Values:
 
 
 def leaving(level: int) -> contextlib.AbstractContextManager[object]:
-    """Leaves the innermost level. Plain autograd has the number 0, and there is nothing to leave."""
+    """Leaves the innermost level. Plain autograd has the number 0, and nothing to leave."""
     return levels.lowered() if level else contextlib.nullcontext()
 
 

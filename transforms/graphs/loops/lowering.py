@@ -7,8 +7,8 @@ wrapper writes a C++ loop. Elsewhere Python calls a compiled step.
 import concurrent.futures
 import contextlib
 import contextvars
-import dataclasses
 import functools
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,9 +75,18 @@ def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
     ]
     state, end_of_codes = [*operands.carry, *zeros], len(first.carry)
 
+    # Inductor's loops fail on an operand that is a constant int or a product of sizes, and on a
+    # size that is no operand. So the body captures the sizes, and is passed only their symbols.
+    is_tensor = operands.map(lambda x: isinstance(x, Tensor))
+    numbers = (n for x in operands for n in (x.shape if isinstance(x, Tensor) else [x]))
+    symbols = {str(n): n for n in numbers if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol}
+    others = [*operands.where(is_tensor).whole, *symbols.values()]
+
     def body(*flat: Any) -> list[Tensor]:
-        old = Parts(state, operands.rows, operands.whole).like(flat)
-        new = step(dataclasses.replace(old, carry=old.carry[:count]))
+        old = Parts(state, operands.rows, others).like(flat)
+        tensors = iter(old.whole)
+        whole = [next(tensors) if isinstance(x, Tensor) else x for x in operands.whole]
+        new = step(Parts(old.carry[:count], old.rows, whole))
         codes = zip(old.carry[count:end_of_codes], new.carry[count:], strict=True)
         carry = [*new.carry[:count], *(a.where(a != 0, b) for a, b in codes)]
         if kind == Kind.WHILE:
@@ -87,23 +96,16 @@ def _whole_loop(kind: Kind, step: Step, operands: Values) -> list[Tensor]:
         return _fresh([*carry, *sums, *new.rows])
 
     if kind == Kind.WHILE:
-        goes = lambda flag, *_: flag.clone()  # noqa: E731
         flat = compiler_internals.while_operator(
-            goes, lambda *a: (*body(*a),), state, operands.whole
+            lambda goes, *_: goes.clone(), lambda *args: (*body(*args),), state, others
         )
     else:
-        # Inductor fails on a scan with a single result, or with a size that is no operand.
-        lengths = [n for x in operands if isinstance(x, Tensor) for n in x.shape]
-        symbols = [*{str(n): n for n in lengths if isinstance(n, torch.SymInt)}.values()]
-        spare, count_before = (
-            torch.zeros((), device="cpu"),
-            len([*state, *operands.rows, *operands.whole]),
-        )
+        # Inductor fails on a scan with a single result, so each gets a spare state.
         _, *flat = compiler_internals.scan_operator(
-            lambda spare, *a: [spare + 1, *body(*a[:count_before])],
-            [spare, *state],
+            lambda spare, *args: [spare + 1, *body(*args)],
+            [torch.zeros((), device="cpu"), *state],
             operands.rows,
-            [*operands.whole, *symbols],
+            others,
         )
     return [*flat[:end_of_codes], *flat[len(state) :], *flat[end_of_codes : len(state)]]
 
@@ -122,7 +124,7 @@ def _on_a_new_thread(function: Callable[[], _Version]) -> _Version:
 
 
 class CompiledLoop:
-    """A loop with its compiled versions. Sizes that were symbolic in its step stay so."""
+    """A loop with its compiled versions, each of which is for some sizes."""
 
     def __init__(self, kind: Kind, step: StepGraph, decompositions: Decompositions) -> None:
         self.kind, self.step = kind, step
@@ -164,7 +166,7 @@ class CompiledLoop:
 
     @contextlib.contextmanager
     def _threads(self, operands: Values) -> Iterator[None]:
-        """Keeps MKL on one thread if the steps are small. With two, a product takes twice as long."""
+        """Keeps MKL on one thread for small steps, whose products take twice as long on two."""
         of_a_step = (x for x in (*operands.carry, *operands.whole) if isinstance(x, Tensor))
         if not self.has_small_steps or any(x.numel() > _SMALL_NUMEL for x in of_a_step):
             yield
@@ -194,11 +196,20 @@ class CompiledLoop:
         return version
 
     def _examples(self, operands: Values, is_whole: bool) -> list[Any]:
-        """Returns fake operands. The number of steps is symbolic, and so is what was in the trace."""
+        """Returns fake operands, with the number of steps symbolic.
+
+        Constant sizes make quicker code. So a scan's first version fixes the others, unless they
+        may be lengths too. Otherwise they are symbolic wherever they were in the trace.
+        """
         symbols: dict[str, int] = {}
+        has_inner_loop = any(getattr(x.target, "namespace", "") == "_vmap" for x in self.step.nodes)
+        is_first_scan = is_whole and self.kind == Kind.SCAN and not self.versions[is_whole]
+        is_fixed = is_first_scan and not has_inner_loop
 
         def size(value: int, traced: object) -> int:
             if isinstance(traced, int) or value < 2:
+                return value
+            if is_fixed and abs(value - len(operands.rows[0])) > 1:
                 return value
             if str(traced) not in symbols:
                 symbols[str(traced)] = compiler_internals.new_symbol(value, f"size{len(symbols)}")
@@ -214,25 +225,37 @@ class CompiledLoop:
         return [*operands.map(example, self.step.inputs)]
 
     def _compile(self, operands: Values, is_whole: bool) -> _Version:
-        def function(*flat: object) -> list[Tensor]:
-            step = paddings.with_concatenations(self.checks.step)
-            if is_whole:
-                return _whole_loop(self.kind, step, operands.like(flat))
-            return _fresh([*step(operands.like(flat))])
-
         start, fake_mode = time.perf_counter(), compiler_internals.fake_mode_for([])
-        options = _OPTIONS | {"cpp_wrapper": self.is_on_cpu and compiler_internals.HAS_LOOPS_IN_CPP}
+        step = paddings.with_concatenations(self.checks.step)
+        with fake_mode:
+            examples = self._examples(operands, is_whole)
+        # Inductor's C++ wrapper miscounts its inputs if one is a constant.
+        is_input = [not isinstance(x, int) for x in examples]
+        constants = [None if flag else x for x, flag in zip(examples, is_input, strict=True)]
+        inputs = [*itertools.compress(examples, is_input)]
+
+        def function(*flat: object) -> list[Tensor]:
+            given = iter(flat)
+            values = operands.like(next(given) if x is None else x for x in constants)
+            return _whole_loop(self.kind, step, values) if is_whole else _fresh([*step(values)])
+
+        in_cpp = self.is_on_cpu and compiler_internals.HAS_LOOPS_IN_CPP
         with torch.no_grad():
             with fake_mode, compiler_internals.python_dispatcher():
-                examples = self._examples(operands, is_whole)
-                module = make_fx(function, self.decompositions)(*examples)
-            module.graph.eliminate_dead_code()
-            module.recompile()
-            call = compiler_internals.compile_with_inductor(module, examples, fake_mode, options)
+                module = make_fx(function, self.decompositions)(*inputs)
+            options = _OPTIONS | {"cpp_wrapper": in_cpp}
+            code = compiler_internals.compile_with_inductor(module, inputs, fake_mode, options)
         shape_env = fake_mode.shape_env
-        guards = shape_env.produce_guards_expression(examples, ignore_static=False) or "True"
+        guards = shape_env.produce_guards_expression(inputs, ignore_static=False) or "True"
         logs.about("loops").info(
             "Compiled a %s with %d operators in its step, in %.1f s.",
             *(self.kind.name.lower(), len(self.step.nodes), time.perf_counter() - start),
         )
-        return _Version(call, functools.partial(shape_env.evaluate_guards_expression, guards))
+
+        def accepts(flat: Sequence[object]) -> bool:
+            if [None if flag else x for x, flag in zip(flat, is_input, strict=True)] != constants:
+                return False
+            given = [*itertools.compress(flat, is_input)]
+            return bool(shape_env.evaluate_guards_expression(guards, given))
+
+        return _Version(lambda *flat: code(*itertools.compress(flat, is_input)), accepts)

@@ -1,7 +1,7 @@
 """Turns the gradients of a tensor's slices into one concatenation.
 
-Autograd pads each slice's gradient with zeros and adds them up, as for the gates of a cell. Inductor
-computes that with a mask on every load, which takes half the time of a small backward step.
+Autograd pads each slice's gradient with zeros and adds them up, as for the gates of a cell.
+Inductor would compute that with a mask on every load.
 """
 
 import functools

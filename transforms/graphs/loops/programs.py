@@ -33,7 +33,7 @@ _is_for_inductor = contextvars.ContextVar("is_for_inductor", default=False)
 def compiling_with_inductor() -> Iterator[None]:
     """Has Inductor compile the loops that are traced meanwhile. Other back ends run them in Python.
 
-    A hit in AOTAutograd's cache would skip tracing the backward pass, and so leave its loops unknown.
+    A hit in AOTAutograd's cache would skip tracing the backward pass, and leave its loops unknown.
     """
     token = _is_for_inductor.set(True)
     try:

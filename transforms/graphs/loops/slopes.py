@@ -1,8 +1,8 @@
 """Tells whether a derivative of zero may stand for one that is missing.
 
-All steps of a rolled loop are alike. So a state that has a tangent only from the second step on gets
-zeros at the first, and likewise a cotangent at the last. Where the step has an infinite slope, as
-sqrt has at 0, those zeros would give NaN. The rules then run such steps apart from the loop.
+All steps of a rolled loop are alike. So a state that has a tangent only from the second step on
+gets zeros at the first, and likewise a cotangent at the last. Where the step has an infinite slope,
+as sqrt has at 0, those zeros would give NaN. The rules then run such steps apart from the loop.
 """
 
 import dataclasses

@@ -195,7 +195,7 @@ def _without_writes(module: fx.GraphModule, examples: list[Any]) -> fx.GraphModu
 
 
 def _with_plain_operators(module: fx.GraphModule) -> None:
-    """Replaces the operators that depend on how a tensor is stored, since the passes change that."""
+    """Replaces the operators that depend on how a tensor is stored, which the passes change."""
     replacements = {
         aten.view.default: aten.reshape.default,
         aten._unsafe_view.default: aten.reshape.default,

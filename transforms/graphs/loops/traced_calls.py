@@ -24,7 +24,7 @@ def capture(function: Function, values: Sequence[Tensor], rows: Sequence[Tensor]
 
 
 def call(name: str, graphs: Sequence[int], *operands: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Adds a call of that function of `bodies` to the graph. Returns the tensors among the leaves."""
+    """Adds a call of that function of `bodies` to the graph. Returns its results' tensors."""
     raise NotImplementedError("Only Dynamo calls this.")
 
 
