@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.subclasses import ORDINARY
 from ..core.type_names import Function
-from ..runs import attempts, no_samples, writes
+from ..runs import attempts, no_samples, private_calls, writes
 from ..runs.run import run_at
 
 
@@ -78,7 +78,8 @@ def numpy(stock: Function, tensor: Tensor, *, force: bool = False) -> object:
         )
     array = _on_the_host(stock, tensor, True, force=force)
     # A write through NumPy would not reach the tensor that x[i] has been gathered from.
-    if internals.call_run_operator("is_gathered_copy", tensor):
+    # And clipped_grad would not see one into a tensor that outlives it.
+    if internals.call_run_operator("is_gathered_copy", tensor) or private_calls.outlives(tensor):
         array.flags.writeable = False
     return array
 

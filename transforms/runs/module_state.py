@@ -80,7 +80,8 @@ class Snapshot:
         registries = internals.parameters_of(self.module), internals.buffers_of(self.module)
         for name, value in vars(self.module).items():
             old = self.containers.get(name, self.attributes.get(name, _ABSENT))
-            if any(value is registry for registry in registries):
+            # Those of a TorchScript module are no dicts.
+            if name in self.containers and any(value is registry for registry in registries):
                 for key, tensor in value.items():
                     if not is_same(old.get(key), tensor):
                         yield Change(self.module, key, [old.get(key)], [tensor], True)

@@ -163,6 +163,14 @@ def set_current(call: PrivateCall | None) -> None:
     levels.state(0).part(_Current).call = call
 
 
+def outlives(tensor: Tensor) -> bool:
+    """Whether a call of clipped_grad is running, and its samples share this tensor from outside."""
+    call = current()
+    if not call or call.level in wrappers.mapping_levels(tensor):
+        return False
+    return bool(internals.call_run_operator("is_older", call.level, tensor))
+
+
 def note_read() -> None:
     if call := current():
         call.readers.update(itertools.islice(_running_modules(), 1))
@@ -189,10 +197,7 @@ def refuse_captured_write() -> None:
 
 def refuse_statistics(statistic: Tensor, counter: Tensor | None) -> None:
     """For a norm that is about to update a running statistic, and has added one to its counter."""
-    call = current()
-    if not call or call.level in wrappers.mapping_levels(statistic):
-        return
-    if internals.call_run_operator("is_older", call.level, statistic):
+    if (call := current()) and outlives(statistic):
         if counter is not None:
             with levels.outside():
                 wrappers.plain(counter).sub_(1)

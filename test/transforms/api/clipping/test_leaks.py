@@ -139,6 +139,26 @@ def test_the_last_activations_do_not_stay_in_a_layer():
     assert_close(total, clipped_by_loop(loss, 1.0, weights, x)[0])
 
 
+def test_numpy_cannot_write_into_a_buffer():
+    model, loss = around(Keeping(lambda m, x: m.seen.numpy().fill(x.max().item())))
+    with pytest.raises(ValueError, match="read-only"):
+        clipped_grad(loss, 1.0)(weights_of(model), torch.randn(1, 3, 4))
+    assert model[1][0].seen == 0
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_scripted_layer(training):
+    norm = torch.jit.script(nn.BatchNorm1d(3, affine=False).train(training))
+    model, loss = around(norm)
+    weights, x = weights_of(model), torch.randn(3, 3, 4)
+    if training:
+        with pytest.raises(RuntimeError, match=r"clipped_grad: .* writes"):
+            clipped_grad(loss, 1.0)(weights, x)
+    else:
+        assert_close(clipped_grad(loss, 1.0)(weights, x), clipped_by_loop(loss, 1.0, weights, x)[0])
+    assert not norm.running_mean.any()
+
+
 def test_a_module_that_is_called_directly_is_watched_too():
     frozen = LEAKS["new tensor"]()
     with pytest.raises(RuntimeError, match="the module Keeping writes sample data"):
