@@ -160,6 +160,18 @@ def fixed_point(
         flags = dataclasses.replace(flags, carry=carry)
 
 
+def takes_no_step(kind: Kind, operands: Values) -> bool:
+    """Whether it is a branch that is not taken, or a scan over no rows."""
+    if kind == Kind.WHEN:
+        return not operands.whole[0]
+    return kind == Kind.SCAN and not len(operands.rows[0])
+
+
+def without_steps(kind: Kind, operands: Values, of_a_step: Values) -> Values:
+    zeros = results_like(kind, operands, of_a_step, torch.zeros)
+    return dataclasses.replace(zeros, carry=operands.carry)
+
+
 def run_in_python(loop: Loop, operands: Values) -> Values:
     """Runs a loop on tensors that have values. This is the definition of each kind."""
     carry, whole = operands.carry, operands.whole
@@ -171,11 +183,10 @@ def run_in_python(loop: Loop, operands: Values) -> Values:
         # torch would specialise a symbolic length of 0 or 1, so the step is traced for longer ones.
         ticks = operands.rows[0].new_empty(max(int(whole[0]), 2))
         return loop.step(Parts((), [ticks], whole))
-    if loop.kind == Kind.WHEN and whole[0]:
+    if takes_no_step(loop.kind, operands):
+        return without_steps(loop.kind, operands, one_steps_results(loop, operands))
+    if loop.kind == Kind.WHEN:
         return loop.step(operands)
-    if loop.kind == Kind.WHEN or not len(operands.rows[0]):
-        zeros = results_like(loop.kind, operands, one_steps_results(loop, operands), torch.zeros)
-        return dataclasses.replace(zeros, carry=carry)
     rows, sums = [], None
     for row in zip(*operands.rows, strict=True):
         results = loop.step(Parts(carry, row, whole))

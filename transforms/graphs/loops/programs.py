@@ -20,7 +20,16 @@ from ...core import internals
 from .. import compiler_internals, sizes
 from ..nodes import aten_name, tensors_of
 from . import hoisting, lowering, step_graphs
-from .loop import Kind, Loop, Values, one_steps_results, results_like, run_in_python
+from .loop import (
+    Kind,
+    Loop,
+    Values,
+    one_steps_results,
+    results_like,
+    run_in_python,
+    takes_no_step,
+    without_steps,
+)
 from .step_graphs import StepGraph
 
 #: A branch with at most this many multiplications costs less to run than to skip.
@@ -55,6 +64,13 @@ class Program:
         given = {True: iter(tensors), False: iter(numbers)}
         return self.step.inputs.map(lambda node: next(given[bool(tensors_of(node))]))
 
+    def of_a_step(self, operands: Values) -> Values:
+        """Returns fake tensors with the shapes and dtypes of a step's results."""
+        traced = self.step.outputs.map(_value)
+        if all(isinstance(size, int) for x in traced for size in x.shape):
+            return traced
+        return one_steps_results(Loop(self.kind, self.step), operands)
+
     def is_cheap_branch(self) -> bool:
         """Whether it is a branch that does no harm if it runs when it is not taken."""
         if self.kind != Kind.WHEN or not all(map(step_graphs.never_raises, self.step.nodes)):
@@ -74,7 +90,9 @@ by_name: dict[str, Program] = {}
 def _run(name: str, tensors: list[Tensor], numbers: list[int], *_: object) -> list[Tensor]:
     program = by_name[name]
     operands = program.operands([x.contiguous() for x in tensors], numbers)
-    if program.compiled:
+    if takes_no_step(program.kind, operands):
+        results = without_steps(program.kind, operands, program.of_a_step(operands))
+    elif program.compiled:
         results = program.compiled(operands)
     else:
         results = run_in_python(Loop(program.kind, program.step), operands)
@@ -93,10 +111,8 @@ def _run(name: str, tensors: list[Tensor], numbers: list[int], *_: object) -> li
 
 def _fake_run(name: str, tensors: list[Tensor], numbers: list[int], *_: object) -> list[Tensor]:
     program = by_name[name]
-    operands, of_a_step = program.operands(tensors, numbers), program.step.outputs.map(_value)
-    if not all(isinstance(size, int) for x in of_a_step for size in x.shape):
-        of_a_step = one_steps_results(Loop(program.kind, program.step), operands)
-    return [*results_like(program.kind, operands, of_a_step)]
+    operands = program.operands(tensors, numbers)
+    return [*results_like(program.kind, operands, program.of_a_step(operands))]
 
 
 def _value(node: torch.fx.Node) -> Any:

@@ -61,6 +61,15 @@ def test_a_mapped_while_loop_and_its_errors(in_cpp, monkeypatch):
     assert_close(ours(matrices, 0 * xs), 0 * xs)
 
 
+def test_a_branch_that_no_sample_takes_is_skipped():
+    def f(x, i):
+        return TORCH.cond(i < 3, lambda: x[i] * 1, lambda: x.sum(), ())
+
+    ours, xs = compiled(vmap(f)), torch.randn(2, 3)
+    for indices in torch.tensor([[5, 6], [1, 7]]):
+        assert_close(ours(xs, indices), loop(lambda x, i: x[i] if i < 3 else x.sum())(xs, indices))
+
+
 def test_a_sampler_draws_anew_at_each_step():
     def chain(x):
         def step(h, _):
