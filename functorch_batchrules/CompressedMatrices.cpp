@@ -99,6 +99,11 @@ void from_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
           (columns.numel() == 0 || columns.min().item<int64_t>() >= 0),
       "The indices of a CSR matrix do not fit its size ", IntArrayRef(size));
   const Tensor places = at::stack({rows, columns.to(kLong)});
+  // Otherwise values() would come back in another order.
+  TORCH_CHECK(
+      (places[0] * size[1] + places[1]).diff().gt(0).all().item<bool>(),
+      "Under grad and jvp, the col_indices of a CSR matrix must be sorted and distinct in each "
+      "row");
   torch::jit::drop(*stack, count);
   stack->emplace_back(
       at::sparse_coo_tensor(places, values, size, values.options().layout(kSparse)).coalesce());
@@ -177,6 +182,21 @@ bool ran_with_compressed_matrix(const c10::OperatorHandle& op, torch::jit::Stack
   if (ran_outside(op, stack)) {
     return true;
   }
+  if (op.schema().name() == "aten::addmv") {
+    const Scalar beta = arguments[3].toScalar();
+    const Tensor product =
+        at::mv(arguments[1].toTensor(), arguments[2].toTensor()) * arguments[4].toScalar();
+    // A factor of zero hides even a NaN.
+    const Tensor sum =
+        beta.toComplexDouble() == 0.0 ? product : product.add(arguments[0].toTensor(), beta);
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(sum);
+    return true;
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      op.hasKernelForDispatchKey(DispatchKey::SparseCPU) ||
+          !op.hasKernelForDispatchKey(DispatchKey::SparseCsrCPU),
+      op.schema().name(), " cannot take a CSR matrix under grad or jvp, which hold it as COO");
   const c10::impl::ExcludeDispatchKeyGuard outside(kTransforms);
   for (auto x = first; x != stack->end(); ++x) {
     if (is_compressed(*x) && x->toTensor().layout() == kSparseCsr) {

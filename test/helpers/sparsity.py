@@ -87,6 +87,11 @@ PROGRAMS = {
     "pool": lambda x: F.avg_pool2d(F.pad(x.view(1, 4, 6), (1, 1, 1, 1), "reflect"), 2).sin(),
     "layer for each row": lambda x: (x.view(8, 3) @ _kernel(3, 5)).tanh().softmax(1),
     "solves": lambda x: torch.linalg.solve(x[:16].view(4, 2, 2), x[16:].view(4, 2)),
+    "distances": lambda x: torch.cdist(x.view(8, 3), _kernel(2, 3)),
+    "losses": lambda x: F.cross_entropy(x.view(6, 4), torch.arange(6) % 4, reduction="none"),
+    "samples": lambda x: F.grid_sample(
+        _kernel(1, 2, 5, 5), x.view(1, 3, 4, 2).tanh(), align_corners=True
+    ),
     "complex": lambda x: torch.fft.fft((1j * x).exp().view(6, 4)),
     "wide": lambda x: (1j * x).exp().view(2, 12).sum(1),
     "masked": lambda x: torch.where(torch.eye(24).roll(1, 0) > 0, x[:, None] * x, 0).sum(1),

@@ -86,7 +86,7 @@ def _jacobian(
     for i, x in others:
         aux.insert(i, x)
         if is_eager and cache is not None and not isinstance(x, int | float | str | None):
-            cache.replayer.has_opaque_aux = True
+            cache.replayer.is_ruled_out = True
     return jacobian, tree_unflatten(aux, aux_spec)
 
 
@@ -104,7 +104,8 @@ def sparse_jacobian(func: Function, argnums: Argnums = 0, has_aux: bool = False)
 
     It finds the entries that can be nonzero, and takes one jvp or vjp for each group of columns or
     rows that do not overlap. That work is kept, and each later call checks that it still applies.
-    The entries are those of plain autograd.
+    `func` runs once in each call. The entries are those of plain autograd, so hooks and no_grad
+    count. An entry that is zero only at this point is stored too.
 
     Args:
         func: takes real tensors or trees of them, and returns real or complex ones.

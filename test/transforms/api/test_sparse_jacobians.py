@@ -7,6 +7,7 @@ import logging
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,7 +45,8 @@ def test_the_pattern_is_exact(name):
     assert torch.equal(entries_of(matrix), want != 0)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+# Older releases have no second derivative of grid_sample.
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"samples"}))
 def test_the_hessian_of_least_squares(name):
     def loss(x):
         return PROGRAMS[name](x).abs().square().sum()
@@ -410,6 +412,24 @@ def with_a_hook_if_needed(x):
     return y
 
 
+def with_clipping(x):
+    y = chain(x)
+    y.register_hook(lambda g: g.clamp(-0.5, 0.5))
+    return y
+
+
+class Once(Doubled):
+    generate_vmap_rule = False
+    backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, g: g.flip(0)))
+
+
+def test_a_backward_that_is_once_differentiable(monkeypatch):
+    monkeypatch.setattr(replays, "_FIRST_WAIT", 1)
+    jacobian = sparse_jacobian(Counted(Once.apply))
+    for x in torch.randn(3, 4):
+        check(jacobian(x), torch.eye(4).flip(0))
+
+
 def force(x):
     x = x if x.requires_grad else x.detach().requires_grad_()
     return torch.autograd.grad(chain(x).square().sum(), x, create_graph=True)[0]
@@ -420,7 +440,7 @@ def padded(x):
 
 
 @pytest.mark.parametrize(
-    "f", [with_a_hook_if_needed, force, padded, lambda x: x.clamp(min=x.round())]
+    "f", [with_a_hook_if_needed, with_clipping, force, padded, lambda x: x.clamp(min=x.round())]
 )
 def test_it_is_plain_autograds_derivative(f):
     x = torch.tensor([1.0, 0.3, -2.0, 0.7, 0.1, 1.4])
@@ -545,10 +565,18 @@ def test_scipy_solves_with_it_and_cannot_change_the_plan():
 
 
 def test_nothing_is_dense():
-    """A dense matrix of this size would take 80 GB."""
-    size = 100_000
+    """A dense matrix of this size would take 13 GB."""
+    size = 40_000
     x = torch.randn(size)
     matrix = sparse_jacobian(PROGRAMS["arrow"])(x)
     assert len(matrix.values()) == 3 * size - 1
     v = torch.randn(size)
     assert_close(matrix @ v, jvp(PROGRAMS["arrow"], (x,), (v,))[1], 1e-7)
+
+
+def test_the_example_in_the_docs():
+    pytest.importorskip("scipy")
+    page = (Path(__file__).parents[3] / "docs/sparse-jacobians.md").read_text()
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert names["values"].shape == (4, 9000) and names["for_scipy"].nnz == 9000

@@ -94,6 +94,10 @@ WITH_CSR = {
     "transpose": (lambda a, x: x.T @ a.transpose(0, 1), lambda d, x: x.T @ d.T),
     "sum": (lambda a, x: (2 * a + a) @ x, lambda d, x: 3 * d @ x),
     "dense": (lambda a, x: a.to_dense().mul_(x[:, 0]), lambda d, x: d * x[:, 0]),
+    "addmv": (
+        lambda a, x: torch.addmv(x[:4, 0], a, x[:, 1], beta=2),
+        lambda d, x: 2 * x[:4, 0] + d @ x[:, 1],
+    ),
     "coo": (lambda a, x: a.to_sparse_coo() @ x, lambda d, x: d @ x),
     "parts": (
         lambda a, x: a.values() * x[a.col_indices(), 0] * x[rows_of(a), 1],
@@ -141,3 +145,11 @@ def test_a_csr_matrix_whose_indices_do_not_fit_is_refused():
 
     with pytest.raises(RuntimeError, match="do not fit"):
         grad(loss)(torch.ones(6))
+
+
+def test_a_csr_matrix_with_unsorted_columns_is_refused():
+    def loss(values):
+        return torch.sparse_csr_tensor(STARTS[:2], COLUMNS[:2].flip(0), values).values()[0]
+
+    with pytest.raises(RuntimeError, match="must be sorted"):
+        grad(loss)(torch.ones(2))

@@ -117,8 +117,8 @@ def choose(pattern: Pattern, has_forward_mode: bool) -> Colouring:
     by_columns, by_rows = (max(int(_row_sizes(side).max()), 1) for side in sides)
 
     def coloured(is_by_row: Tensor, forward: bool, reverse: bool) -> Colouring:
-        # `is_by_row` takes whole rows or leaves whole columns. So an entry of the other mode is
-        # in no product of this one, or in an element of it that is never read.
+        # Each mode is coloured without the other's entries. Say the vjps take whole rows: the jvps
+        # mix entries in those rows, but are not read there, and no other row is in a vjp.
         columns = _colour_columns(_part(pattern, ~is_by_row)) if forward else None
         rows = _colour_columns(_part(pattern, is_by_row).transposed()) if reverse else None
         return Colouring(columns, rows, is_by_row)

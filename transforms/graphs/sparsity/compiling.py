@@ -106,7 +106,10 @@ class _Interpreter:
         self.is_constant = functools.cache(self._is_constant)
 
     def _is_constant(self, node: fx.Node) -> bool:
-        """Returns whether a node before the probe has a value that guards can pin down."""
+        """Returns whether an earlier node is computed only from sizes and integer inputs.
+
+        Dynamo guards the sizes, and `guard_indices` the values of those inputs.
+        """
         node, example = compiler_internals.outermost_node(self.tx, node), _example(node)
         if not (tensors := tensors_in([example])):
             return _is_size(example)
@@ -259,6 +262,7 @@ def with_sparse_results(generate: Callable[..., None]) -> Callable[..., None]:
         if type(getattr(value, "__dict__", {}).get("value")) is not matrices.TracedSparseTensor:
             generate(codegen, value, *args, **kwargs)
             return
+        compiler_internals.drop_guards_on_code(codegen.tx, _is_transforms_own)
         attribute = functools.partial(codegen.tx.output.side_effects.load_attr, value)
         codegen(attribute("block"))
         codegen.load_method("tensor")

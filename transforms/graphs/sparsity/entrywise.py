@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -35,7 +36,11 @@ _VIEWS = {
     "alias", "expand", "permute", "select", "slice", "split", "split_with_sizes", "squeeze", "t",
     "transpose", "unbind", "unsqueeze", "view", "_unsafe_view",
 }  # fmt: skip
-_MOVES = _VIEWS | {"cat", "clone", "flip", "roll", "stack"}
+#: These fill the rest of their result with zeros.
+_PADS = {"select_backward", "slice_backward"}
+_MOVES = _VIEWS | _PADS | {"cat", "clone", "flip", "roll", "stack"}
+#: A gather is cut into at most so many runs of rows.
+_MOST_RUNS = 8
 
 aten = torch.ops.aten
 
@@ -50,6 +55,10 @@ class _Demand:
     #: The demands on the node's operands, if it is computed from those and not gathered.
     parts: list[_Demand] = field(default_factory=list)
     value: fx.Node | None = None
+
+
+#: For each gather, a demand for each run of its rows.
+Roots = dict[fx.Node, list[_Demand]]
 
 
 def _shape(node: fx.Node) -> torch.Size:
@@ -150,6 +159,8 @@ class _Pass:
             return None
         if any(x.meta["val"].dtype != dtype for x in operands):
             return None
+        if aten_name(move) in _PADS:
+            operands = [self._zero_before(move), *operands]
         firsts = torch.tensor([0, *(_shape(x).numel() for x in operands)]).cumsum(0)
         numbers = {
             x: _numbered(x, first) for x, first in zip(operands, firsts.tolist(), strict=False)
@@ -159,25 +170,50 @@ class _Pass:
         # Several operands can be joined again if each gives one run of whole rows.
         owners = (torch.searchsorted(firsts, origins, right=True) - 1).reshape(len(origins), -1)
         runs, lengths = owners[:, 0].unique_consecutive(return_counts=True)
-        if len(runs) > len(operands) or not (owners == owners[:, :1]).all():
+        if len(runs) > _MOST_RUNS or not (owners == owners[:, :1]).all():
             return None
         pieces = zip(runs.tolist(), origins.split(lengths.tolist()), strict=True)
         return [(operands[i], piece - firsts[i]) for i, piece in pieces]
+
+    def _zero_before(self, node: fx.Node) -> fx.Node:
+        like = node.meta["val"]
+        with self.graph.inserting_before(node):
+            zero = self._call(aten.zeros.default, [1], dtype=like.dtype, device=like.device)
+        zero.meta["val"] = torch.zeros(1, dtype=like.dtype, device=like.device)
+        self.constants.add(zero)
+        return zero
 
     def _is_only_gathered(self, node: fx.Node) -> bool:
         return all(
             x in self.replaced or (x.target is operator.getitem and not x.users) for x in node.users
         )
 
-    def push(self, gathers: list[fx.Node]) -> list[_Demand]:
-        """Moves the gathers as far as they can go. Returns the demand of each."""
-        indices: list[Any] = [node.args[1] for node in gathers]
-        self._evaluate([x for (x,) in indices])
-        self.replaced.update(gathers)
-        roots = [
-            self._demand(node.all_input_nodes[0], self.values[x].cpu().long())
-            for node, (x,) in zip(gathers, indices, strict=True)
-        ]
+    def push(self, gathers: list[fx.Node]) -> Roots:
+        """Moves the gathers as far as they can go.
+
+        Where that would join runs of rows deep inside, as at a `stack`, it starts again with the
+        gather cut into those runs. Each is then one plain expression.
+        """
+        places = {node: self.values[node.all_input_nodes[1]].cpu() for node in gathers}
+        roots = self._push({node: [x] for node, x in places.items()})
+        joins = [x for demands in self.demands.values() for x in demands if len(x.parts) > 1]
+        cuts: dict[int, set[int]] = defaultdict(set)
+        for join in (x for x in joins if not _is_pointwise(x.node)):
+            cuts[len(join.places)].update(
+                itertools.accumulate(len(x.places) for x in join.parts[:-1])
+            )
+        if not cuts or any(len(x) >= _MOST_RUNS for x in cuts.values()):
+            return roots
+        return self._push(
+            {node: x.tensor_split(sorted(cuts[len(x)])) for node, x in places.items()}
+        )
+
+    def _push(self, runs: Mapping[fx.Node, Sequence[Tensor]]) -> Roots:
+        self.demands.clear()
+        self.replaced = set(runs)
+        roots = {
+            node: [self._demand(node.all_input_nodes[0], x) for x in runs[node]] for node in runs
+        }
         for node in reversed(self.graph.nodes):
             if node in self.constants or node in self.replaced or not self._is_only_gathered(node):
                 continue
@@ -195,11 +231,13 @@ class _Pass:
                     demand.parts = [self._demand(*part) for part in parts or ()]
         return roots
 
-    def is_worthwhile(self, roots: list[_Demand]) -> bool:
+    def is_worthwhile(self, roots: Roots) -> bool:
         folded = self._ancestors([x for x in self.demands if x in self.constants])
         saved = [x for x in (*folded, *self.replaced) if aten_name(x) not in _VIEWS]
         sizes = {x: sum(t.numel() for t in tensors_of(x)) for x in (*saved, *folded)}
-        before = sum(x.places.numel() for x in roots) + _VECTORISED * sum(map(sizes.get, saved))
+        before = sum(int(_shape(x).numel()) for x in roots) + _VECTORISED * sum(
+            map(sizes.get, saved)
+        )
         after = 0.0
         for node, demands in self.demands.items():
             for x in demands:
@@ -240,24 +278,23 @@ class _Pass:
             return self.graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
         if len(demand.parts) == 1:
             return demand.parts[0].value  # type: ignore[return-value]
-        shapes = ([len(x.places), *places.shape[1:]] for x in demand.parts)
-        return call(
-            aten.cat.default,
-            [call(aten.expand.default, x.value, next(shapes)) for x in demand.parts],
-        )
+        return self._joined(demand.parts, places.shape)
 
-    def rewrite(self, gathers: list[fx.Node], roots: list[_Demand], lift: bool) -> None:
+    def _joined(self, runs: list[_Demand], shape: torch.Size) -> fx.Node:
+        row = [*map(int, shape[1:])]
+        parts = [self._call(aten.expand.default, x.value, [len(x.places), *row]) for x in runs]
+        return self._call(aten.cat.default, parts)
+
+    def rewrite(self, roots: Roots, lift: bool) -> None:
         self._evaluate([x for x in self.demands if x in self.constants])
         for node in [x for x in self.graph.nodes if x in self.demands]:
             with self.graph.inserting_before(node.next):
                 for demand in self.demands[node]:
                     demand.value = self._emit(demand, lift)
-        for node, root in zip(gathers, roots, strict=True):
+        for node, runs in roots.items():
             with self.graph.inserting_before(node):
-                # The gather made a new tensor, and the value may be a constant or a view.
-                whole = self._call(aten.expand.default, root.value, [*map(int, _shape(node))])
-                copy = self._call(aten.clone.default, whole, memory_format=torch.contiguous_format)
-                node.replace_all_uses_with(copy)
+                # The gather made a new tensor, and a value may be a constant or a view.
+                node.replace_all_uses_with(self._joined(runs, _shape(node)))
         self.graph.eliminate_dead_code()
         self.module.recompile()
 
@@ -283,5 +320,5 @@ def gather_early(module: fx.GraphModule, given: Mapping[fx.Node, object], lift: 
                 gathers.append(node)
         if not gathers or not state.is_worthwhile(roots := state.push(gathers)):
             return False
-        state.rewrite(gathers, roots, lift)
+        state.rewrite(roots, lift)
     return True

@@ -81,10 +81,12 @@ def _recorded(recorder: Recorder, primals: Sequence[Tensor], call: Callable[[], 
 
 def _entries(run: Run, recorder: Recorder, cache: Cache) -> tuple[Entries, Plan]:
     cotangents = run.ones()
-    # Only inside a transform does `tolist` make a call that the recorder can see.
+    # A custom backward may read its cotangent by `tolist`, which calls no operator. Our handler
+    # shows that to the recorder, but runs only inside a transform, so this starts an idle one.
     with recorder, internals.vmap_level(1, "same"):
         recorder.begin(cotangents)
         recorder.end(run.probe(cotangents))
+    cache.replayer.is_ruled_out |= recorder.tape.has_python_backward
     with planning.aside():
         known = cache.look_up(recorder.tape, Sizes.of(run.results, run.primals))
     try:

@@ -147,7 +147,10 @@ def _can_transpose(step: Step) -> bool:
     # The derivative of an embedding's backward forgets this option.
     if step.args.get("scale_grad_by_freq"):
         return False
-    return are_dense and bool(rules.name_of(step.op)) and not step.is_unrecorded
+    # These have no derivative in older releases, and Dynamo could not go back to reverse mode.
+    if (name := rules.name_of(step.op)).startswith(("grid_sampler", "_cdist_backward")):
+        return False
+    return are_dense and bool(name) and rules.may_be_linear(step.op) and not step.is_unrecorded
 
 
 def find(tape: Tape, wants_notes: bool = False) -> Finding:
@@ -187,6 +190,9 @@ def find(tape: Tape, wants_notes: bool = False) -> Finding:
     if tape.loss:
         columns = torch.full_like(columns, ALL)
     pattern = Pattern(*sets.members(columns), (len(columns), sets.inputs)).transposed()
+    # A single dense column costs little.
+    if 2 * len(pattern.rows) < pattern.shape[0] * pattern.shape[1]:
+        notes = [note.replace("became dense", "got a dense column") for note in notes]
     is_hidden = bool(tape.loss) or tape.has_detached
     can_transpose = not is_hidden and all(_can_transpose(step) for step, _ in steps)
     return Finding(pattern, can_transpose, has_only_rules, notes)

@@ -43,7 +43,12 @@ class Run:
     def probe(self, cotangents: list[Tensor]) -> Tensor:
         # With gradients on, the tape can tell whether autograd could transpose each call.
         with torch.enable_grad():
-            return _joined(self.pull(cotangents))
+            gradients = self.pull(cotangents)
+            if any(x.layout != torch.strided for x in gradients):
+                raise RuntimeError(
+                    "A sparse Jacobian needs dense gradients. Leave out sparse=True or sparse_grad=True."
+                )
+            return _joined(gradients)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -47,7 +47,7 @@ _PURE = {
     "tile", "to", "transpose", "tril", "triu", "unbind", "unflatten", "unfold", "unsqueeze", "view",
     "view_as", "where", "zeros", "zeros_like", "T", "mT",
 }  # fmt: skip
-#: These tell only what the list of calls already determines.
+#: Questions about shapes and dtypes need no record, since the other calls determine the answers.
 _QUESTIONS = {
     *("__len__", "device", "dim", "dtype", "is_complex", "is_floating_point", "layout", "ndim"),
     *("numel", "shape", "size"),
@@ -191,9 +191,9 @@ class _Watch(TorchFunctionMode):
         if self.has_departed or not all(id(y) in self.codes for y in results):
             return None
         # TorchScript or an extension may have written into a tensor unseen.
-        if written := [x for x in self.made if internals.version(x)]:
-            if not set(map(memory.memory_of, written)) <= set(map(memory.memory_of, self.inputs)):
-                return None
+        written = {memory.memory_of(x) for x in self.made if internals.version(x)}
+        if written and not written <= set(map(memory.memory_of, self.inputs)):
+            return None
         return _Program(
             self.calls, self.descriptions, self.firsts, self.encode(results), self.dtype
         )
@@ -383,12 +383,13 @@ class Replayer:
         #: The program of the last call, which is traced if the next call has it too.
         self._candidate: _Program | None = None
         self.trace: Trace | None = None
-        #: An object in the aux may hold tensors, which must not keep a watched call's history.
-        self.has_opaque_aux = False
+        #: Set where plain autograd would not do: for a custom Function, which vmap must take as a
+        #: whole, and for an object in the aux, whose tensors would keep their history.
+        self.is_ruled_out = False
 
     def is_due(self, primals: Sequence[Tensor]) -> bool:
         """Returns whether this call is to be watched."""
-        if not enabled or self.has_opaque_aux or not _is_ordinary_call(primals):
+        if not enabled or self.is_ruled_out or not _is_ordinary_call(primals):
             return False
         self._calls_left -= 1
         return self._calls_left < 0

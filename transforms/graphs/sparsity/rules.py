@@ -75,6 +75,18 @@ def rule_for(op: internals.OpOverload) -> Rule | None:
     return _RULES.get(name_of(op), pointwise if is_pointwise else None)
 
 
+_LINEAR = {
+    "add", "addcdiv", "addcmul", "clone", "complex", "conj_physical", "div", "lerp", "mean", "mul",
+    "nansum", "neg", "rsub", "sub", "sum", "_conj_physical", "_to_copy",
+}  # fmt: skip
+
+
+def may_be_linear(op: internals.OpOverload) -> bool:
+    """Returns False for an operator by which a hook may clip a gradient, such as clamp or a norm."""
+    name = name_of(op)
+    return rule_for(op) not in (pointwise, _reducing) or name in _LINEAR or "backward" in name
+
+
 def is_product(op: internals.OpOverload) -> bool:
     """Returns whether it is a matrix product, whose rule reads only a sparse factor's entries."""
     return rule_for(op) is _matrix_product
@@ -305,6 +317,33 @@ def _layer_norm_backward(call: Call) -> list[Tensor] | None:
     rows = call.sets.along(cotangent, range(-len(call.args["normalized_shape"]), 0))
     is_inputs = call.args["output_mask"][0]
     return [rows if is_inputs and not i else dense(call) for i in range(len(call.shapes))]
+
+
+@_rule("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(call: Call) -> Tensor | None:
+    cotangent, *others = call.operands()
+    if any(x.any() for x in others):
+        return None
+    is_for_each = cotangent.dim() and cotangent.dim() == len(call.shapes[0]) - 1
+    return cotangent.unsqueeze(1) if is_for_each else call.sets.whole(cotangent)
+
+
+@_rule("grid_sampler_2d_backward grid_sampler_3d_backward")
+def _grid_sample_backward(call: Call) -> list[Tensor] | None:
+    cotangent, *others = call.operands()
+    if any(x.any() for x in others):
+        return None
+    to_image = call.sets.along(cotangent, range(2, cotangent.dim()))
+    to_grid = call.sets.along(cotangent, [1]).movedim(1, -1)
+    return [to_image, to_grid][-len(call.shapes) :]
+
+
+@_rule("_cdist_backward _cdist_gradient")
+def _cdist_backward(call: Call) -> Tensor | None:
+    cotangent, *others = call.operands()
+    if any(x.any() for x in others) or cotangent.shape[:-1] != call.shapes[0][:-1]:
+        return None
+    return call.sets.along(cotangent, [-1])
 
 
 @_rule("native_batch_norm_backward")

@@ -67,6 +67,7 @@ class Tape:
     loss: str = ""
     #: Whether a backward that is written in Python has hidden a cotangent from autograd.
     has_detached: bool = False
+    has_python_backward: bool = False
 
 
 class Memory:
@@ -80,7 +81,7 @@ class Memory:
         self.is_carrier = False
         #: Whether it may depend on the point, or on random numbers.
         self.varies = False
-        #: Whether it may be a part of a tensor whose memory cannot be seen.
+        #: Whether it may be a part of a sparse tensor or of a subclass, whose layout is hidden.
         self.is_hidden = False
         #: Whether it comes from torch.empty in the backward pass, and no operator has filled it.
         self.is_unwritten = False
@@ -304,7 +305,9 @@ class Recorder(internals.TorchDispatchMode):
             results, is_unrecorded = self._place(written + made), not torch.is_grad_enabled()
             self.tape.steps.append(Step(op, places, known, results, line, is_unrecorded))
             # Built-in formulas read a truth value only to check their arguments.
-            is_read = isinstance(result, int) and internals.is_in_python_backward()
+            is_in_python = internals.is_in_python_backward()
+            self.tape.has_python_backward |= is_in_python
+            is_read = isinstance(result, int) and is_in_python
             if is_read or isinstance(result, float | complex):
                 self._lose("a conversion to a Python number", line)
         return result

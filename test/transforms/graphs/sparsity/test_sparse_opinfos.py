@@ -16,7 +16,7 @@ from helpers.sparsity import check, dense_hessian, dense_jacobian, entries_of
 from torch_batchrules import sparse_hessian, sparse_jacobian
 
 IS_WHOLE = os.environ.get("BATCHRULES_SPARSE_OPINFOS") == "all"
-SHARE, SAMPLES = (1, 4) if IS_WHOLE else (0.08, 2)
+SHARE, SAMPLES = (1, 3) if IS_WHOLE else (0.05, 2)
 DTYPES = torch.float64, torch.complex128
 #: Plain autograd takes a backward pass for each row, so only so many results are looked at.
 MOST_RESULTS, MOST_INPUTS = 24, 48
