@@ -2,6 +2,7 @@
 
 import functools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -422,3 +423,9 @@ def test_a_loop_with_no_transform_is_left_to_torch():
     assert_close(
         compiled(lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), backend)(x), x.sin()
     )
+
+
+def test_the_example_in_the_docs(monkeypatch):
+    page = (Path(__file__).parents[4] / "docs/loops.md").read_text()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    exec(page.split("```python")[1].split("```")[0], {"__name__": "example"})
