@@ -26,7 +26,7 @@ class _WatchingNoGrad(internals.TorchDispatchMode):
     """Looks after the operators that autograd outside the transforms must not record.
 
     A graph of ATen calls has no grad mode. Under the user's no_grad, their operands are detached
-    instead. That will not do in the forward of a Function, whose own backward would be lost.
+    instead. In the forward of a Function that would lose its backward, so the graph is refused.
     """
 
     is_users_no_grad = has_lost_a_derivative = False

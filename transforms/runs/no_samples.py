@@ -146,12 +146,12 @@ def _call_on_one_sample(
 
 
 def _goes_to_its_rule_first(op: internals.OpOverload) -> bool:
-    """Returns whether a made-up sample is only for a call that has failed without one."""
+    """Returns whether to try the batch rule on the empty batch, before a made-up sample."""
     schema = internals.schema(op)
     if _is_read(op):
         return True
-    # A tracer cannot try the rule, since it reports each error of a fake kernel. In eager code, a
-    # user's operator may have side effects, and the rules of the others cannot get a shape wrong.
+    # A user's operator may have side effects, and the rule of a view, a write or a pointwise
+    # operator gets no shape wrong. But a tracer would report each error of a fake kernel.
     is_alias = any(result.alias_info for result in schema.returns)
     is_safe = (
         op.namespace != "aten" or is_alias or schema.is_mutable or torch.Tag.pointwise in op.tags
@@ -170,10 +170,13 @@ def results_of(op: internals.OpOverload, values: Sequence[object], has_failed: b
     """
     if not internals.schema(op).returns or torch.Tag.inplace_view in op.tags:
         return []
-    if tracing.is_traced() if has_failed else _goes_to_its_rule_first(op):
+    if has_failed and tracing.is_traced():
+        return []
+    if not has_failed and _goes_to_its_rule_first(op):
         return []
     level = levels.stack()[-1]
     given = levels.state(level.number).part(_Answers)
+    # What fills the sample: None leaves that to each dtype, and the second try is all ones.
     answers: list[bool | None] = [None, True]
     if _is_read(op) and isinstance(values[0], Tensor):
         answers = [given.next(internals.unwrap_batched(values[0], level.number)[0])]

@@ -10,6 +10,8 @@ from torch.func import grad, jvp, vmap
 
 from helpers.oracles import assert_close
 
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+
 
 @pytest.fixture
 def one_rank(monkeypatch):

@@ -22,7 +22,7 @@ def _squares(rows: Tensor) -> Tensor:
     """Returns each row's squared norm in float64, where that of a large one does not overflow."""
     widest = torch.promote_types(rows.dtype, torch.float64)
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=widest)
-    # The cast to float32 tells the pass that it may multiply the factors in that type.
+    # With this cast the pass may multiply the factors in float32; see `rewrite._working_dtype`.
     return (norms if rows.dtype == widest else norms.float().double()).square()
 
 

@@ -302,6 +302,7 @@ def clipped_grad(
     def clip_chunk(
         weights: PyTree, kwargs: dict[str, Any], batch: tuple[PyTree, ...], mask: Tensor | None
     ) -> Clipped | None:
+        # As in `clipped`, the try block is there for Dynamo, and the `del` only fills it.
         try:
             if not torch.compiler.is_dynamo_compiling():
                 return None

@@ -138,7 +138,7 @@ def _ceiling(terms: list[Term], kept: Indices, along: Indices, ev: Evaluator) ->
         for place, factor in enumerate(term.factors):
             others = term.factors[:place] + term.factors[place + 1 :]
             if not factor.one_hot:
-                # D takes the first of these two sums too, so the factor is read only once.
+                # `rows` is also a node of D, so the factor is read only once.
                 rows = summed(reading(factor), union(kept, *map(free_indices, others)))
                 total = summed(rows, tuple(i for i in along if i in kept))
                 squared_norms.append(ev.run(total, one_dim_each(kept)).clamp_min(1))

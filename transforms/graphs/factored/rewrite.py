@@ -111,7 +111,8 @@ def _working_dtype(node: fx.Node, value: Factored) -> torch.dtype:
             for user in node.users
         )
     )
-    # A norm that is at once cast to float32 needs float64 only for its range, and a count neither.
+    # A float64 norm that is at once cast to float32 needs the range of float64, but not its digits.
+    # The check of a piece with a deferred product provides that range. A count has no digits.
     given = of_factors if is_rounded or not dtype.is_floating_point else [dtype]
     return functools.reduce(torch.promote_types, given, torch.float32)
 
@@ -159,7 +160,7 @@ def keep_factors(module: fx.GraphModule, may_be_differentiated: bool = True) -> 
 
     @functools.cache
     def writer(operator: str, dtype: torch.dtype) -> GraphWriter:
-        """All norms share their work, and all sums. What both shared would be held for long."""
+        """Reductions of one kind share nodes. Those of a norm would live too long for a sum."""
         return GraphWriter(graph, dtype, may_be_differentiated, may_round=operator in MATMULS)
 
     reductions = _choose_reductions(graph)
