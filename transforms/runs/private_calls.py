@@ -5,13 +5,14 @@ renormalised embedding would carry the samples into a checkpoint, with no bound 
 later samples would read them, so that one sample could move the result by more than the bound.
 
 A mapped tensor is known to hold sample data. But once Python has read a sample's value, if only in
-an `if`, anything that it stores may hold some too. So then a write in place raises, and whatever
-was assigned in a module is taken back.
+an `if`, anything that it stores may hold some too. So then whatever a module changes in itself is
+taken back, and any other write raises.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import traceback
@@ -129,15 +130,41 @@ class PrivateCall:
             if is_state or change.module in self.readers:
                 self.refuse(f"sample data into its `{change.name}`", self._layer_of(change.module))
         for change in visible:
-            warnings.warn(
-                f"clipped_grad: {type(change.module).__name__} keeps its old `{change.name}`, "
-                "since the new value may hold sample data.",
-                stacklevel=1,
-            )
+            _warn_of_old_value(change.module, change.name)
+
+    def will_take_back(self, target: Tensor) -> bool:
+        """Arranges to undo a write into a buffer of the running layer, if that has read no sample.
+
+        Under an outer transform, a later backward pass might still need the new values.
+        """
+        layer = next(_running_modules(), None)
+        if layer is None or layer in self.readers or self.level != 1:
+            return False
+        for name, buffer in internals.buffers_of(layer).items():
+            if buffer is not None and memory.memory_of(buffer) == memory.memory_of(target):
+                with levels.outside():
+                    old = (inner := wrappers.plain(buffer)).clone()
+                levels.at_exit(1, functools.partial(_put_back, layer, name, inner, old))
+                return True
+        return False
 
     def _layer_of(self, module: Module) -> Layer:
         models = (m for m in self.snapshots if any(part is module for part in m.modules()))
         return Layer.inside(next(models, module), module)
+
+
+def _warn_of_old_value(module: Module, name: str) -> None:
+    warnings.warn(
+        f"clipped_grad: {type(module).__name__} keeps its old `{name}`, since the new value may "
+        "hold sample data.",
+        stacklevel=1,
+    )
+
+
+def _put_back(module: Module, name: str, buffer: Tensor, old: Tensor) -> None:
+    if not buffer.equal(old):
+        buffer.data = old if buffer.shape != old.shape else buffer.data.copy_(old)
+        _warn_of_old_value(module, name)
 
 
 def _running_modules() -> Iterator[Module]:
@@ -184,7 +211,8 @@ def before_write(level: int, target: Tensor, has_mapped_operand: bool) -> None:
     # Spectral norm's iteration depends on the weight alone, whatever Python has read before.
     run = run_at(level)
     is_iterate = run and memory.memory_of(target) in run.call().part(writes.Writes).iterated
-    if has_mapped_operand or (call.has_read_samples() and not is_iterate):
+    is_doubtful = call.has_read_samples() and not is_iterate
+    if has_mapped_operand or (is_doubtful and not call.will_take_back(target)):
         shape = tuple(target.shape)
         call.refuse(f"sample data into a tensor of shape {shape} that outlives the call")
 

@@ -166,18 +166,19 @@ def test_a_module_that_is_called_directly_is_watched_too():
     assert frozen.attribute == 0
 
 
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("gives_buffers", [False, True])
-def test_a_cache_that_is_assigned_after_a_read_works_and_is_taken_back(gives_buffers):
+def test_a_cache_that_is_filled_after_a_read_works_and_is_taken_back(gives_buffers, in_place):
     """A rotary embedding does that after the model has looked at its padding mask."""
 
     def fill(layer, x):
-        layer.seen, layer.number = torch.ones(()), 1.0
+        layer.seen, layer.number = layer.seen.add_(1) if in_place else torch.ones(()), 1.0
 
     model, plain = around(Keeping(fill), gives_buffers)
     weights, x, before = weights_of(model), torch.randn(3, 3, 4), state_of(model)
 
     def loss(w, x):
-        return plain(w, x if x.isfinite().all() else 0)
+        return plain(w, x if x[0, 0] > 0 else -x)
 
     with pytest.warns(UserWarning, match="keeps its old"):
         total = clipped_grad(loss, 1.0)(weights, x)
