@@ -61,8 +61,9 @@ def _one_thread_at_a_time(outputs: Sequence[object]) -> contextlib.AbstractConte
     first = outputs[0] if outputs else None
     if not isinstance(first, Tensor) or not internals.is_dead_tensor_wrapper(first):
         return contextlib.nullcontext()
-    metadata = first.grad_fn.metadata if first.grad_fn else {}
-    return metadata.setdefault("torch.func lock", threading.RLock())  # type: ignore[attr-defined,no-any-return]
+    metadata: Any = first.grad_fn.metadata if first.grad_fn else {}
+    lock: threading.RLock = metadata.setdefault("torch.func lock", threading.RLock())
+    return lock
 
 
 def with_one_product_each(

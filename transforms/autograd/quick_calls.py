@@ -51,11 +51,13 @@ def _is_ordinary(kind: type) -> bool:
 
 def places_of(module: Module, weights: dict[str, Any]) -> Places | None:
     """Returns None unless each weight replaces one parameter or buffer, and nothing is on meta."""
-    if not enabled or torch.jit.is_tracing() or not _watched().are_stock():
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if not enabled or is_traced or not _watched().are_stock():
         return None
     places, pending, seen = [], [("", module)], set()
     for prefix, part in pending:
-        if not _is_ordinary(type(part)) or id(part) in seen:
+        kind: Any = type(part)
+        if not _is_ordinary(kind) or id(part) in seen:
             return None
         seen.add(id(part))
         for table in internals.parameters_of(part), internals.buffers_of(part):

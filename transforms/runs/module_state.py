@@ -79,7 +79,7 @@ class Snapshot:
     def changes(self) -> Iterator[Change]:
         registries = internals.parameters_of(self.module), internals.buffers_of(self.module)
         for name, value in vars(self.module).items():
-            old = self.containers.get(name, self.attributes.get(name, _ABSENT))
+            old: Any = self.containers.get(name, self.attributes.get(name, _ABSENT))
             # Those of a TorchScript module are no dicts.
             if name in self.containers and any(value is registry for registry in registries):
                 for key, tensor in value.items():

@@ -31,16 +31,16 @@ def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def _memory_of(weight: Any) -> int:
+    return memory.memory_of(weight.to_local() if is_sharded(weight) else weight)
+
+
 def _owns(model: Module, weights: dict[str, Any]) -> bool:
     """Whether each weight is the model's parameter of that name, or a detached alias of it."""
     parameters = dict(model.named_parameters())
     if not weights.keys() <= parameters.keys():
         return False
-    pairs = (
-        [x.to_local() if is_sharded(x) else x for x in (w, parameters[name])]
-        for name, w in weights.items()
-    )  # type: ignore[attr-defined]
-    return all(memory.memory_of(a) == memory.memory_of(b) for a, b in pairs)
+    return all(_memory_of(w) == _memory_of(parameters[name]) for name, w in weights.items())
 
 
 def _is_fsdp(module: Module) -> bool:
