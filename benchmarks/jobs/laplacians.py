@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,7 +86,7 @@ def _job(options: Options, program: Program, weights: Any, points: Tensor) -> Jo
 
 
 def _matrix(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    return torch.randn(rows, columns, dtype=dtype) * rows**-0.5
+    return torch.randn(rows, columns, dtype=dtype) / math.sqrt(rows)
 
 
 def _layers(*widths: int, dtype: torch.dtype = torch.float32) -> list[list[Tensor]]:

@@ -1,5 +1,7 @@
 """`laplacian` and `laplacian_grad_and_value`; see NOTE [ Forward Laplacian ] for how they work."""
 
+from __future__ import annotations
+
 import logging
 from functools import wraps
 
@@ -92,7 +94,7 @@ def _derivatives(
         _check_leaves(name, outputs, "the result of func", may_be_complex=True)
         return value, (_differentiate(outputs, list(inputs), with_gradients), aux)
 
-    value, _, (found, aux) = torch.func.vjp(run, *primals, has_aux=True)
+    value, _, (found, aux) = torch.func.vjp(run, *primals, has_aux=True)  # type: ignore[misc]
     outputs, out_spec = tree_flatten(value)
     count, gradient = len(outputs), None
     if with_gradients:

@@ -46,7 +46,7 @@ def _sigmoid(step: Step) -> Jet:
 
 def _exp(step: Step) -> Jet:
     jet = step.typed_input
-    return jets.chained_by_ratio(jet, *step.finite(jet, step.tensor("result")), 1)
+    return jets.chained_by_ratio(jet, step.finite(jet, step.tensor("result"))[0], 1)
 
 
 def _sin(step: Step) -> Jet:
@@ -94,7 +94,7 @@ def _power(step: Step) -> Jet | None:
     if p in (0, 1):
         return jet if p else None
     if p == 2:
-        return jets.chained(jet, *step.finite(jet, 2 * x), 2)
+        return jets.chained(jet, step.finite(jet, 2 * x)[0], 2)
     if p.real < 1:
         return _power_law(step, p, x.reciprocal(), x.pow(p))
     return _unary(step, p * x.pow(p - 1), p * (p - 1) * x.pow(p - 2))
@@ -115,7 +115,9 @@ def _from_backward(step: Step) -> Found:
         if step.is_linear:
             terms.append(jets.scaled(a, untracked(slope)))
             continue
-        terms.append(jets.chained(step.for_linear_part(a), *step.finite(a, untracked(slope)), None))
+        terms.append(
+            jets.chained(step.for_linear_part(a), step.finite(a, untracked(slope))[0], None)
+        )
         row = pull_back([slope], [ones], edges) if slope.requires_grad else ()
         for b, curvature in zip(sources.values(), row, strict=False):
             if curvature is not None:

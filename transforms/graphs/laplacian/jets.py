@@ -225,7 +225,7 @@ def mapped(jet: Jet, function: Callable[[Tensor], Tensor]) -> Jet:
 
 
 def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
-    for x in jet.laplacian, jet.jacobian and jet.jacobian.base.rows:
+    for x in jet.laplacian, jet.jacobian.base.rows if jet.jacobian else None:
         if x is not None and (x.dtype != dtype or x.device != device):
             return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
     return jet
@@ -317,7 +317,7 @@ def summed(jet: Jet, dims: Sequence[int]) -> Jet:
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(jet.shape))
     jacobian, laplacian = jet.jacobian and summed_jacobian(jet.jacobian, jet.shape, dims), None
     if jet.laplacian is not None:
-        laplacian = expand(jet.laplacian, jet.shape).sum(dims, keepdim=True)
+        laplacian = expand(jet.laplacian, jet.shape).sum(tuple(dims), keepdim=True)
     return Jet(shape, jacobian, laplacian)
 
 
@@ -346,11 +346,13 @@ def reshaped(jet: Jet, shape: Shape) -> Jet:
     if shape[max(len(shape) - len(jet.shape), 0) :] == jet.shape:
         return broadcast(jet, shape)
     if (dropped := len(jet.shape) - len(shape)) > 0 and jet.shape[dropped:] == shape:
-        slots, laplacian = jet.jacobian and jet.jacobian.multiplied(), jet.laplacian
+        slots, laplacian = jet.jacobian.multiplied() if jet.jacobian else None, jet.laplacian
         fits = not slots or slots.rows.dim() <= len(shape) + 1
         if fits and (laplacian is None or laplacian.dim() <= len(shape)):
-            table = slots and tables.viewed(slots.table, slots.table.sizes[dropped:])
-            return Jet(shape, slots and table and Jacobian.of(table, slots.rows), laplacian)
+            if not slots:
+                return Jet(shape, None, laplacian)
+            table = tables.viewed(slots.table, slots.table.sizes[dropped:])
+            return Jet(shape, Jacobian.of(table, slots.rows), laplacian)
     return moved(
         jet, shape, lambda x, lead: x.reshape((*x.shape[:lead], *shape)), ("reshape", shape)
     )

@@ -79,7 +79,7 @@ def _distances(step: Step, order: float) -> Found:
     return step.like(torch.linalg.vector_norm(x - y, order, dim=-1))
 
 
-def _normalized(x: Tensor, dims: Sequence[int], inverse_deviation: Tensor) -> Tensor:
+def _normalized(x: Tensor, dims: list[int], inverse_deviation: Tensor) -> Tensor:
     """The node keeps no epsilon. It is what the saved deviation has above the variance."""
     centered = x - x.mean(dims, keepdim=True)
     variance = centered.square().mean(dims, keepdim=True)
