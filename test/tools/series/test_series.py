@@ -58,6 +58,9 @@ def test_torch_can_import_the_series_python_while_it_is_itself_half_imported(pat
             (tmp_path / path).write_text(patchset.store.read(tree, path))
     script = """
 import torch
+from torch._functorch.api import public
+from torch._functorch.autograd import deferred_gradients
+deferred_gradients.enabled = False  # It calls the series' C++, which this torch lacks.
 slopes = torch.compile(torch.vmap(torch.func.grad(torch.sin)), backend="eager", fullgraph=True)
 print(torch.__file__, slopes(torch.zeros(2)).tolist())
 """

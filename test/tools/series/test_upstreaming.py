@@ -125,12 +125,13 @@ def test_drift_gives_each_verdict(project):
         return
     project.replace("derivatives/derivatives.yaml", "result:", "self:")
     project.tool("patchset", "export")
-    for line, script in ((1, "assert torch.ones(1)"), (4, "import os; os.abort()")):
+    scripts = {1: "assert torch.ones(1)", 4: "import os; os.abort()", 7: "import torch_batchrules"}
+    for line, script in scripts.items():
         body = f"Why.\n\nReproducer:\n\n    {script}\n\n{STATUS}"
         add_patch(project, f"Line {line}", f"line {line}\n", "other\n", body)
     rows = project.tool("patchset", "drift", "--python", sys.executable).splitlines()[1:]
     verdicts = [" ".join(row.split()[1:3]) for row in rows]
-    assert verdicts == ["still needed", "will conflict", "fixed upstream", "still needed"]
+    assert verdicts == ["still needed", "will conflict", "fixed upstream", *["still needed"] * 2]
 
 
 def test_an_edit_tree_finds_the_merge_driver_after_the_tools_have_moved(project, conflicted):

@@ -17,6 +17,8 @@ _SHIPPED = {
     "torch/": "torch/",
     "torchgen/": "torchgen/",
 }
+# The overlay may be installed beside that torch, and a reproducer that imported it would pass.
+_WITHOUT_OVERLAY = "sys.modules['torch_batchrules'] = None"
 
 
 class Verdict(NamedTuple):
@@ -60,7 +62,7 @@ def _conflicts(isolation: Isolation, name: str, packages: Path) -> list[str]:
 def verdicts(isolation: Isolation, python: Path) -> tuple[str, list[Verdict]]:
     """Returns the version of that Python's torch, and a verdict for each patch."""
     version, packages = _installed_torch(python)
-    failures = reproducers.failures(list(isolation.changes.values()), python)
+    failures = reproducers.failures(list(isolation.changes.values()), python, _WITHOUT_OVERLAY)
     found = []
     for name in isolation.changes:
         # A patch without a reproducer stands or falls with those that build on it.
