@@ -65,7 +65,9 @@ def _job(options: Options, kind: str, program: Program, x: Tensor) -> Job:
 
     # The matrices are compared by a product, since a large one could not be written out.
     v = torch.randn_like(x)
-    plain = torch.autograd.functional.jvp if kind == "jacobian" else torch.autograd.functional.hvp
+    plain: Callable[..., Any] = (
+        torch.autograd.functional.jvp if kind == "jacobian" else torch.autograd.functional.hvp
+    )
     return Job(
         {OURS: lambda: ours(x), "asdex": lambda: jax.block_until_ready(theirs(point))},
         want=plain(program(torch), x, v)[1],

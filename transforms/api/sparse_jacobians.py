@@ -1,5 +1,8 @@
 """Defines sparse_jacobian and sparse_hessian; see NOTE [ Sparse Jacobians ] in graphs/sparsity."""
 
+# Dynamo in torch 2.6 cannot evaluate the annotations of the inner functions.
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch

@@ -139,7 +139,7 @@ class _Interpreter:
         if _is_unknown_number(example):
             return 0 if isinstance(example, torch.SymInt) else 1.0
         if outer.op == "get_attr" and not isinstance(example, Tensor):
-            return self.tx.output.nn_modules[outer.target]
+            return self.tx.output.nn_modules[str(outer.target)]
         if not self.is_constant(node):
             return internals.tree_map(self._unknown, example)
         if outer.op != "placeholder":
@@ -246,7 +246,8 @@ def with_patterns(call_function: Callable[..., object]) -> Callable[..., object]
     ) -> object:
         if getattr(callee, "fn", None) is not finding.evaluate:
             return call_function(tx, callee, args, kwargs)
-        return tx.push(_trace(tx, args[0], args[1]))
+        tx.push(_trace(tx, args[0], args[1]))
+        return None
 
     return run
 
@@ -265,7 +266,8 @@ def with_sparse_results(generate: Callable[..., None]) -> Callable[..., None]:
         compiler_internals.drop_guards_on_code(codegen.tx, _is_transforms_own)
         attribute = functools.partial(codegen.tx.output.side_effects.load_attr, value)
         codegen(attribute("block"))
-        codegen.load_method("tensor")
+        compiler_internals.skip_frames_of(matrices.Block.tensor_after_graph.__code__)
+        codegen.load_method("tensor_after_graph")
         codegen(attribute("entries"))
         codegen.call_method(1)
 

@@ -236,7 +236,7 @@ class _Pass:
         saved = [x for x in (*folded, *self.replaced) if aten_name(x) not in _VIEWS]
         sizes = {x: sum(t.numel() for t in tensors_of(x)) for x in (*saved, *folded)}
         before = sum(int(_shape(x).numel()) for x in roots) + _VECTORISED * sum(
-            map(sizes.get, saved)
+            sizes[x] for x in saved
         )
         after = 0.0
         for node, demands in self.demands.items():
@@ -244,7 +244,7 @@ class _Pass:
                 is_gathered = not (x.parts or node in self.constants or _as_slice(x.places))
                 if not (x.parts and aten_name(node) in _MOVES):
                     after += x.places.numel() * (1 if is_gathered else _VECTORISED)
-        return after < before and sum(map(sizes.get, folded)) <= _MOST_CONSTANTS
+        return after < before and sum(sizes[x] for x in folded) <= _MOST_CONSTANTS
 
     def _call(self, op: Callable[..., object], *args: Any, **kwargs: Any) -> fx.Node:
         return self.graph.call_function(op, args, kwargs)

@@ -43,7 +43,7 @@ class Block:
         if batch := values.shape[:-1]:
             starts, columns = self.starts.repeat(*batch, 1), self.columns.repeat(*batch, 1)
         elif values.requires_grad and torch.is_grad_enabled():
-            matrix: Tensor = _FromValues.apply(self, values)
+            matrix: Tensor = _FromValues.apply(self, values)  # type: ignore[no-untyped-call]
             return matrix
         else:
             starts, columns = internals.lazy_clone(self.starts), internals.lazy_clone(self.columns)
@@ -56,6 +56,14 @@ class Block:
             device=values.device,
             check_invariants=False,
         )
+
+    def tensor_after_graph(self, values: Tensor) -> Tensor:
+        """Does the same for Dynamo's generated code, whose calls Dynamo would try to compile."""
+        dynamo = internals.set_eval_frame(None)
+        try:
+            return self.tensor(values)
+        finally:
+            internals.set_eval_frame(dynamo)
 
 
 class _FromValues(torch.autograd.Function):

@@ -46,7 +46,7 @@ class Run:
             gradients = self.pull(cotangents)
             if any(x.layout != torch.strided for x in gradients):
                 raise RuntimeError(
-                    "A sparse Jacobian needs dense gradients. Leave out sparse=True or sparse_grad=True."
+                    "A sparse Jacobian needs dense gradients, so leave out `sparse=True`."
                 )
             return _joined(gradients)
 

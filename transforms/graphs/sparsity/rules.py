@@ -82,7 +82,7 @@ _LINEAR = {
 
 
 def may_be_linear(op: internals.OpOverload) -> bool:
-    """Returns False for an operator by which a hook may clip a gradient, such as clamp or a norm."""
+    """Returns False for an operator with which a hook may clip a gradient, such as clamp."""
     name = name_of(op)
     return rule_for(op) not in (pointwise, _reducing) or name in _LINEAR or "backward" in name
 
@@ -120,14 +120,14 @@ def _overwriting(call: Call) -> Tensor:
 @_rule("where", reads="condition")
 def _where(call: Call) -> Tensor:
     if (mask := call.known["condition"]) is None or len(call.operands()) != 3:
-        return pointwise(call)
+        return call.sets.union(call.operands())
     return torch.where(mask.bool(), call.args["self"], call.args["other"])
 
 
 @_rule("masked_fill", reads="mask")
 def _masked_fill(call: Call) -> Tensor:
     if (mask := call.known["mask"]) is None:
-        return pointwise(call)
+        return call.sets.union(call.operands())
     return torch.where(mask, call.sets.union(call.operands()[2:]), call.args["self"])
 
 
