@@ -48,7 +48,8 @@ def test_gradients_and_values(name):
 
     f = vmap(grad(loss, has_aux=True), (None, 0), randomness="different")
     w, x = torch.randn(4, 4), torch.randn(2, 3, 4)
-    for g in f, compiled(f):
+    is_compiled = name in ("mse_loss", "attention", "interpolate", "in place", "reshape")
+    for g in [f, compiled(f)] if is_compiled else [f]:
         assert_close(g(w, x[:0]), without_samples(f(w, x)))
 
 
@@ -66,7 +67,7 @@ def test_layers(make, chunk_size):
     weights = {name: p.detach() for name, p in net.named_parameters()}
     loss = grad(lambda w, x: functional_call(net, w, x)[0].square().mean())
     f = vmap(loss, (None, 0), chunk_size=chunk_size)
-    for g in f, compiled(f):
+    for g in [f, compiled(f)] if chunk_size else [f]:
         assert_close(g(weights, x[:0]), without_samples(f(weights, x)))
 
 

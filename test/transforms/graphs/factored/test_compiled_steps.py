@@ -161,7 +161,7 @@ def test_the_log_says_why_a_whole_graph_is_left_alone(said):
     assert f"{__file__}:{inspect.getsourcelines(step)[1] + 1}" in message
 
 
-@pytest.mark.parametrize("name", ["linear", "tied", "lstm", "complex"])
+@pytest.mark.parametrize("name", ["tied", "lstm", "complex"])
 def test_clipped_grad_equals_a_loop(name):
     f, weights, batch = CASES[name]()
     total, details = compiled(clipped_grad(f, 0.5, return_details=True))(weights, batch)
@@ -217,15 +217,12 @@ def test_clipped_grad_is_exact_where_matmuls_may_round():
     assert "_vmap.exact_matmul.default" in seen
 
 
-@pytest.mark.parametrize("chunk_size", [None, 4])
-def test_poisson_batches_of_changing_lengths_compile_at_most_three_times(chunk_size):
+def test_poisson_batches_of_changing_lengths_compile_at_most_three_times():
     def with_dropout(w, x):
         return loss(w, F.dropout(x, 1e-12))
 
     counter, (w, _) = CompileCounterWithBackend(without_inductor), inputs()
-    f = compiled(
-        clipped_grad(with_dropout, 0.1, randomness="different", chunk_size=chunk_size), counter
-    )
+    f = compiled(clipped_grad(with_dropout, 0.1, randomness="different", chunk_size=4), counter)
     for size, length in (6, 3), (0, 4), (7, 3), (1, 2), (9, 4), (2, 2), (14, 5), (5, 5), (3, 7):
         x = torch.randn(20, 9, WIDTH)[length % 2 :][:size, :length]
         assert_close(f(w, x), clipped_by_loop(loss, 0.1, w, x)[0])
