@@ -154,7 +154,10 @@ def _scan_layout(stock: Any) -> tuple[bool, bool]:
 def scan(stock: Any, combine_fn: Any, init: Any, xs: Any, **options: Any) -> Any:
     dim, reverse, leaves = options.get("dim", 0), options.get("reverse", False), tree_leaves(xs)
     lengths = {x.size(dim) if isinstance(x, Tensor) else 0 for x in leaves}
-    if len(lengths) != 1 or 0 in lengths or options.keys() - {"dim", "reverse"} or is_traced():
+    # From 2.14 scan also takes a length, which must be that of the inputs.
+    lengths |= {options.get("length")} - {None}
+    is_known = bool(leaves) and options.keys() <= {"dim", "reverse", "length"}
+    if len(lengths) != 1 or 0 in lengths or not is_known or is_traced():
         return stock(combine_fn, init, xs, **options)
     _note_use()
     dim %= leaves[0].dim()

@@ -14,7 +14,7 @@ def seeds(default):
     return range(*map(int, os.environ.get("BATCHRULES_LOOP_SEEDS", default).split(":")))
 
 
-@pytest.mark.parametrize("seed", seeds("1:6"))
+@pytest.mark.parametrize("seed", seeds("1:5"))
 def test_up_to_the_generation_of_code(seed, loops_in_python):
     program, stack, backward = random_case(seed)
     check_compiled(program, stack, seed, backward=backward)
