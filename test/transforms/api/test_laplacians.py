@@ -450,7 +450,10 @@ COMPILED = {
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_compiled(name):
+    if name == "mask" and torch.__version__ < "2.13":
+        pytest.skip("there Dynamo fails on a size that depends on data, under any transform")
     f = compiled(COMPILED[name])
     for args in weight_and_walkers(), weight_and_walkers():
         assert_close(f(*args), COMPILED[name](*args))

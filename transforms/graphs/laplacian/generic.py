@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import internals, levels
+from ...core import internals, levels, wrappers
 from . import jets, tables
 from .jets import Jacobian, Jet
 from .steps import Edge, Step, edge_of, pull_back, untracked
@@ -60,7 +60,7 @@ def record(step: Step) -> Backward:
     ones = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in results]
     cotangents = internals.create_differentiable(ones)
     gradients = pull_back([(step.node, i) for i in step.used], cotangents, list(sources))
-    if any(r is not None and r.layout != torch.strided for r in gradients):
+    if any(r is not None and wrappers.plain(r).layout != torch.strided for r in gradients):
         raise RuntimeError(f"laplacian does not support the sparse gradient of {step.node.name()}")
     return Backward(sources, cotangents, list(map(edge_of, cotangents)), gradients)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...core import wrappers
 from ...handlers.repeated_values import clusters
 from ...handlers.repeated_values.refusals import Refusal
 from . import generic, jets, tables
@@ -91,7 +92,7 @@ def _matrix_product(left: str, right: str, has_addend: bool = False) -> Rule:
         a = a and (a if len(a.shape) > 1 else jets.reshaped(a, (1, *a.shape)))
         b = b and (b if len(b.shape) > 1 else jets.reshaped(b, (*b.shape, 1)))
         names = [name for jet, name in ((a, right), (b, left)) if jet]
-        if any(step.option(name).layout != torch.strided for name in names):
+        if any(wrappers.plain(step.option(name)).layout != torch.strided for name in names):
             return generic.by_backward(step)
         terms = []
         if a:
