@@ -86,8 +86,8 @@ def _unmapped_origin(write: fx.Node) -> fx.Node | None:
     return origin if origin.op in ("call_function", "call_method") else None
 
 
-def _restart_if_unmapped(write: fx.Node, to_map: set[object]) -> None:
-    place = (origin := _unmapped_origin(write)) and origin.meta.get(_PLACE)
+def _restart_to_map(origin: fx.Node | None, to_map: set[object]) -> None:
+    place = origin and origin.meta.get(_PLACE)
     if place and place not in to_map:
         to_map.add(place)
         raise compiler_internals.restart_of_frame("a write of mapped values into a new tensor")
@@ -107,16 +107,18 @@ def mapping_written_tensors(get_fake_value: Callable[..., object]) -> Callable[.
         place = node.meta[_PLACE] = output[_PLACE], tx.f_code, tx.instruction_pointer
         if place in to_map:
             wrap_call(node, _with_mapped_result)
+        # Newer releases erase a node that fails, so this cannot wait for the failure.
+        origin = _unmapped_origin(node)
         # In a loop, the values that are written may be mapped only from the second step on.
         if (
             output.get(LOOP_DEPTH)
             and sum(storage_of(x) is not None for x in node.all_input_nodes) > 1
         ):
-            _restart_if_unmapped(node, to_map)
+            _restart_to_map(origin, to_map)
         try:
             return get_fake_value(node, tx, *args, **kwargs)
         except Exception:
-            _restart_if_unmapped(node, to_map)
+            _restart_to_map(origin, to_map)
             raise
 
     return run
