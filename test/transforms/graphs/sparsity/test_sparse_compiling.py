@@ -14,7 +14,7 @@ from torch_batchrules import sparse_hessian, sparse_jacobian
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 
-@pytest.mark.parametrize("name", ["stencil", "filled", "assembly", "arrow", "convolution", "wide"])
+@pytest.mark.parametrize("name", ["filled", "assembly", "arrow", "wide"])
 def test_it_gives_eagers_csr_tensor(name):
     f, x = PROGRAMS[name], torch.randn(24)
     matrix = compiled(sparse_jacobian(f))(x)

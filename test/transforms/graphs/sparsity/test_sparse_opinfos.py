@@ -89,7 +89,8 @@ def test_an_operator_agrees_with_plain_autograd(name, dtype):
 
         try:
             check_jacobian(f, t, want, tolerance)
-            if (second := finite_hessian(loss, t)) is not None:
+            # As in jacrev of jacrev, this takes a sum, which the CPU lacks for complex halves.
+            if name != "chalf" and (second := finite_hessian(loss, t)) is not None:
                 scale = second.abs().max().clamp(min=1).item() if second.numel() else 1
                 check(sparse_hessian(loss)(t), second, tolerance * scale)
         except Exception as error:

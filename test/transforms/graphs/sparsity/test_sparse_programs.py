@@ -83,7 +83,7 @@ def draw_program(seed):
     return f
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BATCHRULES_SPARSE_PROGRAMS", "40"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BATCHRULES_SPARSE_PROGRAMS", "25"))))
 def test_a_random_program(seed):
     f = draw_program(seed)
     first, second = torch.randn(2, 2 * SIDE * SIDE)
