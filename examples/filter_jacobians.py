@@ -50,9 +50,8 @@ def negative_log_likelihood(weights: Weights, controls: Tensor, readings: Tensor
     def step(belief: Belief, row: tuple[Tensor, Tensor]) -> tuple[Belief, Tensor]:
         return filter_step(weights, belief, row)
 
-    surprises: Tensor
     _, surprises = scan(step, (torch.zeros(UNITS), torch.eye(UNITS)), (controls, readings))
-    return surprises.sum()
+    return torch.sum(surprises)
 
 
 def mean_over_tracks(weights: Weights) -> Tensor:

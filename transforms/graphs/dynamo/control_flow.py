@@ -259,6 +259,11 @@ def _is_restart(error: Exception) -> bool:
     return isinstance(error, type(compiler_internals.restart_of_frame("")))
 
 
+def _push(tx: Any, result: Variable) -> object:
+    """Ends a call as call_function does: its result goes on Dynamo's stack."""
+    return tx.push(result)
+
+
 def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]:
     """Decorates InstructionTranslatorBase.call_function, which gets every call that Dynamo traces.
 
@@ -278,16 +283,16 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
             _choose(tx, frame.stocks[0], is_ours=True)
         function, given, options = compiler_internals.resolve_call(callee, args, kwargs)
         if handler := _handler(function):
-            return tx.push(handler(tx, *args))
+            return _push(tx, handler(tx, *args))
         has_loops = is_in_loop(tx.output) or frame.stocks or frame.graphs
         if has_loops and (result := _special_call(tx, function, given)):
-            return tx.push(result)
+            return _push(tx, result)
         if not (name := compiler_internals.control_flow_names().get(id(function))):
             return call_function(tx, callee, args, kwargs)
         place = tx.f_code, tx.instruction_pointer
         is_inside = bool(levels.depth() or is_in_loop(tx.output))
         if is_inside or _choices(tx).get(place):
-            return tx.push(_trace_ours(tx, name, given, options, None if is_inside else place))
+            return _push(tx, _trace_ours(tx, name, given, options, None if is_inside else place))
         frame.stocks.append(place)
         try:
             return call_function(tx, callee, args, kwargs)

@@ -74,7 +74,7 @@ class _Seeding(internals.TorchDispatchMode):
     """Counts the draws, below all transforms. If it has a seed, it makes each draw repeatable."""
 
     def __init__(self, seed: Tensor | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.seed, self.count = seed, 0
 
     def __torch_dispatch__(
@@ -123,7 +123,7 @@ def _may_be_differentiated(operands: Values) -> bool:
 def _has_draws(loop: Loop, operands: Values) -> bool:
     with trial(loop.kind, operands) as examples, _Seeding() as counter:
         loop.step(examples)
-    return counter.count > 0
+    return bool(counter.count)
 
 
 def run_repeatably(loop: Loop, operands: Values, run: Runner) -> Values:

@@ -144,9 +144,9 @@ class _Hoisting:
         source, name = node.all_input_nodes[0], aten_name(node)
         rows, shape, rank = self._stack(source), node.meta["val"].shape, source.meta["val"].dim()
         if name == "permute":
-            return rows.permute(0, *(dim % rank + 1 for dim in node.args[1]))  # type: ignore[union-attr, operator]
+            return rows.permute(0, *(dim % rank + 1 for dim in node.args[1]))  # type: ignore[union-attr]
         if name in ("t", "transpose") and rank > 1:
-            return rows.transpose(*(dim % rank + 1 for dim in node.args[1:] or (0, 1)))  # type: ignore[operator]
+            return rows.transpose(*(dim % rank + 1 for dim in node.args[1:] or (0, 1)))
         if name == "expand":
             ones = [1] * (len(shape) - rank)
             return rows.reshape(rows.shape[0], *ones, *rows.shape[1:]).expand(-1, *shape)

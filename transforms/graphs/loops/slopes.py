@@ -37,7 +37,7 @@ class _Counting(internals.TorchDispatchMode):
     """Counts the calls that are not known to give finite results."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts = Counter[str]()
 
     def __torch_dispatch__(

@@ -72,7 +72,7 @@ def never_raises(node: fx.Node) -> bool:
     if name == "index_select":
         # This is how riders get their leader's operands.
         _, dim, index = node.args
-        return aten_name(index) == "argmax" and dim == 0 and _same_length(node.args[0], index)
+        return bool(aten_name(index) == "argmax" and dim == 0 and _same_length(node.args[0], index))
     is_pointwise = torch.Tag.pointwise in target.tags  # type: ignore[union-attr]
     return (is_pointwise or is_view(node) or is_fill(node) or name in _NEVER_RAISING) and (
         not is_draw(node) and all(map(is_size, _numbers_among(node.all_input_nodes)))
@@ -218,7 +218,7 @@ def trace(loop: Loop, operands: Values, is_recorded: bool) -> tuple[StepGraph, b
 
     `is_recorded` says whether autograd outside may differentiate the loop, which formulas ask.
     """
-    watch, shapes = _NoticingNoGrad(), list[Values]()
+    watch, shapes = _NoticingNoGrad(), list[Values]()  # type: ignore[no-untyped-call]
     with trial(loop.kind, operands) as examples:
         if loop.kind == Kind.SIZED:
             ticks = examples.rows[0].new_empty(compiler_internals.new_size(at_least=2))

@@ -136,12 +136,15 @@ def map(f: Function, xs: PyTree, *args: PyTree) -> PyTree:
 
 def _as_tensor(x: Any) -> Any:
     """Returns a Python number as a tensor, since it may change from step to step."""
-    if isinstance(x, (bool, torch.SymBool)):
-        return as_number(torch.full((), x, dtype=torch.bool, device="cpu"))
-    if isinstance(x, (int, torch.SymInt)):
-        return as_number(torch.full((), x, dtype=torch.int64, device="cpu"))
-    if isinstance(x, (float, torch.SymFloat)):
-        return as_number(torch.full((), x, dtype=torch.float64, device="cpu"))
+    kinds = (
+        ((bool, torch.SymBool), torch.bool),
+        ((int, torch.SymInt), torch.int64),
+        ((float, torch.SymFloat), torch.float64),
+    )
+    number: Any = x
+    for classes, dtype in kinds:
+        if isinstance(x, classes):
+            return as_number(torch.full((), number, dtype=dtype, device="cpu"))
     return x
 
 
