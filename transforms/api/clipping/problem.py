@@ -37,6 +37,11 @@ class Clipped(NamedTuple):
     norms: list[Tensor]
 
 
+def changed(problem: Problem, **fields: Any) -> Problem:
+    """Does what `_replace` does, which the Dynamo of torch 2.6 cannot trace."""
+    return Problem(*[fields.get(name, problem[i]) for i, name in enumerate(Problem._fields)])
+
+
 def _is_whole(x: object) -> bool:
     """A container with a shape, such as a TensorDict, is indexed as a tensor is."""
     return hasattr(x, "shape")
@@ -80,7 +85,7 @@ def chunks_of(problem: Problem) -> Iterator[tuple[Problem, int]]:
         ]
         mask = None if problem.mask is None else problem.mask[rows]
         yield (
-            problem._replace(batch=internals.tree_unflatten(parts, spec), mask=mask),
+            changed(problem, batch=internals.tree_unflatten(parts, spec), mask=mask),
             min(step, size - start),
         )
 
@@ -93,7 +98,7 @@ def with_one_blank_sample(problem: Problem) -> Problem:
         for x, d in zip(leaves, dims, strict=True)
     ]
     mask = torch.zeros(1, dtype=torch.bool, device="cpu")
-    return problem._replace(batch=internals.tree_unflatten(blanks, spec), mask=mask)
+    return changed(problem, batch=internals.tree_unflatten(blanks, spec), mask=mask)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

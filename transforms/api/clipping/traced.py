@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals
-from .problem import Clipped, Problem, chunks_of, scale_for, wide
+from .problem import Clipped, Problem, changed, chunks_of, scale_for, wide
 
 
 def _rows(gradient: Tensor) -> Tensor:
@@ -76,6 +76,6 @@ def clip(problem: Problem) -> Clipped:
     if problem.randomness == "same":
         # Only vmap's own chunks can share their random numbers, and Dynamo cannot trace those.
         is_traced = torch.compiler.is_dynamo_compiling()
-        return _clip_at_once(problem._replace(chunk_size=None) if is_traced else problem)
-    chunks = [chunk._replace(chunk_size=None) for chunk, _ in chunks_of(problem)]
+        return _clip_at_once(changed(problem, chunk_size=None) if is_traced else problem)
+    chunks = [changed(chunk, chunk_size=None) for chunk, _ in chunks_of(problem)]
     return joined([_clip_at_once(chunk) for chunk in chunks])

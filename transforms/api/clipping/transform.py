@@ -1,5 +1,7 @@
 """The public function clipped_grad, which checks its arguments and chooses how to compute."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import sys
@@ -15,7 +17,7 @@ from ...graphs import compiler_internals
 from ...graphs.dynamo import private_traces
 from ...runs import private_calls
 from . import bounds, eager, processes, traced
-from .problem import Clipped, Problem, chunks_of
+from .problem import Clipped, Problem, changed, chunks_of
 
 
 class ClippingDetails(NamedTuple):
@@ -139,9 +141,9 @@ def _clip_while_compiling(problem: Problem) -> Clipped:
         return result
 
     if internals.are_transforms_active():
-        return traced.clip(problem._replace(loss=marked))
+        return traced.clip(changed(problem, loss=marked))
     with torch.no_grad():
-        return _detached(traced.clip(problem._replace(loss=marked)))
+        return _detached(traced.clip(changed(problem, loss=marked)))
 
 
 def _run_while_compiling(options: _Options, problem: Problem) -> Any:
@@ -160,12 +162,12 @@ def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
         with guard(levels.depth() - 1):
             return loss(*args)
 
-    problem = problem._replace(weights=internals.tree_map(ranks.whole, weights), guard=guard)
+    problem = changed(problem, weights=internals.tree_map(ranks.whole, weights), guard=guard)
     if levels.depth() or internals.has_dual_level():
-        clipped = traced.clip(problem._replace(loss=guarded))
+        clipped = traced.clip(changed(problem, loss=guarded))
     elif tracing.is_traced() or subclasses.occur_in(problem.weights):
         with torch.no_grad():
-            clipped = traced.clip(problem._replace(loss=guarded))
+            clipped = traced.clip(changed(problem, loss=guarded))
     else:
         clipped = eager.clip(problem)
     return clipped
@@ -307,7 +309,7 @@ def clipped_grad(
             if not torch.compiler.is_dynamo_compiling():
                 return None
             problem = problem_of(weights, batch, mask, kwargs)
-            return _clip_while_compiling(problem._replace(chunk_size=None))
+            return _clip_while_compiling(changed(problem, chunk_size=None))
         finally:
             pass  # The `try` is there for Dynamo alone.
 
