@@ -150,6 +150,7 @@ def test_a_hook_finds_the_state_of_its_levels(place):
 
 
 @on_the_device
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases refuse the loop")
 def test_compiled_loops():
     def program(f, w, v, xs):
         def settle(h):

@@ -96,7 +96,7 @@ def _random_function(rng, kinds):
     if not kinds:
         return lambda f, w, xs, a, b: second(w, first(w, a, b), a)
     inner, other = _random_function(rng, kinds[1:]), _random_function(rng, [])
-    starts_shared, reverse = rng.random() < 0.5, rng.random() < 0.3 and torch.__version__ >= "2.13"
+    starts_shared, reverse = rng.random() < 0.5, rng.random() < 0.3
 
     def by_scan(f, w, xs, a, b):
         def step(state, x):

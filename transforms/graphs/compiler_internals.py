@@ -346,8 +346,6 @@ def is_operator(value: object) -> bool:
 
 # Rolled loops
 
-#: Whether scan puts its results along `dim`, and in the order of its inputs even in reverse.
-SCAN_KEEPS_LAYOUT = torch.__version__ >= "2.13"
 #: Whether Inductor's C++ wrapper can write torch's scan and while_loop as C++ loops.
 HAS_LOOPS_IN_CPP = torch.__version__ >= "2.13"
 

@@ -289,6 +289,11 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
             return _push(tx, result)
         if not (name := compiler_internals.control_flow_names().get(id(function))):
             return call_function(tx, callee, args, kwargs)
+        if not compiler_internals.HAS_LOOPS_IN_CPP:
+            # Of these, an older release compiles only cond, and only under vmap.
+            if any(name != "cond" or level.kind != levels.VMAP for level in levels.stack()):
+                raise _refusal(f"{name} needs torch 2.13 or later. Leave out fullgraph=True")
+            return call_function(tx, callee, args, kwargs)
         place = tx.f_code, tx.instruction_pointer
         is_inside = bool(levels.depth() or is_in_loop(tx.output))
         if is_inside or _choices(tx).get(place):

@@ -1,4 +1,4 @@
-"""Runs a graph eagerly if it returns the pullback of a vjp, or is broken before that is called.
+"""Runs a graph eagerly if it returns the pullback of a vjp, or calls one that it is given.
 
 The pullback holds the autograd graph of the vjp's level, which hangs on that level's wrappers. A
 back end would compile only the values inside them.
@@ -25,6 +25,12 @@ def _returns_history(module: fx.GraphModule) -> bool:
     return any(internals.is_dead_tensor_wrapper(layer) for layer in layers)
 
 
+def _calls_a_given_pullback(module: fx.GraphModule) -> bool:
+    calls = (node for node in module.graph.nodes if function_name(node) == "_autograd_grad")
+    inputs = (x for node in calls for x in internals.tree_leaves(node.args[1]))
+    return any(x.op == "placeholder" for x in inputs)
+
+
 def eager_for_pullbacks(call_backend: Callable[..., object]) -> Callable[..., object]:
     """Decorates OutputGraph.call_user_compiler, the one place where every back end is called."""
 
@@ -35,7 +41,7 @@ def eager_for_pullbacks(call_backend: Callable[..., object]) -> Callable[..., ob
         *args: object,
         **kwargs: object,
     ) -> object:
-        if not output.export and _returns_history(module):
+        if not output.export and (_returns_history(module) or _calls_a_given_pullback(module)):
             return module.forward
         return call_backend(output, module, *args, **kwargs)
 

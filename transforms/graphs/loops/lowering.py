@@ -144,7 +144,7 @@ class CompiledLoop:
         return _Checks(self.step)
 
     def __call__(self, operands: Values) -> Values:
-        is_whole = self.is_on_cpu and loops_in_cpp and compiler_internals.HAS_LOOPS_IN_CPP
+        is_whole = self.is_on_cpu and loops_in_cpp
         is_long = self.kind == Kind.WHILE or (self.kind == Kind.SCAN and len(operands.rows[0]) > 1)
         if is_whole and is_long and (version := self._version(operands, is_whole=True)):
             with self._threads(operands):
@@ -239,7 +239,7 @@ class CompiledLoop:
             values = operands.like(next(given) if x is None else x for x in constants)
             return _whole_loop(self.kind, step, values) if is_whole else _fresh([*step(values)])
 
-        in_cpp = self.is_on_cpu and compiler_internals.HAS_LOOPS_IN_CPP
+        in_cpp = self.is_on_cpu
         with torch.no_grad():
             with fake_mode, compiler_internals.python_dispatcher():
                 module = make_fx(function, self.decompositions)(*inputs)

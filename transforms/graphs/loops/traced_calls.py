@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...core.internals import pytree
 from ...core.type_names import Function, PyTree
-from ..compiler_internals import SCAN_KEEPS_LAYOUT
 
 
 def capture(function: Function, values: Sequence[Tensor], rows: Sequence[Tensor]) -> Any:
@@ -112,8 +111,6 @@ def scan(
     if rows and not -rows[0].dim() <= dim < rows[0].dim():
         refuse("the dim of scan is out of range")
     dim = dim % rows[0].dim() if rows else 0
-    if (dim or reverse) and not SCAN_KEEPS_LAYOUT:
-        refuse("scan takes `dim` and `reverse` only from torch 2.13 on")
     rows = [x.movedim(dim, 0) if dim else x for x in rows] or [torch.zeros(length or 0)]
     if length is not None and length != rows[0].shape[0]:
         refuse("the length of scan must be that of its inputs")

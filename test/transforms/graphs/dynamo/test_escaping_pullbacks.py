@@ -17,6 +17,7 @@ def oracle(x, g):
     return plain_vjp(lambda x: (f(x, PYTHON.scan),), (x,), (g,))[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases refuse the loop")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_it_is_returned(fullgraph):
     make = compiled(lambda x: vjp(f, x), fullgraph=fullgraph)

@@ -1,6 +1,13 @@
 import pytest
+import torch
 
 from torch_batchrules.transforms.graphs.loops import lowering
+
+
+@pytest.fixture(autouse=True)
+def on_a_release_that_compiles_loops():
+    if torch.__version__ < "2.13":
+        pytest.skip("loops under a compiled transform are refused there")
 
 
 @pytest.fixture

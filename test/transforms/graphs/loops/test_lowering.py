@@ -53,7 +53,7 @@ def test_a_mapped_while_loop_and_its_errors(in_cpp, monkeypatch):
     xs[0], matrices[0] = 0.1, 0
     got, sources = run_and_get_code(ours, matrices, xs)
     assert_close(got, loop(lambda *args: solves(PYTHON, *args))(matrices, xs))
-    if in_cpp and xs.is_cpu and compiler_internals.HAS_LOOPS_IN_CPP:
+    if in_cpp and xs.is_cpu:
         assert any("while (1)" in source for source in sources)
     xs[0] = 1
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):

@@ -16,7 +16,6 @@ from helpers.loops import PYTHON, TORCH, check_compiled, scan, while_loop
 from helpers.oracles import assert_close, loop, plain_grad, plain_jacobian, plain_jvp
 
 pytestmark = pytest.mark.usefixtures("loops_in_python")
-needs_layout = pytest.mark.skipif(torch.__version__ < "2.13", reason="refused there")
 
 
 def recurrence(f, w, v, xs):
@@ -219,7 +218,6 @@ def test_other_back_ends(backend):
     check_compiled(search, "vmap jvp" if backend == "aot_eager" else "vmap vjp", 5, backend)
 
 
-@needs_layout
 def test_scan_along_another_dim_in_reverse():
     def f(xs):
         return scan(lambda c, x: (c + x, c * x), torch.ones(2), xs, dim=1, reverse=True)
