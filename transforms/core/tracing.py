@@ -4,6 +4,10 @@ Code that Dynamo itself may trace asks torch.compiler.is_dynamo_compiling(), whi
 by a constant. All other code asks here.
 """
 
+import contextlib
+import sys
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -33,3 +37,18 @@ def has_values(tensor: Tensor) -> bool:
     while internals.is_batchedtensor(tensor) or internals.is_gradtrackingtensor(tensor):
         tensor = internals.get_unwrapped(tensor)
     return not (tensor.is_meta or is_traced() or internals.is_fake(tensor))
+
+
+@contextlib.contextmanager
+def deeper_stack() -> Iterator[None]:
+    """Raises Python's recursion limit while Dynamo traces a call, which it does under its own lock.
+
+    Dynamo needs a dozen frames for each that it inlines. Our hooks add to both, so without this
+    four nested transforms, or a deep model that stock can trace, would exceed the limit.
+    """
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(3 * limit, 2**31 - 1))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

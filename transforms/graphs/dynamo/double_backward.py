@@ -8,6 +8,7 @@ time, as when it is outside the compiled function, differentiating its result ra
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import FunctionCtx
 
-from ...core import internals, wrappers
+from ...core import internals, tracing, wrappers
 from .. import compiler_internals
 from ..nodes import function_name, tensors_of
 
@@ -169,7 +170,8 @@ def noticing_create_graph(call_function: Callable[..., object]) -> Callable[...,
         tx: Translator, callee: Variable, args: Sequence[Variable], kwargs: dict[str, Variable]
     ) -> object:
         try:
-            return call_function(tx, callee, args, kwargs)
+            with tracing.deeper_stack() if tx is tx.output.root_tx else contextlib.nullcontext():
+                return call_function(tx, callee, args, kwargs)
         except compiler_internals.graph_break_class():
             was_known = is_differentiated_twice(tx.output)
             if (argument := _create_graph_argument(callee, args, kwargs)) is not None:
