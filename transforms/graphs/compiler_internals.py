@@ -200,7 +200,7 @@ def drop_guards_on_code(tx: Translator, is_trusted: Callable[[str], bool]) -> No
     Those are the guards on which function, class or module a trusted module's global leads to.
     Dynamo sets none either for the parts of torch that it does not trace.
     """
-    scope = tx.output.global_scope
+    scope: dict[str, Any] = tx.output.global_scope
     kinds = {"CLASS_MATCH", "CLOSURE_MATCH", "FUNCTION_MATCH", "ID_MATCH", "MODULE_MATCH"}
 
     def path(source: Any) -> list[str]:
@@ -228,7 +228,7 @@ def drop_guards_on_code(tx: Translator, is_trusted: Callable[[str], bool]) -> No
 
 def run_node(tx: Translator, node: fx.Node, args: object, kwargs: object) -> Any:
     """Calls what a node of Dynamo's unfinished graph calls."""
-    module = tx.output.nn_modules[node.target] if node.op == "call_module" else None
+    module = tx.output.nn_modules[str(node.target)] if node.op == "call_module" else None
     return torch._dynamo.utils.run_node(tx.output, node, args, kwargs, module)
 
 
@@ -384,7 +384,7 @@ def unset_attribute_of_function(owner: Variable, name: Variable) -> Variable | N
 def inline_call(
     tx: Translator, function: Any, args: list[Variable], kwargs: dict[str, Variable]
 ) -> Variable:
-    return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+    return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)
 
 
 def tuple_variable(number: int, *others: Variable) -> Variable:
@@ -412,7 +412,7 @@ def trace_body(
             **options,
         )
     module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
-    return module, [*captured], leaves, getattr(spec, "treespec", spec)
+    return module, [*captured], leaves, getattr(cast(Any, spec), "treespec", cast(Any, spec))
 
 
 def jvp_level() -> AbstractContextManager[int]:
@@ -461,7 +461,7 @@ def while_operator(goes_on: Any, body: Any, state: Any, others: Any) -> Sequence
 
 @functools.cache
 def set_mkl_threads() -> Callable[[int], int]:
-    """Returns a function that sets MKL's threads for the calling thread, and returns the old number.
+    """Returns a function that sets MKL's threads for this thread, and returns the old number.
 
     torch.set_num_threads would change them for new threads too, and make its thread pool again.
     """

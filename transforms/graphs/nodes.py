@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from ..core import internals, logs
 from ..core.internals import tree_leaves
 
-#: A key of a node's `meta`: the place and name of the input whose per-sample gradients the node holds.
+#: A key of a node's `meta`: the place and name of the input whose per-sample gradients it holds.
 GRADIENT_OF = "gradient_of"
 
 

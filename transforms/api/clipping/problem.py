@@ -39,7 +39,8 @@ class Clipped(NamedTuple):
 
 def changed(problem: Problem, **fields: Any) -> Problem:
     """Does what `_replace` does, which the Dynamo of torch 2.6 cannot trace."""
-    return Problem(*[fields.get(name, problem[i]) for i, name in enumerate(Problem._fields)])
+    values: list[Any] = [fields.get(name, problem[i]) for i, name in enumerate(Problem._fields)]
+    return Problem(*values)
 
 
 def _is_whole(x: object) -> bool:
