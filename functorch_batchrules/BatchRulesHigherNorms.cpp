@@ -99,9 +99,12 @@ void older_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const bool is_list = get("self").isTensorList();
   const Scalar order = get(is_list ? "ord" : "p").toOptional<Scalar>().value_or(2);
   const auto norms = c10::fmap(tensors, [&](const Tensor& t) {
+    // The formula would leave the tangent in the input's type. A narrower `dtype` still raises.
+    const auto dtype = get("dtype").toOptional<ScalarType>();
+    const bool widens = dtype && isComplexType(*dtype) == t.is_complex();
     return at::linalg_vector_norm(
-        t, order, dims_of(get("dim")), get("keepdim").toOptional<bool>().value_or(false),
-        get("dtype").toOptional<ScalarType>());
+        widens ? t.to(promoteTypes(t.scalar_type(), *dtype)) : t, order, dims_of(get("dim")),
+        get("keepdim").toOptional<bool>().value_or(false), dtype);
   });
   replace_arguments(op, stack, is_list ? IValue(norms) : IValue(norms[0]));
 }

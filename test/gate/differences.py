@@ -33,6 +33,17 @@ NEED_A_GPU = {
     "miopen_batch_norm_backward",
 }
 
+#: A probe cannot pass a CSR tensor through a transform, nor make a dual outside a jvp. These are
+#: tested in test/transforms/handlers/test_sparse.py and test/transforms/api/test_jacobians.py.
+CANNOT_BE_PROBED = {
+    "_make_dual",
+    "col_indices",
+    "crow_indices",
+    "sparse_compressed_tensor.comp_plain_value",
+    "sparse_compressed_tensor.comp_plain_value_size",
+    "to_sparse_csr",
+}
+
 #: For these we only apply vmap's `randomness`, and random results cannot be compared with a loop.
 #: test/operators/test_hidden_draws.py tests both kernels that they share.
 ONLY_RANDOMNESS = {

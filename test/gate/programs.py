@@ -430,3 +430,23 @@ def _nuclear_norms():
 @reaches("_reshape_alias")
 def _aliases():
     yield aten._reshape_alias, rand(2, 3), [6], [1]
+
+
+@reaches("_foreach_norm frobenius_norm norm_except_dim norm")
+def _older_norms():
+    for shape in ((2, 3), (3, 2, 2)):
+        yield aten._foreach_norm.Scalar, [rand(*shape), rand(3)], 3
+        yield aten.frobenius_norm.dim, rand(*shape), [0, 1]
+        yield aten.norm_except_dim.default, rand(*shape), 2, 1
+        yield aten.norm.Scalar, rand(*shape), 3
+        yield aten.norm.ScalarOpt_dim, rand(*shape), 2, [1], True
+        yield functools.partial(aten.norm.ScalarOpt_dtype, dtype=torch.float64), rand(*shape), 2
+        in_double = functools.partial(aten.norm.ScalarOpt_dim_dtype, dtype=torch.float64)
+        yield in_double, rand(*shape), 2, [0], False
+
+
+@reaches("std std_mean")
+def _deviations():
+    for packet in aten.std, aten.std_mean:
+        yield packet.default, rand(3, 4), False
+        yield packet.dim, rand(3, 4), [1], True, True

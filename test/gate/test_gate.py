@@ -11,7 +11,15 @@ from helpers.stock_torch import IS_WHEEL, stock_python
 
 from . import registry
 from .builds import Build
-from .differences import DELIBERATE, EVERYWHERE, NEED_A_GPU, ONLY_RANDOMNESS, UNSAFE, is_deliberate
+from .differences import (
+    CANNOT_BE_PROBED,
+    DELIBERATE,
+    EVERYWHERE,
+    NEED_A_GPU,
+    ONLY_RANDOMNESS,
+    UNSAFE,
+    is_deliberate,
+)
 from .judge import faults
 from .plan import SAMPLES, plan
 from .probes import Grade
@@ -25,7 +33,7 @@ def registrations():
 
 
 OPERATORS = registry.by_operator(registrations())
-COMPARED = sorted(OPERATORS.keys() - NEED_A_GPU - ONLY_RANDOMNESS)
+COMPARED = sorted(OPERATORS.keys() - CANNOT_BE_PROBED - NEED_A_GPU - ONLY_RANDOMNESS)
 # The wheel has another compiler than its stock pin, and so rounds differently.
 EXACT = not IS_WHEEL
 
