@@ -57,7 +57,12 @@ Stack tell(const char* event, int64_t level, const Stack& details) {
 
 Stack describe_call(const OperatorHandle& op, ArrayRef<IValue> arguments) {
   Stack details{op.schema().name(), op.schema().overload_name()};
-  details.insert(details.end(), arguments.begin(), arguments.end());
+  for (const auto& argument : arguments) {
+    // Python gets a wrapped number as a number, which it cannot read from a transform's wrapper.
+    const bool is_number = argument.isTensor() && argument.toTensor().defined() &&
+        argument.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    details.push_back(is_number ? IValue(plain(argument.toTensor())) : argument);
+  }
   return details;
 }
 

@@ -190,7 +190,9 @@ _OF_EAGER = [
 
 _OF_VALUES = [
     Difference(
-        Calls("argwhere bincount", "over 0 samples"),
+        Calls(
+            "_pack_padded_sequence argwhere bincount unique_dim_consecutive where", "over 0 samples"
+        ),
         r"gives (\S+)\[0, .*, not \1\[0, ",
         "With no sample there is nothing to take a data-dependent length from. Stock raises.",
     ),

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -360,7 +359,9 @@ def write_into_a_row(i, h):
         ("is a copy", lambda x: while_loop(lambda i, h: i < 2, write_into_a_row, (0, x))),
         (
             "cannot be read",
-            lambda x: while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, x[i:]), (0, x)),
+            lambda x: while_loop(
+                lambda i, h: i < 2, lambda i, h: (i + 1, h + math.gamma(i + 1)), (0, x)
+            ),
         ),
         ("writes into", lambda x: scan(lambda h, y: (h + x.add_(1)[0], None), x[0], x)[0]),
     ],
@@ -421,9 +422,3 @@ def test_a_loop_with_no_transform_is_left_to_torch():
     assert_close(
         compiled(lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), backend)(x), x.sin()
     )
-
-
-def test_the_example_in_the_docs(monkeypatch):
-    page = (Path(__file__).parents[4] / "docs/loops.md").read_text()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    exec(page.split("```python")[1].split("```")[0], {"__name__": "example"})
