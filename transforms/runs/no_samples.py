@@ -148,7 +148,8 @@ def _call_on_one_sample(
 def _goes_to_its_rule_first(op: internals.OpOverload) -> bool:
     """Returns whether to try the batch rule on the empty batch, before a made-up sample."""
     schema = internals.schema(op)
-    if _is_read(op):
+    # Forward mode relies on the strides of those zeros, which a made-up sample would not keep.
+    if _is_read(op) or op.overloadpacket is torch.ops.aten._new_zeros_with_same_feature_meta:
         return True
     # A user's operator may have side effects, and the rule of a view, a write or a pointwise
     # operator gets no shape wrong. But a tracer would report each error of a fake kernel.

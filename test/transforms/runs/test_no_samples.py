@@ -152,3 +152,10 @@ def test_errors_stand():
         vmap(lambda x: x + torch.ones(4) if x.sum() > 0 else x - torch.ones(4))(x)
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(torch.bernoulli)(x)
+
+
+def test_a_tangent_gets_its_primals_layout():
+    def solve(b):
+        return torch.linalg.solve(torch.eye(4) + 0.1, b)
+
+    assert vmap(vmap(torch.func.jacfwd(solve)))(torch.ones(0, 2, 4)).shape == (0, 2, 4, 4)
