@@ -1,4 +1,4 @@
-"""Writes docs/coverage.md: PyTorch's OpInfo database under vmap, on stock torch and with ours."""
+"""Writes docs/reference/coverage.md: the OpInfo database under vmap, on stock and with ours."""
 
 import json
 import subprocess
@@ -94,7 +94,7 @@ def page(stock, patched):
         "floating point argument mapped along a random axis, and is compared with a loop of plain\n"
         "autograd. It *loops* if it needs vmap's fallback, or dispatches more operators for more\n"
         "samples. A dash means that eager has no such derivative, or no sample suits.\n\n"
-        "[Limits](limits.md) explains what the patched build does not pass, except for `linspace`\n"
+        "[Limits](../limits.md) explains what the patches do not pass, except for `linspace`\n"
         "and `logspace`, which raise only in the mode that counts operators.\n\n"
         f"{table(totals)}\n## Operators that either build does not pass\n\n{table(rows)}\n"
         f"## Left out\n\n{table([['Because', 'Operators'], *reasons])}"
@@ -112,4 +112,4 @@ if __name__ == "__main__":
             for build in ("stock", "patched")
         ]
         results = [json.loads(run.communicate()[0].splitlines()[-1]) for run in runs]
-        (Path(__file__).parents[1] / "docs/coverage.md").write_text(page(*results))
+        (Path(__file__).parents[1] / "docs/reference/coverage.md").write_text(page(*results))

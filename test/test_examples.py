@@ -14,10 +14,10 @@ def test_an_example_runs_and_passes_its_own_check(path, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README", "docs/private-training", "docs/loops", "docs/laplacians", "docs/sparse-jacobians"],
-)
+REFERENCE = ["clipped-grad", "loops", "laplacian", "sparse-jacobians"]
+
+
+@pytest.mark.parametrize("page", ["README", *(f"docs/reference/{name}" for name in REFERENCE)])
 def test_the_first_program_of_a_page_runs_and_gives_finite_numbers(page):
     program = re.search(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)[1]
     exec(program, names := {})

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates docs/coverage.md.
+# Regenerates docs/reference/coverage.md.
 set -euo pipefail
 # shellcheck source=tools/_python.sh
 source "$(dirname "$(readlink -f "$0")")/_python.sh"

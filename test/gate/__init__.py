@@ -1,1 +1,1 @@
-"""Is any operator worse than on stock torch? docs/gate.md describes the checks."""
+"""Is any operator worse than on stock torch? docs/maintainers/gate.md describes the checks."""

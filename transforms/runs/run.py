@@ -1,6 +1,6 @@
 """One call of a vmap's function, and which of its samples it is still for.
 
-See NOTE [ Runs of a vmap ] in VmapRunState.h, and "Runs of a vmap" in docs/architecture.md.
+See NOTE [ Runs of a vmap ] in VmapRunState.h, and that section of docs/maintainers/architecture.md.
 """
 
 from __future__ import annotations

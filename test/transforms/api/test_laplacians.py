@@ -521,7 +521,7 @@ def test_compiled_by_inductor():
 
 
 def test_the_examples_in_the_docs_run():
-    page = (Path(__file__).parents[3] / "docs/laplacians.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/laplacian.md").read_text()
     logger, names = logging.getLogger("torch.func"), {}
     level = logger.level
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):

@@ -576,7 +576,7 @@ def test_nothing_is_dense():
 
 def test_the_example_in_the_docs():
     pytest.importorskip("scipy")
-    page = (Path(__file__).parents[3] / "docs/sparse-jacobians.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/sparse-jacobians.md").read_text()
     names = {}
     exec(page.split("```python\n")[1].split("```")[0], names)
     assert names["values"].shape == (4, 9000) and names["for_scipy"].nnz == 9000

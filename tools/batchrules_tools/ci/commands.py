@@ -64,7 +64,7 @@ def benchmarks() -> None:
 
 
 def coverage() -> None:
-    """Regenerates docs/coverage.md, on the overlay."""
+    """Regenerates docs/reference/coverage.md, on the overlay."""
     ArgumentParser("tools/coverage.sh", description=coverage.__doc__).parse_args()
     with environments.overlay(STOCK_TORCH) as venv:
         _run_python(venv, "test/coverage_table.py")

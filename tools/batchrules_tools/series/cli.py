@@ -1,4 +1,4 @@
-"""Edits, checks, stages and moves the series in patches/. See docs/upstream.md."""
+"""Edits, checks, stages and moves the series in patches/. See docs/maintainers/upstream.md."""
 
 import argparse
 import sys
