@@ -6,7 +6,7 @@ was built with the patches it installs nothing, and exports that torch's own fun
 
 from typing import TYPE_CHECKING
 
-from ._loader import Registration, activate
+from ._loader import Registration, activate, public_functions_of_wheel
 
 #: What the import did with each of the overlay's kernels. Empty on a patched torch.
 registrations: tuple[Registration, ...] = activate()
@@ -14,7 +14,7 @@ registrations: tuple[Registration, ...] = activate()
 if TYPE_CHECKING or registrations:
     from .transforms.api import public as _public
 else:
-    from torch._functorch.api import public as _public
+    _public = public_functions_of_wheel()
 
 ClippingDetails = _public.ClippingDetails
 SparseMatrix = _public.SparseMatrix

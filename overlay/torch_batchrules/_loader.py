@@ -1,11 +1,13 @@
 """Loads the compiled overlay and installs it, after checking that it fits the running torch."""
 
 import functools
+import importlib
 import json
 import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -44,6 +46,17 @@ def _check_build() -> None:
             f"torch_batchrules was built for {_describe(built_for)}, "
             f"but this is {_describe(running_torch())}. {_REBUILD}"
         )
+
+
+def public_functions_of_wheel() -> ModuleType:
+    """Imports the module in which a patched torch has its own `clipped_grad` and the like."""
+    try:
+        return importlib.import_module("torch._functorch.api.public")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"torch {torch.__version__} has the patches of an earlier release than this "
+            "torch_batchrules. Build the wheel again: tools/build_patched.sh"
+        ) from error
 
 
 @functools.cache

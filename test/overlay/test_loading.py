@@ -1,7 +1,10 @@
 import json
 import os
+import runpy
 import shutil
+import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import torch
 
 import torch_batchrules
 from helpers.oracles import run_python
+from torch_batchrules._loader import public_functions_of_wheel
 from torch_batchrules._releases import untested_notice
 
 PATCHED = "batchrules" in torch.__version__
@@ -30,6 +34,34 @@ def test_on_a_patched_torch_nothing_is_loaded():
     assert torch_batchrules.registrations == ()
     assert "libbatchrules" not in Path("/proc/self/maps").read_text()
     assert "torch_batchrules._installation" not in sys.modules
+
+
+@pytest.mark.skipif(not PATCHED, reason="needs a patched torch")
+def test_the_wheel_alone_has_the_public_functions_and_the_self_test():
+    [module] = [
+        file
+        for file in metadata.files("torch")
+        if file.match("torch_batchrules*") and file.suffix == ".py"
+    ]
+    names = runpy.run_path(module.locate())
+    assert {*names["__all__"], "Registration"} == set(torch_batchrules.__all__)
+    assert all(names[name] == getattr(torch_batchrules, name) for name in names["__all__"])
+    assert "passed" in run_python(module.locate())
+
+
+@on_stock
+def test_a_wheel_of_an_earlier_release_gets_advice():
+    # Stock torch lacks the module of the public functions, as those wheels do.
+    with pytest.raises(ImportError, match=r"earlier release.*build_patched"):
+        public_functions_of_wheel()
+
+
+@on_stock
+def test_the_self_test_fails_on_stock_torch():
+    script = Path(torch_batchrules.__file__).parent / "transforms/api/self_test.py"
+    done = subprocess.run([sys.executable, "-I", script], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "take: There is a performance drop" in done.stderr
 
 
 @on_stock

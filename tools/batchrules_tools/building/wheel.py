@@ -18,7 +18,7 @@ def smoke_test(wheel: Path, scratch: Path) -> None:
         pip_install(venv, "--no-compile", wheel, "numpy")
         if outside := foreign_libraries(next(venv.glob("lib/*/site-packages")), "torch"):
             raise Refusal(f"the wheel depends on this machine's {', '.join(outside)}")
-        self_test = ROOT / "overlay/torch_batchrules/_self_test.py"
+        self_test = ROOT / "transforms/api/self_test.py"
         run([venv / "bin/python", "-I", self_test], env=clean_environment())
 
 

@@ -1,9 +1,11 @@
 """Compares a few transforms that stock torch gets wrong or refuses with loops of plain autograd.
 
-The wheel's build runs this file on its own, so it imports nothing of the package.
+`python -m torch_batchrules` runs them on both builds. The wheel's build runs this file on its own,
+so it imports none of our modules.
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -35,7 +37,6 @@ def _hessians(f: Callable[[Tensor], Tensor]) -> None:
 def run() -> list[str]:
     """Runs the checks, and returns a message for each that fails."""
     torch.manual_seed(0)
-    torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
     checks = {
         "GRU": partial(_per_sample_gradients, nn.GRU(4, 5, num_layers=2)),
         "LSTM": partial(_per_sample_gradients, nn.LSTM(4, 5, proj_size=3, bidirectional=True)),
@@ -46,11 +47,36 @@ def run() -> list[str]:
     failures = []
     for name, check in checks.items():
         try:
-            check()
-        except (AssertionError, RuntimeError) as error:
+            with warnings.catch_warnings():
+                # vmap gives this warning where it lacks a rule, and loops over the samples.
+                warnings.filterwarnings("error", "There is a performance drop")
+                check()
+        except (AssertionError, RuntimeError, UserWarning) as error:
             failures.append(f"{name}: {error}")
     return failures
 
 
+def report(rules: str, has_cuda_kernels: bool, failures: list[str]) -> None:
+    """Prints what the running torch has, and ends the process with an error if a check failed."""
+    if not torch.version.cuda:
+        cuda = "none in this torch"
+    elif has_cuda_kernels:
+        cuda = "fused kernels"
+    else:
+        cuda = f"tensor operations; for fused kernels, build with nvcc {torch.version.cuda} on PATH"
+    print(f"\ntorch:           {torch.__version__}")
+    print(f"instruction set: {torch.backends.cpu.get_cpu_capability()}")
+    print(f"CUDA:            {cuda}")
+    print(f"rules:           {rules}")
+    if failures:
+        sys.exit("self-test:       FAILED\n" + "\n".join(failures))
+    print("self-test:       passed")
+
+
+def main() -> None:
+    """Tests a torch that was built with the patches."""
+    report("all built into torch", has_cuda_kernels=True, failures=run())
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(run()) or None)
+    main()
