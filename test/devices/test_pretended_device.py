@@ -6,6 +6,7 @@ Torch cannot forget a device, so the ordinary suite runs these tests in a proces
 import gc
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,7 +33,9 @@ on_the_device = pytest.mark.skipif(not IS_PRETENDED, reason="it runs under --pre
 
 @pytest.mark.skipif(IS_PRETENDED, reason="this is that process")
 def test_in_a_process_with_the_device():
-    assert " passed, 1 skipped" in run_python("-m", "pytest", "-q", "--pretend-device", __file__)
+    files = __file__, Path(__file__).with_name("test_added_transforms.py")
+    said = run_python("-m", "pytest", "-q", "-rs", "--pretend-device", *files)
+    assert " passed" in said and "it runs under --pretend-device" not in said
 
 
 @on_the_device
