@@ -24,5 +24,5 @@ laplacian_grad_and_value = _public.laplacian_grad_and_value
 sparse_hessian = _public.sparse_hessian
 sparse_jacobian = _public.sparse_jacobian
 
-__all__ = ["Registration", "registrations"]
+__all__ = ["registrations"]
 __all__ += _public.__all__

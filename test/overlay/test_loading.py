@@ -44,7 +44,7 @@ def test_the_wheel_alone_has_the_public_functions_and_the_self_test():
         if file.match("torch_batchrules*") and file.suffix == ".py"
     ]
     names = runpy.run_path(module.locate())
-    assert {*names["__all__"], "Registration"} == set(torch_batchrules.__all__)
+    assert names["__all__"] == torch_batchrules.__all__
     assert all(names[name] == getattr(torch_batchrules, name) for name in names["__all__"])
     assert "passed" in run_python(module.locate())
 
