@@ -1,1 +1,1 @@
-"""Times torch.func with the series against stock torch and JAX; see docs/performance.md."""
+"""Times torch-batchrules beside its rivals; see docs/maintainers/benchmarks.md."""

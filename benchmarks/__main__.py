@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import os
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from . import report
-from .cases import CASES, MODELS, TEXTS
-from .measure import Contest
+from . import options, report
+from .cases import CASES, MODELS, TEXTS, Case
+from .measure import Contest, Failure, Pace, Reports, Trial
 
 EVERYWHERE = ["loop", "stock", "jax"]
 # Too slow to be worth waiting for in the sweeps.
@@ -18,39 +17,26 @@ RIVALS = ["workaround", "opacus", "batched"]
 VARIANTS = ["compiled", "stock-huge", "stock-compiled"]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="benchmarks/run.sh",
-        description=__doc__,
-        epilog="For private training, loops, Laplacians and sparse Jacobians: run.sh jobs --help",
-    )
-    add = parser.add_argument
-    add("cases", nargs="*", metavar="PREFIX", help="only these cases: W1, W7, sweep-batch, ...")
-    add("--rounds", type=int, default=7, help="interleaved timings of each contestant")
-    add("--threads", type=int, default=min(2, len(os.sched_getaffinity(0))), help="cores to use")
-    add("--device", choices=["cpu", "cuda"], default="cpu")
-    add(
-        "--beside",
-        nargs="+",
-        choices=[*EVERYWHERE[1:], *RIVALS, *VARIANTS],
-        help="only these contestants",
-    )
-    add("--json", type=Path, metavar="FILE", help="also write every measurement here")
-    add("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
-    add("--wheel-python", metavar="PYTHON", help="what --wheel PATH sets up")
-    args = parser.parse_args()
-    if unknown := [p for p in args.cases if not any(case.startswith(p) for case in CASES)]:
-        parser.error(f"no case starts with {unknown[0]}; the cases are {', '.join(CASES)}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if not 1 <= args.threads <= len(os.sched_getaffinity(0)):
-        parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}")
-    if args.plot and args.plot.suffix not in (".png", ".svg"):
-        parser.error("--plot must end in .png or .svg")
-    for file in (args.json, args.plot):
-        if file and not file.parent.is_dir():
-            parser.error(f"the folder of {file} does not exist")
-    return args
+class Rates(NamedTuple):
+    """What the machine does in a second: GEMM's FLOPs by dtype, and a copy's bytes."""
+
+    flops: dict[str, float]
+    bytes: float
+
+    def floor_seconds(self, case: Case, result_bytes: int) -> float:
+        moved = result_bytes + sum(a.nbytes for arrays in case.inputs() for a in arrays.values())
+        return max(case.flops / self.flops[case.dtype], moved / self.bytes)
+
+
+def measure_rates(contest: Contest, with_jax: bool) -> Rates:
+    stock = contest.worker("stock")
+    bandwidth = stock.ask("bandwidth")
+    judges = (stock, contest.worker("jax")) if with_jax and contest.device == "cpu" else (stock,)
+    flops = {
+        dtype: max(worker.ask("gemm_rate", dtype) for worker in judges)
+        for dtype in ("float32", "float64")
+    }
+    return Rates(flops, bandwidth)
 
 
 def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[str]:
@@ -67,40 +53,50 @@ def contestants(case: str, ours: list[str], beside: list[str] | None) -> list[st
     return [*ours, *EVERYWHERE, *RIVALS, *variants]
 
 
-def main() -> None:
-    if sys.argv[1:2] == ["jobs"]:
-        # It imports torch, which the other workloads need only in their workers.
-        from .jobs import __main__ as jobs
+def run_case(contest: Contest, rates: Rates, name: str, beside: list[str] | None) -> Reports:
+    """Ends the program if a contestant fails. Only stock may raise or be wrong."""
+    case = CASES[name]
+    trial = Trial(("prepare_case", name), case.tolerance, case.vmapped, case.kind == "laplacian")
+    reports = contest.run(trial, contestants(name, ["overlay", *contest.pythons], beside))
+    for contestant, found in reports.items():
+        is_excused = contestant.startswith("stock") and found.get("absent") in ("raises", "wrong")
+        if "error" in found and not is_excused:
+            sys.exit(f"{found.get('traceback', '')}error: {contestant} on {name}: {found['error']}")
+    floor = rates.floor_seconds(case, reports["overlay"]["result_bytes"])
+    return reports | {"floor": {"ms": [1e3 * floor]}}
 
-        jobs.main(sys.argv[2:])
-        return
-    args = parse_arguments()
-    pythons = {"wheel": args.wheel_python} if args.wheel_python else {}
-    chosen = [case for case in CASES if case.startswith(tuple(args.cases) or "")]
-    if args.device != "cpu":
-        chosen = [case for case in chosen if case not in TEXTS]
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="benchmarks/run.sh",
+        description=__doc__,
+        epilog="`benchmarks/run.sh jobs` prints the tables of docs/performance.md.",
+    )
+    args = options.parse(parser, argv, CASES, [*EVERYWHERE[1:], *RIVALS, *VARIANTS], rounds=7)
+    chosen = [case for case in args.cases if args.device == "cpu" or case not in TEXTS]
     plan = {args.threads: chosen}
     if args.device == "cpu" and (sweeps := [case for case in chosen if case.startswith("sweep")]):
         plan.setdefault(1, sweeps)
-    with_jax = not args.beside or "jax" in args.beside
+    pace = Pace(args.rounds, patience_seconds=1.5)
     results: report.Results = {}
-    rates: dict[int, Any] = {}
+    per_second = {}
     done, total = 0, sum(map(len, plan.values()))
     for threads, cases in plan.items():
         with ExitStack() as stack:
-            contest = Contest(stack, pythons, args.device, threads, with_jax)
-            rates[threads] = {"flops": contest.gemm_rates, "bytes": contest.bandwidth}
+            contest = Contest(stack, args.pythons, args.device, threads, pace)
+            try:
+                rates = measure_rates(contest, with_jax=not args.beside or "jax" in args.beside)
+            except Failure as failure:
+                sys.exit(f"error: {failure}")
+            per_second[threads] = rates._asdict()
             for case in cases:
                 done += 1
                 print(
                     f"[{done}/{total}] {case}: {CASES[case].summary}", file=sys.stderr, flush=True
                 )
-                reports = contest.run(
-                    case, contestants(case, ["overlay", *pythons], args.beside), args.rounds
-                )
-                results.setdefault(threads, {})[case] = reports
+                results.setdefault(threads, {})[case] = run_case(contest, rates, case, args.beside)
                 if args.json:
-                    record = {"device": args.device, "per_second": rates, "results": results}
+                    record = {"device": args.device, "per_second": per_second, "results": results}
                     args.json.write_text(json.dumps(record, indent=1) + "\n")
     print(report.tables(results))
     if args.plot:
@@ -108,4 +104,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["jobs"]:
+        # The jobs import torch, which the other workloads need only in their workers.
+        from .jobs import command
+
+        command.main(sys.argv[2:])
+    else:
+        main(sys.argv[1:])

@@ -1,6 +1,7 @@
 """Whole models in JAX, in the form of with_jax.py."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -45,19 +46,52 @@ def _cross_entropy(scores: Any, labels: Any) -> Any:
     return -jnp.take_along_axis(jax.nn.log_softmax(scores), labels[..., None], -1).mean()
 
 
-def clipped_gradients(model: str) -> Spellings:
-    def loss(p: Tree, data: Tree) -> Any:
-        x = data["x"]
-        scores = _decoder(p, x) if model == "decoder" else _perceptron(p, x, jax.nn.relu)
-        return _cross_entropy(scores, data["y"])
+def _loss_of(model: str, p: Tree, data: Tree) -> Any:
+    x = data["x"]
+    scores = _decoder(p, x) if model == "decoder" else _perceptron(p, x, jax.nn.relu)
+    return _cross_entropy(scores, data["y"])
 
+
+def _sample_gradients(model: str, p: Tree, batch: Tree) -> Any:
+    return jax.vmap(jax.grad(partial(_loss_of, model)), (None, 0))(p, batch)
+
+
+def _inverse_norms(grads: Tree) -> Any:
+    return jax.lax.rsqrt(sum((g.reshape(len(g), -1) ** 2).sum(1) for g in grads.values()))
+
+
+def _weighted_sum(scales: Any, grads: Tree) -> Tree:
+    return {name: jnp.tensordot(scales, g, 1) for name, g in grads.items()}
+
+
+def clipped_gradients(model: str) -> Spellings:
     def total(p: Tree, batch: Tree) -> Tree:
-        grads = jax.vmap(jax.grad(loss), (None, 0))(p, batch)
-        squares = sum((g.reshape(len(g), -1) ** 2).sum(1) for g in grads.values())
-        scales = jnp.minimum(jax.lax.rsqrt(squares), 1)
-        return {name: jnp.tensordot(scales, g, 1) for name, g in grads.items()}
+        grads = _sample_gradients(model, p, batch)
+        return _weighted_sum(jnp.minimum(_inverse_norms(grads), 1), grads)
 
     return [total]
+
+
+def influence_scores(model: str) -> Spellings:
+    def scores(p: Tree, batch: Tree) -> Tree:
+        query = jax.grad(partial(_loss_of, model))(p, {k: a[0] for k, a in batch.items()})
+        grads = _sample_gradients(model, p, {k: a[1:] for k, a in batch.items()})
+        products = sum(g.reshape(len(g), -1) @ query[name].ravel() for name, g in grads.items())
+        return {"scores": products * _inverse_norms(grads)}
+
+    return [scores]
+
+
+def natural_gradient(model: str, damping: float) -> Spellings:
+    def step(p: Tree, batch: Tree) -> Tree:
+        grads = _sample_gradients(model, p, batch)
+        flat = [g.reshape(len(g), -1) for g in grads.values()]
+        gram = jnp.stack([g @ g.T for g in flat]).sum(0)
+        ones = jnp.ones_like(gram[0])
+        scales = jnp.linalg.solve(gram + len(gram) * damping * jnp.diag(ones), ones)
+        return _weighted_sum(scales, grads)
+
+    return [step]
 
 
 def image_gradients() -> Spellings:

@@ -47,14 +47,49 @@ def loss_of(model: str, p: Tensors, data: Tensors) -> Tensor:
     return F.cross_entropy(scores.reshape(-1, scores.shape[-1]), data["y"].reshape(-1))
 
 
+def _sample_gradients(d: Derivatives, model: str, params: Tensors, batch: Tensors) -> Any:
+    return d.vmap(lambda data: d.grad(lambda p: loss_of(model, p, data))(params))(batch)
+
+
+def _norms(grads: Tensors) -> Any:
+    return torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0)
+
+
+def _weighted_sum(scales: Tensor, grads: Tensors) -> Tensors:
+    return {name: torch.einsum("s,s...->...", scales, g) for name, g in grads.items()}
+
+
 def clipped_gradients(d: Derivatives, shared: Tensors, model: str) -> Sample:
     def total(params: Tensors, batch: Tensors) -> Tensors:
-        grads = d.vmap(lambda data: d.grad(lambda p: loss_of(model, p, data))(params))(batch)
-        norms = torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0)
-        scales = norms.reciprocal().clamp(max=1)
-        return {name: torch.einsum("s,s...->...", scales, g) for name, g in grads.items()}
+        grads = _sample_gradients(d, model, params, batch)
+        return _weighted_sum(_norms(grads).reciprocal().clamp(max=1), grads)
 
     return total
+
+
+def influence_scores(d: Derivatives, shared: Tensors, model: str) -> Sample:
+    """Projects the first sample's gradient, the query's, on that of each other sample."""
+
+    def scores(params: Tensors, batch: Tensors) -> Tensors:
+        query = d.grad(lambda p: loss_of(model, p, {k: t[0] for k, t in batch.items()}))(params)
+        grads = _sample_gradients(d, model, params, {k: t[1:] for k, t in batch.items()})
+        products = [g.flatten(1) @ query[name].flatten() for name, g in grads.items()]
+        return {"scores": torch.stack(products).sum(0) / _norms(grads)}
+
+    return scores
+
+
+def natural_gradient(d: Derivatives, shared: Tensors, model: str, damping: float) -> Sample:
+    """Solves with the damped empirical Fisher matrix, through the gradients' Gram matrix."""
+
+    def step(params: Tensors, batch: Tensors) -> Tensors:
+        grads = _sample_gradients(d, model, params, batch)
+        gram = torch.stack([g.flatten(1) @ g.flatten(1).T for g in grads.values()]).sum(0)
+        ones = torch.ones_like(gram[0])
+        scales = torch.linalg.solve(gram + len(gram) * damping * ones.diag(), ones)
+        return _weighted_sum(scales, grads)
+
+    return step
 
 
 def image_gradients(d: Derivatives, shared: Tensors) -> Sample:

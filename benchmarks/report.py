@@ -1,7 +1,7 @@
 """The measurements as Markdown tables, and as a plot."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,19 @@ def speedup(reports: Reports, peer: str, ours: str = "overlay") -> float | None:
     return min(theirs) / min(mine) if theirs and mine else None
 
 
+def markdown(columns: Sequence[tuple[str, Sequence[str]]]) -> str:
+    """Returns a table, from the title and the cells of each column."""
+    titles, cells = zip(*columns, strict=True)
+    rows = [titles, ["---"] * len(titles), *zip(*cells, strict=True)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
 def _table(cases: dict[str, Reports], columns: dict[str, Callable[[Reports], str]]) -> str:
     cells = {
         title: [cell(reports) for reports in cases.values()] for title, cell in columns.items()
     }
-    cells = {"case": list(cases)} | {
-        t: column for t, column in cells.items() if set(column) != {"-"}
-    }
-    rows = [list(cells), ["---"] * len(cells), *zip(*cells.values(), strict=True)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    filled = [(title, column) for title, column in cells.items() if set(column) != {"-"}]
+    return markdown([("case", list(cases)), *filled])
 
 
 def tables(results: Results) -> str:

@@ -1,5 +1,5 @@
-"""Benchmarks of whole jobs, each beside the fastest other way to do it; see docs/performance.md.
+"""Whole jobs of four kinds of user, each beside what that user would otherwise pick.
 
-Each module here, other than `timing`, has a table `CASES` of `timing.Case`. All are imported for
-`--help`, so they import JAX, transformers and other rivals only inside functions.
+Every contestant's process imports these modules, and importing the overlay cannot be undone. So
+they import `torch_batchrules`, like JAX and the other rivals, only inside functions.
 """

@@ -4,15 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from torch_batchrules import laplacian, laplacian_grad_and_value
-
-from .timing import OURS, Case, Job, Options
+from ..contestants import OURS, Contestant, Entry
+from .job import Job, by_position, scaled
 
 Function = Callable[..., Any]
 #: The slots of a pair of particles, which folx must be told of to keep its Jacobians sparse.
@@ -26,63 +25,68 @@ class Library(NamedTuple):
     #: It has `vmap` and `grad`.
     transforms: Any
     laplacian: Callable[[Function], Function]
-    #: Its function returns the Laplacian and the gradient, and may return more.
-    with_gradient: Callable[[Function], Function]
 
 
 #: Returns the function to time, which takes the weights and the points.
 Program = Callable[[Library], Function]
 
 
-def _by_hessian(np: Any, transforms: Any) -> Library:
-    def trace(f: Function) -> Function:
-        return lambda x: transforms.jacrev(transforms.jacrev(f))(x).trace()
+def _plain_laplacian(f: Function) -> Function:
+    """Differentiates along the last dim, so `x` may also be a batch of independent points."""
 
-    def forward_trace(f: Function) -> Function:
-        return lambda x: transforms.hessian(f)(x).trace()
+    def derivative(y: Tensor, x: Tensor) -> Tensor:
+        return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
-    def with_gradient(f: Function) -> Function:
-        return lambda x: (trace(f)(x), transforms.grad(f)(x))
+    def trace(x: Tensor) -> Tensor:
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        columns = derivative(f(x), x).unbind(-1)
+        return torch.stack([derivative(g, x)[..., i] for i, g in enumerate(columns)]).sum(0)
 
-    return Library(np, transforms, forward_trace, with_gradient)
+    return trace
 
 
-def _by_folx(threshold: int) -> Library:
+def _by_plain_autograd(takes_batches: bool) -> Library:
+    """With `takes_batches` the model gets all points at once, and otherwise one at a time."""
+
+    def vmap(f: Function, in_dims: object) -> Function:
+        if takes_batches:
+            return f
+        return lambda weights, points: torch.stack([f(weights, x).detach() for x in points])
+
+    def grad(f: Function) -> Function:
+        def gradient(layers: list[list[Tensor]], points: Tensor) -> tuple[Tensor, ...]:
+            leaves = [w.requires_grad_() for layer in layers for w in layer]
+            return torch.autograd.grad(f(layers, points), leaves, materialize_grads=True)
+
+        return gradient
+
+    return Library(torch, SimpleNamespace(vmap=vmap, grad=grad), _plain_laplacian)
+
+
+def _library(contestant: str) -> Library:
+    if contestant in OURS:
+        from torch_batchrules import laplacian
+
+        return Library(torch, torch.func, laplacian)
+    import jax
+
+    if contestant == "jax":
+        return Library(jax.numpy, jax, lambda f: lambda x: jax.hessian(f)(x).trace())
     import folx
-    import jax
 
-    def trace(f: Function) -> Function:
-        return lambda x: folx.forward_laplacian(f, threshold)(x).laplacian
-
-    def with_gradient(f: Function) -> Function:
-        def run(x: Any) -> Any:
-            found = folx.forward_laplacian(f, threshold)(x)
-            return found.laplacian, found.jacobian.dense_array
-
-        return run
-
-    return Library(jax.numpy, jax, trace, with_gradient)
+    threshold = _FOLX_THRESHOLD if contestant == "sparse-folx" else 0
+    return Library(
+        jax.numpy, jax, lambda f: lambda x: folx.forward_laplacian(f, threshold)(x).laplacian
+    )
 
 
-def _job(options: Options, program: Program, weights: Any, points: Tensor) -> Job:
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
-    ours = Library(torch, torch.func, laplacian, laplacian_grad_and_value)
-    runs = {OURS: functools.partial(options.compiled(program(ours)), weights, points)}
-    arrays = tree_map(lambda x: jax.numpy.asarray(x.numpy()), (weights, points))
-    rivals = {
-        "JAX": _by_hessian(jax.numpy, jax),
-        "folx": _by_folx(0),
-        "sparse folx": _by_folx(_FOLX_THRESHOLD),
-    }
-
-    def waiting(jitted: Function) -> Any:
-        return jax.block_until_ready(jitted(*arrays))
-
-    for name, library in rivals.items():
-        runs[name] = functools.partial(waiting, jax.jit(program(library)))
-    return Job(runs, want=program(_by_hessian(torch, torch.func))(weights, points))
+def _entry(
+    contestant: Contestant, program: Program, weights: Any, points: Tensor, takes_batches: bool
+) -> Entry:
+    is_plain = contestant.name == "loop"
+    library = _by_plain_autograd(takes_batches) if is_plain else _library(contestant.name)
+    run = contestant.ready(program(library), *contestant.place((weights, points)))
+    return Entry(run, by_position)
 
 
 def _matrix(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -142,73 +146,40 @@ def _poisson_gradient(library: Library) -> Function:
     return gradient
 
 
-def _kinetic_gradients(library: Library) -> Function:
-    """Each walker's gradient, in the weights, of its kinetic energy."""
-    np, transforms = library.np, library.transforms
-
-    def kinetic(layers: Any, x: Any) -> Any:
-        def log_psi(x: Any) -> Any:
-            features = np.stack([x, np.broadcast_to(x.mean(), x.shape)], -1)
-            return np.linalg.slogdet(_perceptron(np, layers, features))[1]
-
-        trace, gradient = library.with_gradient(log_psi)(x)[:2]
-        return -0.5 * (trace + (gradient * gradient).sum())
-
-    mapped: Function = transforms.vmap(transforms.grad(kinetic), (None, 0))
-    return mapped
-
-
 def _walkers(particles: int) -> Tensor:
     return torch.randn(32, 3 * particles, dtype=torch.float64)
 
 
-def _slater(options: Options) -> Job:
-    particles = 16 * options.scale
+def _slater(contestant: Contestant, scale: float) -> Entry:
+    particles = scaled(16, scale)
     layers = _layers(3, 128, 128, particles, dtype=torch.float64)
-    return _job(options, _at_each_point(_log_slater), layers, _walkers(particles))
+    program = _at_each_point(_log_slater)
+    return _entry(contestant, program, layers, _walkers(particles), takes_batches=False)
 
 
-def _fermi(options: Options) -> Job:
-    particles, matrix = 16 * options.scale, functools.partial(_matrix, dtype=torch.float64)
+def _fermi(contestant: Contestant, scale: float) -> Entry:
+    particles, matrix = scaled(16, scale), functools.partial(_matrix, dtype=torch.float64)
     layers = [
         [matrix(single, 64), matrix(single, 64), matrix(pair, 64), matrix(pair, 16)]
         for single, pair in [(3, 4), (64, 16), (64, 16)]
     ]
-    weights = [*layers, matrix(64, particles)]
-    return _job(options, _at_each_point(_log_fermi), weights, _walkers(particles))
+    weights, program = [*layers, matrix(64, particles)], _at_each_point(_log_fermi)
+    return _entry(contestant, program, weights, _walkers(particles), takes_batches=False)
 
 
-def _of_field(program: Program, points: int, dimensions: int, options: Options) -> Job:
-    size = dimensions * options.scale
-    return _job(options, program, _layers(size, 128, 128, 128, 1), torch.randn(points, size))
+def _of_field(title: str, program: Program, points: int, dimensions: int) -> Job:
+    def enter(contestant: Contestant, scale: float) -> Entry:
+        size = scaled(dimensions, scale)
+        layers = _layers(size, 128, 128, 128, 1)
+        return _entry(contestant, program, layers, torch.randn(points, size), takes_batches=True)
+
+    return Job(title, enter, without=("asdex",))
 
 
-def _kinetic(particles: int, options: Options) -> Job:
-    layers = _layers(2, 128, particles, dtype=torch.float64)
-    walkers = torch.randn(1024 * options.scale, particles, dtype=torch.float64)
-    return _job(options, _kinetic_gradients, layers, walkers)
-
-
-CASES = {
-    "L1": Case("a Slater determinant of 16 particles, 32 walkers", _slater),
-    "L2": Case("a FermiNet-like network of 16 particles, 32 walkers", _fermi),
-    "L3": Case(
-        "an MLP in 64 dimensions, 256 points",
-        functools.partial(_of_field, _at_each_point(_field), 256, 64),
-    ),
-    "L4": Case(
-        "the weight gradient of a Laplacian loss in 16 dimensions, 1024 points",
-        functools.partial(_of_field, _poisson_gradient, 1024, 16),
-    ),
-    "L5": Case(
-        "a biharmonic in 5 dimensions, 128 points",
-        functools.partial(_of_field, _at_each_point(_field, order=2), 128, 5),
-    ),
-    **{
-        f"W4-{particles}": Case(
-            f"1024 per-sample gradients of a kinetic energy, {particles} particles",
-            functools.partial(_kinetic, particles),
-        )
-        for particles in (4, 6)
-    },
+JOBS = {
+    "L1": Job("Laplacian of a Slater determinant, 16 particles", _slater, without=("asdex",)),
+    "L2": Job("Laplacian of a FermiNet-like network, 16 particles", _fermi, without=("asdex",)),
+    "L3": _of_field("Laplacian of an MLP, 64 dimensions", _at_each_point(_field), 256, 64),
+    "L4": _of_field("Weight gradient of a Laplacian loss", _poisson_gradient, 1024, 16),
+    "L5": _of_field("Biharmonic of an MLP, 5 dimensions", _at_each_point(_field, order=2), 128, 5),
 }

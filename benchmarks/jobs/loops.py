@@ -1,6 +1,6 @@
-"""Recurrent cells and Kalman filters that are written by hand, beside the same code in jitted JAX.
+"""Recurrent layers, cells and Kalman filters, beside jitted JAX.
 
-Each model is written once, over a `Library`.
+Each model that is not built into torch is written once, over a `Library`.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan
-from torch.utils._pytree import tree_map
 
-from .timing import OURS, Case, Job, Options
+from ..cases import CASES
+from ..contestants import CHECKED_SAMPLES, Array, Contestant, Entry
+from .job import Job, by_position, of_case, scaled
 
-#: A tensor of torch or an array of JAX.
-Array = Any
 Weights = list[Array]
 Loss = Callable[["Library", Weights, Array], Array]
 
@@ -26,6 +25,8 @@ class Library(NamedTuple):
     scan: Callable[..., Any]
     #: The loop of a user who does not know `scan`. JAX's users have no other.
     plain_loop: Callable[..., Any]
+    #: Gives the keywords with which `zeros` and `eye` make an array like this one.
+    like: Callable[[Array], dict[str, Any]]
 
 
 def python_scan(step: Callable[..., Any], state: Any, inputs: Tensor) -> tuple[Any, Tensor]:
@@ -39,11 +40,23 @@ def python_scan(step: Callable[..., Any], state: Any, inputs: Tensor) -> tuple[A
 class PlainAutograd:
     @staticmethod
     def jacfwd(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda x: torch.autograd.functional.jacobian(f, x, create_graph=True)
+        return lambda x: torch.autograd.functional.jacobian(f, x, torch.is_grad_enabled())
 
 
-TORCH = Library(torch, torch.sigmoid, torch.func, scan, python_scan)
-PLAIN = Library(torch, torch.sigmoid, PlainAutograd, python_scan, python_scan)
+def _like_tensor(x: Tensor) -> dict[str, Any]:
+    return {"dtype": x.dtype, "device": x.device}
+
+
+TORCH = Library(torch, torch.sigmoid, torch.func, scan, python_scan, _like_tensor)
+PLAIN = Library(torch, torch.sigmoid, PlainAutograd, python_scan, python_scan, _like_tensor)
+
+
+def _jax() -> Library:
+    import jax
+
+    return Library(
+        jax.numpy, jax.nn.sigmoid, jax, jax.lax.scan, jax.lax.scan, lambda x: {"dtype": x.dtype}
+    )
 
 
 def gru_cell(lib: Library, weights: Weights, hidden: Array, x: Array) -> Array:
@@ -62,7 +75,7 @@ def gru_loss(lib: Library, weights: Weights, inputs: Array) -> Array:
         hidden = gru_cell(lib, weights, hidden, x)
         return hidden, (hidden * hidden).sum()
 
-    start = lib.numpy.zeros(weights[1].shape[0], dtype=inputs.dtype)
+    start = lib.numpy.zeros(weights[1].shape[0], **lib.like(inputs))
     return lib.scan(step, start, inputs)[1].mean()
 
 
@@ -80,13 +93,13 @@ def layer_norm_lstm_loss(lib: Library, weights: Weights, inputs: Array) -> Array
         hidden = lib.sigmoid(read) * lib.numpy.tanh(cell)
         return (hidden, cell), (hidden * hidden).sum()
 
-    start = tuple(lib.numpy.zeros(size, dtype=inputs.dtype) for _ in range(2))
+    start = tuple(lib.numpy.zeros(size, **lib.like(inputs)) for _ in range(2))
     return lib.plain_loop(step, start, inputs)[1].mean()
 
 
 def filter_loss(lib: Library, weights: Weights, track: Array) -> Array:
     """The squared innovations of an extended Kalman filter that observes two of a GRU's units."""
-    identity = lib.numpy.eye(weights[1].shape[0], dtype=track.dtype)
+    identity = lib.numpy.eye(weights[1].shape[0], **lib.like(track))
 
     def step(state: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
         (mean, covariance), observed, control = state, row[:2], row[2:]
@@ -116,65 +129,69 @@ def mean_gradient(loss: Loss, lib: Library) -> Callable[[Weights, Array], Any]:
 
 
 def by_plain_autograd(make: object, loss: Loss, weights: Weights, samples: Tensor) -> object:
-    weights = [w.double().requires_grad_(make is not mean_loss) for w in weights]
-    losses = [loss(PLAIN, weights, sample.double()) for sample in samples]
-    if make is per_sample_gradients:
-        rows = [torch.autograd.grad(each, weights) for each in losses]
-        return [torch.stack(column) for column in zip(*rows, strict=True)]
-    mean = torch.stack(losses).mean()
-    return mean if make is mean_loss else torch.autograd.grad(mean, weights)
+    weights = [w.double().requires_grad_() for w in weights]
+    if make is mean_loss:
+        with torch.no_grad():
+            return torch.stack([loss(PLAIN, weights, x) for x in samples.double()]).mean()
+    rows = [torch.autograd.grad(loss(PLAIN, weights, x), weights) for x in samples.double()]
+    gradients = [torch.stack(column) for column in zip(*rows, strict=True)]
+    return gradients if make is per_sample_gradients else [g.mean(0) for g in gradients]
 
 
-def case(
-    summary: str,
+def job(
+    title: str,
     make: Callable[[Loss, Library], Callable[[Weights, Array], Any]],
     loss: Loss,
     sizes: tuple[int, int, int],
     samples_shape: tuple[int, int, int],
-) -> Case:
+    without: tuple[str, ...] = (),
+) -> Job:
     """`sizes` are the cell's inputs, units and gates. A sample has a row for each step."""
+    (inputs, units, gates), (count, steps, columns) = sizes, samples_shape
+    by_sample = make is per_sample_gradients
+    rows = slice(CHECKED_SAMPLES if by_sample else None)
 
-    def prepare(options: Options) -> Job:
-        import jax
+    def checked(result: Any) -> dict[str, Array]:
+        return by_position([g[rows] for g in result] if by_sample else result)
 
-        (inputs, units, gates), (count, steps, columns) = sizes, samples_shape
-        weights = [torch.randn(rows, gates * units) / rows**0.5 for rows in (inputs, units)]
+    def enter(contestant: Contestant, scale: float) -> Entry:
+        weights = [torch.randn(n, gates * units) / n**0.5 for n in (inputs, units)]
         weights.append(0.1 * torch.randn(gates * units))
-        samples = torch.randn(count, steps * options.scale, columns)
-        ours = options.compiled(make(loss, TORCH))
-        theirs = jax.jit(
-            make(loss, Library(jax.numpy, jax.nn.sigmoid, jax, jax.lax.scan, jax.lax.scan))
-        )
-        arrays = tree_map(lambda x: jax.numpy.asarray(x.numpy()), (weights, samples))
-        runs = {
-            OURS: lambda: ours(weights, samples),
-            "JAX": lambda: jax.block_until_ready(theirs(*arrays)),
-        }
-        return Job(runs, by_plain_autograd(make, loss, weights, samples))
+        samples = torch.randn(count, scaled(steps, scale), columns)
+        if contestant.name == "loop":
+            return Entry(lambda: by_plain_autograd(make, loss, weights, samples[rows]), checked)
+        function = make(loss, _jax() if contestant.name == "jax" else TORCH)
+        return Entry(contestant.ready(function, *contestant.place((weights, samples))), checked)
 
-    return Case(summary, prepare)
+    return Job(title, enter, without, by_sample=by_sample)
 
 
-CASES = {
-    "C1": case(
-        "per-sample gradients of a small GRU, by scan",
+_FILTERS = filter_loss, (4, 8, 3), (16, 200, 6)
+JOBS = {
+    "C1": job(
+        "Per-sample gradients of a cell of 32 units, by `scan`",
         per_sample_gradients,
         gru_loss,
         (8, 32, 3),
         (32, 200, 8),
     ),
-    "C2": case("the same, 256 wide", per_sample_gradients, gru_loss, (64, 256, 3), (64, 128, 64)),
-    "C3": case(
-        "per-sample gradients of a layer-norm LSTM, in a Python loop",
+    "C2": job(
+        "Per-sample gradients of a cell of 256 units, by `scan`",
+        per_sample_gradients,
+        gru_loss,
+        (64, 256, 3),
+        (64, 128, 64),
+    ),
+    "C3": job(
+        "Per-sample gradients of a layer-norm LSTM, in a Python `for`",
         per_sample_gradients,
         layer_norm_lstm_loss,
         (64, 256, 4),
         (32, 64, 64),
+        without=("compiled",),
     ),
-    "C4": case(
-        "16 extended Kalman filters over 200 steps", mean_loss, filter_loss, (4, 8, 3), (16, 200, 6)
-    ),
-    "C5": case(
-        "the gradient of those filters", mean_gradient, filter_loss, (4, 8, 3), (16, 200, 6)
-    ),
+    "C4": job("16 extended Kalman filters, 200 steps", mean_loss, *_FILTERS),
+    "C5": job("Gradient of those filters", mean_gradient, *_FILTERS),
+    "C6": of_case("Per-sample gradients of `nn.GRU` with 256 units", CASES["W1"]),
+    "C7": of_case("Gradients of an ensemble of 32 `nn.LSTM`", CASES["W6"]),
 }

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import torch_batchrules
-
-from .timing import OURS, Case, Job, Options
+from ..contestants import Array, Contestant, Entry
+from .job import Job, by_position, scaled
 
 #: Takes `torch` or `jax.numpy`, and gives the function written with it.
 Program = Callable[[Any], Callable[..., Any]]
@@ -33,15 +32,13 @@ def _reaction_and_diffusion(np: Any) -> Callable[..., Any]:
     return rates
 
 
-def _reprojection(cameras: Tensor, points: Tensor) -> Program:
+def _reprojection(cameras: Array, points: Array) -> Program:
     """Returns where each camera sees each of its points, after a small rotation and a shift."""
 
     def program(np: Any) -> Callable[..., Any]:
-        by, of = (np.asarray(index.numpy()) for index in (cameras, points))
-
         def pixels(unknowns: Any) -> Any:
-            poses = unknowns[: 6 * _CAMERAS].reshape(-1, 6)[by]
-            places = unknowns[6 * _CAMERAS :].reshape(-1, 3)[of]
+            poses = unknowns[: 6 * _CAMERAS].reshape(-1, 6)[cameras]
+            places = unknowns[6 * _CAMERAS :].reshape(-1, 3)[points]
             seen = places + np.linalg.cross(poses[:, :3], places) + poses[:, 3:]
             return (seen[:, :2] / (seen[:, 2:] + 10)).reshape(-1)
 
@@ -54,44 +51,50 @@ def _rosenbrock(np: Any) -> Callable[..., Any]:
     return lambda x: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
-def _job(options: Options, kind: str, program: Program, x: Tensor) -> Job:
+def _entry(contestant: Contestant, kind: str, program: Program, x: Tensor) -> Entry:
     """`kind` is "jacobian" or "hessian"."""
-    import asdex
-    import jax
+    # The matrices are compared by their product with `v`, since a large one cannot be written out.
+    x, v = contestant.place((x, torch.randn_like(x)))
+    if contestant.name == "loop":
+        plain = getattr(torch.autograd.functional, "jvp" if kind == "jacobian" else "hvp")
+        return Entry(lambda: plain(program(torch), x, v)[1], by_position)
+    if contestant.name == "asdex":
+        import asdex
+        import jax
 
-    ours = options.compiled(getattr(torch_batchrules, f"sparse_{kind}")(program(torch)))
-    point = jax.numpy.asarray(x.numpy())
-    theirs = jax.jit(getattr(asdex, kind)(program(jax.numpy), point))
+        # asdex finds and colours the pattern here, as we do in the first call.
+        with contestant.compiling():
+            function = getattr(asdex, kind)(program(jax.numpy), x)
+    else:
+        import torch_batchrules
 
-    # The matrices are compared by a product, since a large one could not be written out.
-    v = torch.randn_like(x)
-    plain: Callable[..., Any] = (
-        torch.autograd.functional.jvp if kind == "jacobian" else torch.autograd.functional.hvp
-    )
-    return Job(
-        {OURS: lambda: ours(x), "asdex": lambda: jax.block_until_ready(theirs(point))},
-        want=plain(program(torch), x, v)[1],
-        checked={OURS: lambda: ours(x) @ v, "asdex": lambda: theirs(point) @ v.numpy()},
-    )
-
-
-def _stencil(options: Options) -> Job:
-    return _job(options, "jacobian", _reaction_and_diffusion, torch.randn(2048 * options.scale))
+        function = getattr(torch_batchrules, f"sparse_{kind}")(program(torch))
+    return Entry(contestant.ready(function, x), lambda matrix: by_position(matrix @ v))
 
 
-def _bundle_adjustment(options: Options) -> Job:
-    count = 512 * options.scale
+def _stencil(contestant: Contestant, scale: float) -> Entry:
+    state = torch.randn(2 * scaled(32, scale) * _GRID_WIDTH)
+    return _entry(contestant, "jacobian", _reaction_and_diffusion, state)
+
+
+def _bundle_adjustment(contestant: Contestant, scale: float) -> Entry:
+    count = scaled(512, scale)
     points = torch.arange(count).repeat_interleave(_VIEWS_OF_A_POINT)
-    program = _reprojection(torch.randint(_CAMERAS, points.shape), points)
-    return _job(options, "jacobian", program, 0.3 * torch.randn(6 * _CAMERAS + 3 * count))
+    program = _reprojection(*contestant.place((torch.randint(_CAMERAS, points.shape), points)))
+    return _entry(contestant, "jacobian", program, 0.3 * torch.randn(6 * _CAMERAS + 3 * count))
 
 
-def _chain(options: Options) -> Job:
-    return _job(options, "hessian", _rosenbrock, torch.randn(8192 * options.scale))
+def _chain(contestant: Contestant, scale: float) -> Entry:
+    return _entry(contestant, "hessian", _rosenbrock, torch.randn(scaled(8192, scale)))
 
 
-CASES = {
-    "S1": Case("a stencil's Jacobian, 2048 unknowns", _stencil),
-    "S2": Case("bundle adjustment: 16 cameras, 512 points, 2048 views", _bundle_adjustment),
-    "S3": Case("the Hessian of Rosenbrock's function, 8192 unknowns", _chain),
+_ONLY_FOR_LAPLACIANS = "jax", "folx", "sparse-folx"
+JOBS = {
+    "S1": Job("Sparse Jacobian of a stencil, 2048 unknowns", _stencil, _ONLY_FOR_LAPLACIANS),
+    "S2": Job(
+        "Sparse Jacobian of bundle adjustment, 2048 views", _bundle_adjustment, _ONLY_FOR_LAPLACIANS
+    ),
+    "S3": Job(
+        "Sparse Hessian of Rosenbrock's function, 8192 unknowns", _chain, _ONLY_FOR_LAPLACIANS
+    ),
 }
