@@ -1,80 +1,106 @@
-"""Extended Kalman filters whose dynamics are a GRU cell, and the gradient of their likelihood.
+"""Tracks pendulums with extended Kalman filters, and learns their constants from the readings.
 
-`scan` runs one filter over time, `jacrev` linearises the cell at each step, `vmap` runs a filter
-for each track, and `grad` differentiates all of that. Pass --compile to run the loops in C++.
+`scan` runs one filter over time, `jacrev` linearises the dynamics at each step, `vmap` runs a
+filter for each track, and `grad` differentiates all of that. Pass --compile to run the loops in
+C++, on torch 2.13 or later. docs/tutorials/filters.md explains the script.
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._higher_order_ops.scan import scan
-from torch.func import functional_call, grad_and_value, jacrev, vmap
+from torch.func import grad_and_value, jacrev, vmap
 
 import torch_batchrules  # noqa: F401
 
-TRACKS, STEPS, UNITS, CONTROLS, OBSERVED = 4, 20, 6, 3, 2
-Weights = dict[str, Tensor]
-#: The mean and the covariance of the hidden state.
+TRACKS, STEPS, TIME_STEP, READING_NOISE = 16, 40, 0.1, 0.2
+#: The stiffness and the friction that the simulation uses, and the filter has to learn.
+TRUE_CONSTANTS = torch.tensor([4.0, 0.5])
+#: The standard deviation of the random change in the angle and in the speed, at each step.
+JOLTS = torch.tensor([0.01, 0.1])
+#: The mean and the covariance of the state, which is the angle and the speed.
 Belief = tuple[Tensor, Tensor]
+#: A belief and a surprise, which is the negative log-density of the readings.
+Estimate = tuple[Belief, Tensor]
+
+
+def swing(state: Tensor, constants: Tensor) -> Tensor:
+    (angle, speed), (stiffness, friction) = state, constants
+    speed = speed - TIME_STEP * (stiffness * angle.sin() + friction * speed)
+    return torch.stack([angle + TIME_STEP * speed, speed])
+
+
+def simulate() -> Tensor:
+    """Returns the state of one pendulum at each step, from a random start."""
+    states = [torch.randn(2)]
+    for _ in range(STEPS):
+        states.append(swing(states[-1], TRUE_CONSTANTS) + JOLTS * torch.randn(2))
+    return torch.stack(states[1:])
+
+
+def correct(mean: Tensor, covariance: Tensor, reading: Tensor) -> Estimate:
+    """Returns the belief after a reading of the angle, and the surprise at that reading."""
+    error, variance = reading - mean[0], covariance[0, 0] + READING_NOISE**2
+    gain = covariance[0] / variance
+    surprise = (error.square() / variance + (2 * torch.pi * variance).log()) / 2
+    return (mean + gain * error, covariance - gain.outer(covariance[0])), surprise
+
+
+def filter_step(constants: Tensor, belief: Belief, reading: Tensor) -> tuple[Belief, Estimate]:
+    mean, covariance = belief
+    jacobian = jacrev(swing)(mean, constants)
+    covariance = jacobian @ covariance @ jacobian.T + JOLTS.square().diag()
+    belief, surprise = correct(swing(mean, constants), covariance, reading)
+    return belief, (belief, surprise)
+
+
+def run_filter(constants: Tensor, readings: Tensor) -> Estimate:
+    start = torch.zeros(2), torch.eye(2)
+    _, (beliefs, surprises) = scan(partial(filter_step, constants), start, readings)
+    return beliefs, surprises.mean()
+
+
+def mean_surprise(constants: Tensor, readings: Tensor) -> tuple[Tensor, Belief]:
+    beliefs, surprises = vmap(run_filter, in_dims=(None, 0))(constants, readings)
+    return surprises.mean(), beliefs
+
+
+evaluate = grad_and_value(mean_surprise, has_aux=True)
+if "--compile" in sys.argv:
+    evaluate = torch.compile(evaluate, fullgraph=True)
 
 torch.manual_seed(0)
-cell = nn.GRUCell(CONTROLS, UNITS)
-weights = {name: weight.detach() for name, weight in cell.named_parameters()}
-controls, readings = torch.randn(TRACKS, STEPS, CONTROLS), torch.randn(TRACKS, STEPS, OBSERVED)
+states = torch.stack([simulate() for _ in range(TRACKS)])
+readings = states[..., 0] + READING_NOISE * torch.randn(TRACKS, STEPS)
 
+constants = torch.tensor([2.0, 1.0])
+first_gradient, (_, first_beliefs) = evaluate(constants, readings)
 
-def filter_step(
-    weights: Weights, belief: Belief, row: tuple[Tensor, Tensor], jacobian_of: Any = jacrev
-) -> tuple[Belief, Tensor]:
-    """Predicts the next state, and corrects it by a noisy reading of its first units."""
-    (mean, covariance), (control, reading) = belief, row
-
-    def transition(state: Tensor) -> Tensor:
-        following: Tensor = functional_call(cell, weights, (control, state))
-        return following
-
-    jacobian, mean = jacobian_of(transition)(mean), transition(mean)
-    covariance = jacobian @ covariance @ jacobian.T + 0.01 * torch.eye(UNITS)
-
-    innovation = reading - mean[:OBSERVED]
-    spread = covariance[:OBSERVED, :OBSERVED] + torch.eye(OBSERVED)
-    gain = torch.linalg.solve(spread, covariance[:OBSERVED]).T
-    surprise = (innovation @ torch.linalg.solve(spread, innovation) + spread.logdet()) / 2
-    return (mean + gain @ innovation, covariance - gain @ covariance[:OBSERVED]), surprise
-
-
-def negative_log_likelihood(weights: Weights, controls: Tensor, readings: Tensor) -> Tensor:
-    def step(belief: Belief, row: tuple[Tensor, Tensor]) -> tuple[Belief, Tensor]:
-        return filter_step(weights, belief, row)
-
-    _, surprises = scan(step, (torch.zeros(UNITS), torch.eye(UNITS)), (controls, readings))
-    return torch.sum(surprises)
-
-
-def mean_over_tracks(weights: Weights) -> Tensor:
-    losses: Tensor = vmap(negative_log_likelihood, (None, 0, 0))(weights, controls, readings)
-    return losses.mean()
-
-
-fit = grad_and_value(mean_over_tracks)
-gradients, loss = (torch.compile(fit, fullgraph=True) if "--compile" in sys.argv else fit)(weights)
-print(f"negative log-likelihood of a track: {loss:.3f}")
-
-
-def plain_jacobian_of(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Any]:
-    return lambda x: torch.autograd.functional.jacobian(f, x, create_graph=True)
-
-
-# The same, by plain autograd in Python loops.
-parameters = dict(cell.named_parameters())
-for track in zip(controls, readings, strict=True):
-    belief, total = (torch.zeros(UNITS), torch.eye(UNITS)), torch.zeros(())
-    for row in zip(*track, strict=True):
-        belief, surprise = filter_step(dict(parameters), belief, row, plain_jacobian_of)
+# The same gradient by plain autograd in Python loops, with a Jacobian that was derived by hand.
+guess = constants.clone().requires_grad_()
+for track in readings:
+    mean, covariance, total = torch.zeros(2), torch.eye(2), torch.zeros(())
+    for reading in track:
+        of_speed = torch.stack([-TIME_STEP * guess[0] * mean[0].cos(), 1 - TIME_STEP * guess[1]])
+        jacobian = torch.stack([torch.eye(2)[0] + TIME_STEP * of_speed, of_speed])
+        covariance = jacobian @ covariance @ jacobian.T + JOLTS.square().diag()
+        (mean, covariance), surprise = correct(swing(mean, guess), covariance, reading)
         total = total + surprise
-    torch.autograd.backward(total / TRACKS)
-expected = {name: weight.grad for name, weight in parameters.items()}
-torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-4)
+    torch.autograd.backward(total / readings.numel())
+torch.testing.assert_close(first_gradient, guess.grad, rtol=1e-3, atol=1e-4)
+
+
+def closure() -> float:
+    constants.grad, (loss, _) = evaluate(constants.detach(), readings)
+    return float(loss)
+
+
+torch.optim.LBFGS([constants], max_eval=8, line_search_fn="strong_wolfe").step(closure)
+
+_, (_, beliefs) = evaluate(constants.detach(), readings)
+before, after = ((b[0] - states)[..., 1].square().mean().sqrt() for b in (first_beliefs, beliefs))
+print(f"learnt stiffness {constants[0]:.2f}, friction {constants[1]:.2f}")
+print(f"the root mean square error of the speed falls from {before:.2f} to {after:.2f}")
+torch.testing.assert_close(constants, TRUE_CONSTANTS, rtol=0, atol=0.2)

@@ -1,6 +1,7 @@
 """Trains a neural wave function for two interacting fermions, by variational Monte Carlo.
 
 They move on a line, in a harmonic well, and a spring joins them. The exact energy is known.
+docs/tutorials/laplacians.md explains the script.
 """
 
 import math
@@ -47,10 +48,12 @@ def walk(walkers: Tensor, steps: int) -> Tensor:
 
 walkers = walk(torch.randn(512, 2, dtype=torch.float64), 30)
 optimizer = torch.optim.Adam(network.parameters(), lr=0.02)
+history: list[Tensor] = []
 for step in range(150):
     walkers = walk(walkers, 2)
     with torch.no_grad():
         energies = vmap(local_energy)(walkers)
+    history.append(energies)
     if step % 30 == 0:
         print(f"step {step}: energy {energies.mean():.4f}, spread {energies.std():.4f}")
     # The gradient of this loss is that of the expected energy.
