@@ -75,7 +75,7 @@ class Contestant:
         raise NotImplementedError
 
     def place(self, tensors: Any) -> Any:
-        """Returns a tree of CPU tensors as this contestant's arrays, on its device."""
+        """Returns a tree of CPU tensors, or of modules, in this contestant's form and device."""
         raise NotImplementedError
 
     def ready(self, function: Callable[..., Any], *args: Any) -> Run:

@@ -20,7 +20,7 @@ class Job(NamedTuple):
     #: These three are those of `measure.Trial`.
     tolerance: float = 2e-3
     by_sample: bool = False
-    wide_pool: bool = True
+    wide_pool: bool = False
 
 
 class Column(NamedTuple):

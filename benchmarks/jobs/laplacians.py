@@ -173,12 +173,23 @@ def _of_field(title: str, program: Program, points: int, dimensions: int) -> Job
         layers = _layers(size, 128, 128, 128, 1)
         return _entry(contestant, program, layers, torch.randn(points, size), takes_batches=True)
 
-    return Job(title, enter, without=("asdex",))
+    # An MLP's Jacobians are dense from its first layer on.
+    return Job(title, enter, without=("sparse-folx", "asdex"))
 
 
 JOBS = {
-    "L1": Job("Laplacian of a Slater determinant, 16 particles", _slater, without=("asdex",)),
-    "L2": Job("Laplacian of a FermiNet-like network, 16 particles", _fermi, without=("asdex",)),
+    "L1": Job(
+        "Laplacian of a Slater determinant, 16 particles",
+        _slater,
+        without=("asdex",),
+        wide_pool=True,
+    ),
+    "L2": Job(
+        "Laplacian of a FermiNet-like network, 16 particles",
+        _fermi,
+        without=("asdex",),
+        wide_pool=True,
+    ),
     "L3": _of_field("Laplacian of an MLP, 64 dimensions", _at_each_point(_field), 256, 64),
     "L4": _of_field("Weight gradient of a Laplacian loss", _poisson_gradient, 1024, 16),
     "L5": _of_field("Biharmonic of an MLP, 5 dimensions", _at_each_point(_field, order=2), 128, 5),

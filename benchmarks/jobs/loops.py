@@ -163,7 +163,7 @@ def job(
         function = make(loss, _jax() if contestant.name == "jax" else TORCH)
         return Entry(contestant.ready(function, *contestant.place((weights, samples))), checked)
 
-    return Job(title, enter, without, by_sample=by_sample)
+    return Job(title, enter, without, by_sample=by_sample, wide_pool=loss is filter_loss)
 
 
 _FILTERS = filter_loss, (4, 8, 3), (16, 200, 6)
@@ -183,7 +183,7 @@ JOBS = {
         (64, 128, 64),
     ),
     "C3": job(
-        "Per-sample gradients of a layer-norm LSTM, in a Python `for`",
+        "Per-sample gradients of a layer-norm LSTM, in a Python loop",
         per_sample_gradients,
         layer_norm_lstm_loss,
         (64, 256, 4),

@@ -23,14 +23,16 @@ _PACKAGES = "torch-batchrules", "torch", "transformers", "opacus", "jax", "folx"
 #: The names of the contestants in sentences, where they differ from those of --beside.
 _NAMES = {
     REFERENCE: "plain autograd",
-    "overlay": "ours, eager",
-    "compiled": "ours, compiled",
+    "overlay": "ours in eager",
+    "compiled": "ours compiled",
     "batched": "ordinary backward",
     "opacus": "Opacus",
     "stock-compiled": "compiled stock",
     "jax": "JAX",
     "sparse-folx": "sparse folx",
 }
+#: The names of columns in the title of the compile times.
+_COMPILERS = {"Compiled": "ours", "Stock, compiled": "stock"}
 
 
 def describe_setting(device: str, threads: int, rounds: int, scale: float) -> str:
@@ -79,21 +81,23 @@ def _compile_times(rows: Results, columns: Sequence[Column]) -> Iterator[tuple[s
         for column in columns
     }
     if seconds := {column: found for column, found in seconds.items() if any(found)}:
-        names = ["ours" if c == _COMPILED else c.title.removesuffix(", compiled") for c in seconds]
+        names = [_COMPILERS.get(column.title, column.title) for column in seconds]
         cells = [[_rounded(s) if s else "-" for s in found] for found in seconds.values()]
         rows_of_cells = zip(*cells, strict=True)
         yield f"Seconds to compile: {' / '.join(names)}", [" / ".join(r) for r in rows_of_cells]
 
 
-def _failures(rows: Results) -> list[str]:
-    """Returns a line for each error. One that several jobs share has a single line."""
-    jobs: dict[str, list[str]] = {}
+def _failures(table: Table, rows: Results) -> Iterator[str]:
+    """Yields a line for each error. One that several jobs share has a single line."""
+    jobs: dict[tuple[str, str, str], list[str]] = {}
     for name, reports in rows.items():
         for contestant, found in reports.items():
             if "error" in found:
-                what = f"{_NAMES.get(contestant, contestant)}: {found['absent']}"
-                jobs.setdefault(f"{what} (`{found['error'][:200]}`)", []).append(name)
-    return [f"- {error} in {', '.join(names)}\n" for error, names in jobs.items()]
+                key = _NAMES.get(contestant, contestant), found["absent"], found["error"][:200]
+                jobs.setdefault(key, []).append(f'"{table.jobs[name].title}"')
+    for (contestant, what, error), titles in jobs.items():
+        where = "every job" if len(titles) == len(rows) > 1 else ", ".join(titles)
+        yield f"- {contestant}, in {where}: {what} (`{error}`)\n"
 
 
 def _section(table: Table, rows: Results) -> list[str]:
@@ -109,7 +113,7 @@ def _section(table: Table, rows: Results) -> list[str]:
         f"Milliseconds{', and in brackets the peak MB' if table.shows_memory else ''}:\n",
         markdown([titles, *filled, *_compile_times(rows, columns)]),
         f"{table.note}\n" if table.note else "",
-        "".join(_failures(rows)),
+        "".join(_failures(table, rows)),
     ]
     return [part for part in parts if part]
 

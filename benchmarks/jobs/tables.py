@@ -23,7 +23,7 @@ TABLES = (
         "Filters and recurrent cells",
         (_JAX,),
         loops.JOBS,
-        note="The Python `for` is not compiled, since the compiler would unroll it.",
+        note="The Python loop is not compiled, since the compiler would unroll it.",
     ),
     Table(
         "Laplacians and sparse Jacobians",
