@@ -91,6 +91,24 @@ class LoopWarnings final : public c10::WarningHandler {
   c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
 };
 
+// A call that is under way, and for which no operand is mapped at that level of a vmap. The levels
+// outside see one call for all samples, so its backward gets the sum of their gradients.
+struct SharedCall {
+  SharedCall(const OperatorHandle& op, int64_t level) : op(op), level(level) {
+    latest = this;
+  }
+  SharedCall(const SharedCall&) = delete;
+  SharedCall& operator=(const SharedCall&) = delete;
+  ~SharedCall() {
+    latest = earlier;
+  }
+
+  static inline thread_local const SharedCall* latest = nullptr;
+  const SharedCall* earlier = latest;
+  const OperatorHandle& op;
+  int64_t level;
+};
+
 // One call of an operator at the level of a vmap.
 class Call {
  public:
@@ -167,20 +185,30 @@ class Call {
     });
   }
 
-  // An argument with an alias annotation is only viewed or overwritten.
-  void before_reads() const {
+  // An argument with an alias annotation is only viewed or overwritten, unless the call turns out
+  // to copy it, as `to` and `reshape` may.
+  void before_reads() {
     for (const auto i : c10::irange(schema_.arguments().size())) {
-      const auto& argument = arguments()[i];
-      if (!argument.isTensor() || !argument.toTensor().defined() ||
-          schema_.arguments()[i].alias_info() || is_written(schema_, arguments(), i)) {
+      if (is_written(schema_, arguments(), i)) {
         continue;
       }
-      const Memory memory = memory_of(argument.toTensor());
-      if (!is_mapped_at(argument.toTensor(), level_) && !run_.births.count(memory)) {
-        TORCH_CHECK(!run_.statistics.count(memory), kStatisticIsRead);
-        run_.read.insert(memory);
-      }
+      each_tensor(arguments()[i], [&](const Tensor& operand) {
+        const Memory memory = memory_of(operand);
+        if (is_mapped_at(operand, level_) || run_.births.count(memory)) {
+          return;
+        }
+        if (schema_.arguments()[i].alias_info()) {
+          viewed_ = memory;
+        } else {
+          note_read(memory);
+        }
+      });
     }
+  }
+
+  void note_read(Memory memory) const {
+    TORCH_CHECK(!run_.statistics.count(memory), kStatisticIsRead);
+    run_.read.insert(memory);
   }
 
   void before_writes() {
@@ -229,6 +257,7 @@ class Call {
       return;
     }
     if (!has_mapped_operand_) {
+      const SharedCall call(op_, level_);
       return kernel_(op_, stack_);
     }
     given_arguments_.assign(arguments().begin(), arguments().end());
@@ -352,6 +381,9 @@ class Call {
           (schema_.name() == std::string_view("aten::lift_fresh") && impl->has_storage() &&
            impl->unsafe_storage().resizable())) {
         run_.births[memory] = {run_.born++, run_.epoch, is_alike_};
+        if (viewed_ && viewed_ != memory) {
+          note_read(viewed_);
+        }
       }
     });
   }
@@ -364,6 +396,8 @@ class Call {
   Run& run_;
   // The memory of the operands, which a result that is a view has too.
   c10::SmallVector<Memory, 8> given_;
+  // The shared memory from outside of which the schema says that a result may be a view.
+  Memory viewed_ = nullptr;
   // The arguments and their place on the stack, to make the call again.
   c10::SmallVector<IValue, 8> given_arguments_;
   size_t stack_base_ = 0;
@@ -474,6 +508,17 @@ std::vector<int64_t> shared_reads(int64_t level) {
   return c10::fmap(read, [](Memory memory) { return reinterpret_cast<int64_t>(memory); });
 }
 
+// Returns the levels of the vmaps whose samples all share the running call of that operator.
+std::vector<int64_t> levels_sharing_call(const std::string& name) {
+  std::vector<int64_t> levels;
+  for (const auto* call = SharedCall::latest; call; call = call->earlier) {
+    if (call->op.schema().name() == name) {
+      levels.push_back(call->level);
+    }
+  }
+  return levels;
+}
+
 // Returns the plain value of a tensor, for the group with which each vmap's run goes on.
 Tensor read_value(const Tensor& tensor) {
   const auto seen = shadow_or_self(tensor);
@@ -575,6 +620,7 @@ TORCH_LIBRARY_FRAGMENT(_vmap, m) {
   define("gather(int level, Tensor source, Tensor?[] indices) -> Tensor", gather);
   define("is_gathered_copy(Tensor tensor) -> bool", is_gathered_copy);
   define("is_older(int level, Tensor tensor) -> bool", is_older);
+  define("levels_sharing_call(str name) -> int[]", levels_sharing_call);
   define("may_overlap(Tensor tensor) -> bool", may_overlap);
   define("read_value(Tensor tensor) -> Tensor", read_value);
   define("set_repeating_draws(bool is_repeating) -> (bool, bool)", set_repeating_draws);

@@ -189,7 +189,7 @@ def attach_here(
     ]
 
 
-def _for_summed_gradients(d: Derivative, count: int) -> Derivative:
+def for_summed_gradients(d: Derivative, count: int) -> Derivative:
     """Returns the derivative for the levels outside vmaps of `count` samples that share it all."""
 
     def backward(saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
@@ -260,7 +260,7 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
                 # A compiler has no values to tell by that the backward is linear.
                 if not tracing.is_being_compiled():
                     sizes = [v.size for v in (*levels.stack(), level) if v.number in summing]
-                    return _attach(_for_summed_gradients(d, math.prod(sizes)), (), *groups)
+                    return _attach(for_summed_gradients(d, math.prod(sizes)), (), *groups)
             # Each sample has its own derivative, even of a value that all share.
             mapped[len(inputs) : len(inputs) + len(outputs)] = [True] * len(outputs)
             outputs = [

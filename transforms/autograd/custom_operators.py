@@ -4,6 +4,7 @@ It also gains forward mode. Like the kernel of a built-in operator, it runs once
 handles that level alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..core import internals, modes, wrappers
+from ..core import internals, levels, modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import OpOverload, tree_flatten, tree_leaves, tree_unflatten
 from ..core.type_names import Args, Function, Kwargs, PyTree
@@ -79,12 +80,27 @@ def _derivative(
     return derivative, outputs, places.constants
 
 
+def _samples_sharing(op: OpOverload, info: object) -> int:
+    """Returns for how many samples the running call stands, since none of its operands is mapped.
+
+    The dispatcher has left their vmaps by now, so they are no longer on the stack.
+    """
+    if not torch.is_grad_enabled() or not internals.backward_of(info):
+        return 1
+    numbers = internals.call_run_operator("levels_sharing_call", internals.schema(op).name)
+    runs = [levels.run_at(n) for n in numbers if not levels.state(n - 1).is_around_jacobian]
+    # A compiler has no values to tell by that a backward is linear.
+    return math.prod(run.size for run in runs if run) if runs and not tracing.is_traced() else 1
+
+
 def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
     """Wraps the autograd kernel. `info` holds what was passed to register_autograd."""
 
     @wraps(kernel)
     def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
-        if not internals.has_dual_level() and not internals.are_transforms_active():
+        is_plain = not internals.has_dual_level() and not internals.are_transforms_active()
+        count = _samples_sharing(op, info) if levels.is_inside_transform() else 1
+        if is_plain and count <= 1:
             return kernel(keys, *args, **kwargs)
         inputs = [x for x in tree_leaves(args) if wrappers.is_inexact(x)]
         is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
@@ -93,6 +109,8 @@ def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
         with internals.below_autograd():
             result = op.redispatch(keys & internals.AFTER_AUTOGRAD, *args, **kwargs)
         derivative, outputs, constants = _derivative(op, info, args, kwargs, result)
+        if count > 1:
+            derivative = attach.for_summed_gradients(derivative, count)
         results, spec = tree_flatten(result, _is_leaf)
         if outputs:
             found = attach.attach_here(derivative, inputs, [results[i] for i in outputs], constants)

@@ -1,19 +1,20 @@
-"""Tensor.register_hook and the backward hooks of modules, under transforms.
+"""Hooks on tensors and on autograd nodes, and the backward hooks of modules, under transforms.
 
 A hook sees one sample's gradient, as in a loop, and runs at every level that records its tensor.
+Where it can only get the sum of the samples' gradients, it must be linear.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..core import batch_dims, internals, levels, rebinding, wrappers
+from ..core import batch_dims, errors, internals, levels, rebinding, tracing, wrappers
 from ..core.type_names import Args, Function
-from . import captured_tensors, given_weights, nested_passes, summed_gradients
+from . import captured_tensors, given_weights, mapped_leaves, nested_passes, summed_gradients
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -108,6 +109,81 @@ def register_hook(stock: Function, tensor: Tensor, hook: Hook) -> object:
             with internals.DisableTorchFunctionSubclass():
                 handles.append(stock(inner, own))
     return _Handles(handles) if len(handles) > 1 else handles[0] if handles else stock(owner, hook)
+
+
+def _on_node_for_summed_gradients(hook: Function, vmaps: list[levels.Level]) -> Function:
+    """Returns a node's hook or pre-hook, which raises if not linear outside those vmaps.
+
+    A pre-hook gets one tuple of gradients and a hook two. Either may replace the first.
+    """
+    runs = [(level, levels.run_at(level.number)) for level in vmaps]
+
+    def run(first: batch_dims.Tensors, *others: batch_dims.Tensors) -> object:
+        count = math.prod(v.size for v, own in runs if levels.run_at(v.number) is not own)
+        # In a loop too, all samples would add to the one gradient of a leaf.
+        if count <= 1 or internals.is_in_accumulate_grad():
+            return hook(first, *others)
+
+        def changed(gradients: batch_dims.Tensors) -> batch_dims.Tensors:
+            own, rest = tuple(gradients[: len(first)]), tuple(gradients[len(first) :])
+            found = hook(own, rest) if others else hook(own)
+            return own if found is None else found
+
+        given = [g for gradients in (first, *others) for g in gradients]
+        what = "a hook on an autograd node, or one of register_backward_hook,"
+        return tuple(summed_gradients.if_linear(changed, given, count, what))
+
+    return run
+
+
+def register_node_hook(stock: Function, hooks: object, hook: Function) -> object:
+    """Handles _HookMixin._register_hook, which a node's register_hook and register_prehook call.
+
+    A BatchedTensor has no grad_fn. So the node is that of a tensor which is shared by the samples
+    of all vmaps inside the level where autograd acts.
+    """
+    inside = mapped_leaves.acting_level()[1]
+    if inside and not tracing.is_traced():
+        hook = _on_node_for_summed_gradients(
+            hook, [v for v in levels.over_samples() if v in inside]
+        )
+    return stock(hooks, hook)
+
+
+def _refuse_skipped_hook(module: torch.nn.Module, result: object) -> None:
+    """Makes a backward pass raise if it reaches a result whose node the module cannot hook."""
+
+    def refuse(_: Tensor) -> NoReturn:
+        raise errors.refusal(
+            f"{type(module).__name__} has a hook from the deprecated register_backward_hook, which "
+            "cannot run for a result that is mapped, or that is differentiated outside the "
+            "transform. Use register_full_backward_hook."
+        )
+
+    first = next((y for y in internals.tree_leaves(result) if isinstance(y, Tensor)), None)
+    if first is not None and first.grad_fn is None:
+        with levels.outside():
+            for inner in wrappers.layers(first):
+                if inner.grad_fn is not None:
+                    inner.register_hook(refuse)
+
+
+def get_backward_hooks(stock: Function, module: torch.nn.Module) -> object:
+    """Handles Module._get_backward_hooks, which a module with such hooks calls before its forward.
+
+    The module puts a hook of register_backward_hook on its result's grad_fn, and skips the hook if
+    there is none. A forward hook that lasts for this one call looks out for that.
+    """
+    full, deprecated = stock(module)
+    if deprecated:
+
+        def look_once(module: torch.nn.Module, args: Args, result: object) -> None:
+            handle.remove()
+            _refuse_skipped_hook(module, result)
+
+        handle = module.register_forward_hook(look_once)
+        levels.at_exit(levels.depth(), handle.remove)
+    return full, deprecated
 
 
 class _Junction:

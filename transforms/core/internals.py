@@ -179,6 +179,11 @@ def is_in_python_backward() -> bool:
     return isinstance(_C._current_autograd_node(), _C._FunctionBase)
 
 
+def is_in_accumulate_grad() -> bool:
+    """Whether the running autograd node is the one that adds to a leaf's `.grad`."""
+    return isinstance(_C._current_autograd_node(), _C._functions.AccumulateGrad)
+
+
 def ignore_saved_tensor_hooks(ignore: bool) -> bool:
     """Makes autograd ignore the hooks for saved tensors, and returns whether it did so before."""
     return _C._autograd._saved_tensors_hooks_set_tracing(ignore)  # type: ignore[no-any-return]

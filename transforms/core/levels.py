@@ -70,6 +70,8 @@ class State:
 
     def __init__(self) -> None:
         self.exits: list[Callable[[], object]] = []
+        #: Functions that the transform's result goes through, once the level has ended.
+        self.finishers: list[Callable[[Any], Any]] = []
         self._parts: dict[type, Any] = {}
 
     def part(self, kind: type[T]) -> T:
@@ -111,6 +113,11 @@ def run_at(number: int) -> Any:
     return found and found.run
 
 
+def is_inside_transform() -> bool:
+    """Whether a transform is under way, even if the dispatcher has left its level for a kernel."""
+    return _local.thread.transforms > 0
+
+
 def at_exit(number: int, callback: Callable[[], object]) -> None:
     """Calls `callback` once that level has ended, even by an error. The last added runs first."""
     state(number).exits.append(callback)
@@ -149,7 +156,7 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(transform)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        outer = hidden = None
+        outer = hidden = own = None
         # After a graph break in a try block, Dynamo leaves the whole frame to eager.
         try:
             if not torch.compiler.is_dynamo_compiling():
@@ -159,12 +166,16 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
                 thread.transforms += 1
                 if not torch.is_grad_enabled():
                     state(outer + 1).began_with_grad = False
-            return transform(*args, **kwargs)
+            result = transform(*args, **kwargs)
         finally:
             if outer is not None:
                 thread.transforms -= 1
                 if thread.states or hidden:
+                    own = thread.states.get(outer + 1)
                     _end(outer, hidden)
+        for finish in own.finishers if own else ():
+            result = finish(result)
+        return result
 
     return run
 

@@ -4,16 +4,30 @@ They are children of `torch.func`, and log at INFO. torch sets its own loggers t
 are silent until `logging.getLogger("torch.func").setLevel(logging.INFO)`.
 """
 
+import contextlib
 import logging
 import os
-import traceback
-from collections.abc import Iterable
+import re
+import sys
+from types import FrameType
+from typing import NamedTuple
 
 import torch
 
 _TORCH = os.path.dirname(torch.__file__)  # noqa: PTH120
 # The overlay's package, or torch itself in a patched build.
 _OURS = __file__.rsplit(os.sep, 3)[0]
+_LIBRARIES = _TORCH + os.sep, _OURS + os.sep, contextlib.__file__, "<frozen "
+
+
+class Line(NamedTuple):
+    """A line of source code. It prints as "file:number"."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
 
 
 def about(topic: str) -> logging.Logger:
@@ -21,15 +35,21 @@ def about(topic: str) -> logging.Logger:
     return logging.getLogger(f"torch.func.{topic}")
 
 
-def is_users_file(path: str) -> bool:
-    """Returns whether a source file is the user's or a library's, and neither torch's nor ours."""
-    return not path.startswith((_TORCH + os.sep, _OURS + os.sep, "<frozen "))
+def users_frame() -> FrameType:
+    """Returns the innermost frame of the call stack that is neither torch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
 
 
-def users_line(stack: Iterable[traceback.FrameSummary] | None = None) -> str:
-    """Returns "file:line" of the innermost frame in the user's code, by default of this thread."""
-    frames = traceback.extract_stack() if stack is None else stack
-    places = [
-        f"{frame.filename}:{frame.lineno}" for frame in frames if is_users_file(frame.filename)
-    ]
-    return places[-1] if places else "an unknown line"
+def users_line() -> Line:
+    frame = users_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_line_in(stack_trace: str) -> str:
+    """Returns "file:line" of the user's innermost frame in a stack that `traceback` has printed."""
+    places = re.findall(r'File "(.*?)", line (\d+)', stack_trace)
+    lines = [f"{file}:{number}" for file, number in places if not file.startswith(_LIBRARIES)]
+    return lines[-1] if lines else "an unknown line"

@@ -4,8 +4,6 @@ Dynamo's graph calls Python functions, among them those that start and end each 
 graph, which make_fx traces, calls operators. In both, a node keeps a fake tensor as its value.
 """
 
-import re
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,9 +19,7 @@ GRADIENT_OF = "gradient_of"
 
 def users_line(node: fx.Node) -> str:
     """Returns the "file:line" of the user's code from which a node was traced."""
-    places = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    frames = (traceback.FrameSummary(file, int(line), "", line="") for file, line in places)
-    return logs.users_line(frames)
+    return logs.users_line_in(node.stack_trace or "")
 
 
 def function_name(node: fx.Node) -> str:

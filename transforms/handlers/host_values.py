@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core import batch_dims, internals, levels, modes, tracing, wrappers
 from ..core.subclasses import ORDINARY
 from ..core.type_names import Function
-from ..runs import attempts, no_samples, private_calls, writes
+from ..runs import attempts, no_samples, overwrites, private_calls, writes
 from ..runs.run import run_at
 
 
@@ -31,6 +31,8 @@ def _memory_of_one_sample(tensor: Tensor) -> Tensor:
 
 def _on_the_host(stock: Function, tensor: Tensor, shares_memory: bool, **kwargs: object) -> Any:
     """Calls stock's method on the plain value."""
+    if not wrappers.mapping_levels(tensor):
+        overwrites.note_read_by_python(tensor)
     inner = no_samples.made_up_value(tensor)
     if inner is None and shares_memory:
         inner = _memory_of_one_sample(tensor)

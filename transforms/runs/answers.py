@@ -6,25 +6,13 @@ would be biased. So each run writes down its answers, and a later run compares i
 """
 
 import cmath
-import contextlib
-import os
-import sys
-from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
-import torch
+from ..core.logs import Line
 
 #: The elements of a value that was read.
 Answer = list[bool | int | float | complex]
-#: A file and a line number.
-Line = tuple[str, int]
 
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[2]}{os.sep}",
-    contextlib.__file__,
-)
 #: A batch of another size may round differently, so nearly equal numbers count as one answer.
 _TOLERANCE = 1e-4
 
@@ -38,19 +26,6 @@ class Question(NamedTuple):
     place: Line | str
     #: How often it has happened before in that scope.
     repeats: int
-
-
-def users_frame() -> FrameType:
-    """Returns the innermost frame of the call stack that is neither torch's nor ours."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame
-
-
-def users_line() -> Line:
-    frame = users_frame()
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _are_close(a: complex, b: complex) -> bool:

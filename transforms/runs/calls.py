@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import internals, levels, subclasses, wrappers
-from . import draws, joining, writes
+from . import draws, joining, overwrites, writes
 from .answers import Question
 from .run import Group, Run
 
@@ -55,6 +55,8 @@ class Runner:
 
     #: What the function has returned, if other runs are to follow or have gone before.
     result: joining.Result | None = None
+    #: And what it has done with shared tensors, even if it has raised.
+    use: overwrites.Use | None = None
 
     def __init__(self, func: Callable[..., Any], run: Run) -> None:
         self.func, self.run = func, run
@@ -79,9 +81,12 @@ class Runner:
             return self._finish(returned) if run.is_eventful else returned
         finally:
             state.run = None
+            if run.waiting or run.group:
+                self.use = overwrites.Use.of(run)
             if run.has_draws or run.has_shadows or run.has_copies or run.members:
                 wrappers.runs_with_shadows.discard(run)
-                is_needed = draws.may_be_needed(run)
+                may_repeat = run.has_draws and bool(self.use and self.use.again)
+                is_needed = may_repeat or draws.may_be_needed(run)
                 kept = internals.call_run_operator("end_run", run.level, is_needed)
                 if is_needed:
                     draws.collect(run, *kept)
@@ -92,11 +97,7 @@ class Runner:
             returned = internals.tree_map_only(Tensor, _with_shadows, returned)
         if not run.waiting and not run.group:
             return returned
-        if not run.group:
-            run.part(writes.Writes).read = set(
-                internals.call_run_operator("shared_reads", run.level)
-            )
-        elif run.group.is_checked:
+        if run.group and run.group.is_checked:
             _check_that_it_has_parted(run, run.group)
             if run.has_draws:
                 draws.check_all_inherited(run)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import errors, internals, levels, modes, wrappers
-from .answers import users_line
+from ..core.logs import users_line
 from .out_arguments import by_schema
 from .run import Run, running
 

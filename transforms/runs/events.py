@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core import errors, internals, wrappers
+from ..core.logs import users_line
 from . import draws, failures, no_samples, out_arguments, private_calls, views, writes
-from .answers import users_line
 from .run import Run, run_at
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import internals, levels, modes, tracing
-from .answers import users_line
+from ..core.logs import users_line
 from .out_arguments import by_schema
 from .run import Parting, Run
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from ..core import internals, levels, modes, tracing, wrappers
+from ..core.logs import users_frame
 from ..core.type_names import Function
 from . import writes
-from .answers import users_frame
 from .out_arguments import by_schema
 
 #: A file, a line, and the place of an instruction in its function.

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ..core import batch_dims, generators, internals, levels, tracing
+from ..core.logs import Line, users_line
 from . import answers
-from .answers import Answer, Line, Question, users_line
+from .answers import Answer, Question
 
 T = TypeVar("T")
 
@@ -275,11 +276,15 @@ class Run:
         if not self.is_void:
             self.waiting[:], self.is_void = [group], True
 
+    def members_as_group(self) -> Group:
+        """At the end of the run: returns the group with which its members can run again."""
+        is_checked = not (self.group and self.group.has_parents_batch)
+        return Group(self, list(self.places()), self.mark(), None, is_checked)
+
     def repeat_for_members(self) -> None:
         """At the end of the run: discards its results, and gives its members a run of their own."""
         if not self.is_void:
-            is_checked = not (self.group and self.group.has_parents_batch)
-            self.waiting.append(Group(self, list(self.places()), self.mark(), None, is_checked))
+            self.waiting.append(self.members_as_group())
             self.is_void = True
 
     def membership(self) -> Tensor:

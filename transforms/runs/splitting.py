@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core import generators, internals, levels, logs, memory, quick_trees, wrappers
+from ..core.logs import Line
 from ..core.type_names import Function, Kwargs, PyTree
-from . import collectives, draws, joining, no_samples, plain_loop, writes
-from .answers import Line, Question
+from . import collectives, draws, joining, no_samples, overwrites, plain_loop, writes
+from .answers import Question
 from .calls import Runner
 from .run import Endings, Group, LoopStarts, Parting, Run, is_nearly_a_loop
 
@@ -62,7 +63,7 @@ def _warning_once() -> Iterator[set[Line]]:
 
 def _report_loop(line: Line, warned: set[Line]) -> None:
     file, number = line
-    what = f"{file}:{number} reads a value on which most of vmap's samples disagree"
+    what = f"{line} reads a value on which most of vmap's samples disagree"
     if not internals.is_vmap_fallback_enabled():
         raise RuntimeError(f"{what}, so they must run apart, but the vmap fallback is off")
     if not warned:
@@ -122,6 +123,7 @@ class _Split:
         self.waiting: list[Group] = []
         self.unfinished = 1
         self.results: list[joining.Result] = []
+        self.uses: list[overwrites.Use] = []
         self.causes: set[str] = set()
         #: How often the function has been called, and how many of those runs were void.
         self.calls = self.void = 0
@@ -142,6 +144,7 @@ class _Split:
         if self._is_plain_loop():
             self._loop_plainly()
         if writes.Writes in self.first.parts:
+            overwrites.check_order(self.first, self.uses, self._repeat)
             writes.compare_overlapping_views(self.first)
         causes = "".join(sorted(self.causes))
         self._log(causes)
@@ -182,9 +185,9 @@ class _Split:
                 "vmap."
             )
 
-    def _run_round(self, groups: Sequence[Group]) -> None:
+    def _with_leaves(self, groups: Sequence[Group]) -> Iterator[tuple[Run, list[Any]]]:
+        """Yields each group's run, and the leaves of its arguments."""
         runs = list(map(Run.of, groups))
-        self.being_proved.clear()
         batches = [run.rows for run in runs]
         # An argument that is passed twice stays one tensor.
         mapped = {(id(x), dim): (x, dim) for x, dim in self._pairs() if dim is not None}
@@ -193,6 +196,18 @@ class _Split:
             itertools.repeat(x) if dim is None else parts[id(x), dim] for x, dim in self._pairs()
         ]
         for run, *leaves in zip(runs, *columns, strict=False):
+            yield run, leaves
+
+    def _repeat(self, group: Group) -> overwrites.Use | None:
+        """Runs samples that have their results already. Returns None if they take another path."""
+        ((run, leaves),) = self._with_leaves([group])
+        _run_in_a_level(runner := Runner(self.func, run), self.arguments, leaves, self.kwargs)
+        self.calls, self.void = self.calls + 1, self.void + 1
+        return None if run.strayed_at else runner.use
+
+    def _run_round(self, groups: Sequence[Group]) -> None:
+        self.being_proved.clear()
+        for run, leaves in self._with_leaves(groups):
             runner = Runner(self.func, run)
             try:
                 _run_in_a_level(runner, self.arguments, leaves, self.kwargs)
@@ -220,6 +235,8 @@ class _Split:
                 writes.compare_with_earlier_runs(run)
         if runner.result and not run.is_void:
             self.results.append(runner.result)
+        if runner.use:
+            self.uses.append(runner.use)
         runner.result = None
         groups = [self._second_chance(run, run.strayed_at)] if run.strayed_at else run.waiting
         self.waiting += groups
@@ -238,7 +255,7 @@ class _Split:
         if not run.group or run.group.has_parents_batch or run.group.misses:
             raise RuntimeError(
                 "vmap: the samples must run apart, but the function did not repeat itself when it "
-                f"ran again for some of them, at {line[0]}:{line[1]}. Its path depends on state "
+                f"ran again for some of them, at {line}. Its path depends on state "
                 "that it changes, or on random numbers that vmap cannot replay: those of NumPy, of "
                 "`random` or of a fused kernel, or over 32 MiB of torch's. Draw them "
                 "before vmap, and pass them in."

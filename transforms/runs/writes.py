@@ -2,7 +2,8 @@
 
 A mapped argument has a row for each sample. A sample that leaves the first run needs its row back
 as it was, so that much is undone. A shared tensor is never rolled back, since Python state may
-depend on it, as a flag does that says a table is filled. It must end alike after every run.
+depend on it, as a flag does that says a table is filled. It must end alike after every run,
+and `overwrites` checks who has read it.
 """
 
 from collections.abc import Sequence
@@ -30,9 +31,21 @@ class _Write:
     target: Tensor
     batch_dim: int | None
     before: Tensor | None
-    #: Whether it was worked out from the old value, as a count is.
-    is_update: bool
     grad_mode: bool
+
+
+@dataclass
+class Original:
+    """The values of a shared view before any sample has overwritten it apart from the others."""
+
+    target: Tensor
+    #: Plain tensors. A clean-up may take back what a run has written before the samples parted.
+    values: list[Tensor]
+
+    def has_changed(self) -> bool:
+        now = wrappers.plain(self.target)
+        with levels.outside():
+            return not any(are_alike(value, now) for value in self.values)
 
 
 class Writes:
@@ -44,10 +57,12 @@ class Writes:
         self.late: dict[View, _Write] = {}
         #: The storages that the run has overwritten whole, so that their old values do not matter.
         self.reset: set[int] = set()
+        #: The storages that it has written into before it has read them.
+        self.written_first: set[int] = set()
         #: Of a first run: what each shared view has held after a run.
         self.left: dict[View, tuple[Tensor, Tensor]] = {}
-        #: Of a first run: the shared storages that it has read.
-        self.read: set[int] = set()
+        #: Of a first run: the shared views that any run has overwritten late.
+        self.originals: dict[View, Original] = {}
         #: Of a first run: its early writes that later runs repeat, after reading the old value.
         self.repeated: set[View] = set()
         #: Of a first run: the steps that `as_in_the_first_run` has seen, and their buffers'
@@ -108,22 +123,40 @@ def note(
         if (key := (*view, reshapes) if dim is not None else view) in table:
             return
         is_update &= view[0] not in writes.reset
+        if not was_read:
+            writes.written_first.add(memory.memory_of(inner))
+        has_read_old_value = view[0] not in writes.written_first
+        is_small = size <= writes.free_bytes
+        may_be_undone = is_update or dim is not None or (has_read_old_value and is_small)
         if not is_update and len(view) > 1 and size == inner.untyped_storage().nbytes():
             writes.reset.add(memory.memory_of(inner))
-        table[key] = write = _Write(target, dim, None, is_update, torch.is_grad_enabled())
+        table[key] = write = _Write(target, dim, None, torch.is_grad_enabled())
         if run.group and table is writes.early:
             # This repeats a write of the first run, and must not add to it.
             write.before = first.early[view].before
-            if view not in first.repeated and is_update and write.before is not None:
+            if view in first.repeated or write.before is None:
+                return
+            if is_update or (has_read_old_value and not are_alike(write.before, target)):
                 _restore(write)
                 if was_read:
                     first.repeated.add(view)
                     run.run_again(run.group)
         elif is_late and dim is None:
-            write.before = target.detach().clone() if is_update or view[0] in first.read else None
-        elif not run.group and not reshapes and (is_update or dim is not None):
+            if is_update:
+                write.before = target.detach().clone()
+            elif (run.group or run.members) and view not in first.originals:
+                first.originals[view] = _original(target, writes.early.get(view))
+        elif not run.group and not reshapes and may_be_undone:
             writes.free_bytes -= 0 if run.members else size
             write.before = target.clone() if writes.free_bytes >= 0 or run.members else None
+
+
+def _original(target: Tensor, early: _Write | None) -> Original:
+    inner = wrappers.plain(target)
+    earlier = [wrappers.plain(early.before)] if early and early.before is not None else []
+    # An outer vmap must not take this copy for a read of the function's.
+    with levels.outside():
+        return Original(target, [inner.detach().clone(), *earlier])
 
 
 def note_outside_levels(target: Tensor, runs: Sequence[Run]) -> None:
@@ -176,7 +209,7 @@ def put_back_rows(run: Run, arguments: set[int]) -> None:
 
 
 def refuse_counts(run: Run) -> None:
-    """Raises if some samples have counted, or have changed what the first run has read.
+    """Raises if some samples have counted in a shared tensor.
 
     They did so once and after the others, where a loop does it for each and in its order.
     """
@@ -186,8 +219,6 @@ def refuse_counts(run: Run) -> None:
         early = writes.early.get(view)
         starts = [w.before for w in (write, early) if w and w.before is not None]
         if write.before is not None and not any(are_alike(x, write.target) for x in starts):
-            if not write.is_update:
-                _refuse_disagreement(write.target, write.before)
             raise RuntimeError(
                 "vmap: after the samples have taken different paths, the function updates a "
                 f"tensor that they share, of shape {tuple(write.target.shape)}. That would count "

@@ -1,4 +1,6 @@
-"""Hooks and Functions on a tensor that the samples share, differentiated outside vmap."""
+"""Hooks and custom backwards on a tensor that the samples share, differentiated outside vmap."""
+
+import itertools
 
 import pytest
 import torch
@@ -89,8 +91,44 @@ def in_a_checkpoint(change):
     return lambda h: checkpoint(by_a_function(change), h, use_reentrant=False)
 
 
+def by_a_node_hook(change):
+    def apply(h):
+        (h := h.clone()).grad_fn.register_hook(lambda ins, outs: (change(ins[0]),))
+        return h
+
+    return apply
+
+
+def by_a_node_prehook(change):
+    def apply(h):
+        (h := h.clone()).grad_fn.register_prehook(lambda outs: (change(outs[0]),))
+        return h
+
+    return apply
+
+
+def by_a_deprecated_hook(change):
+    (layer := torch.nn.Identity()).register_backward_hook(lambda _, ins, outs: (change(ins[0]),))
+    return lambda h: layer(h.clone())
+
+
+_operators = itertools.count()
+
+
+def by_an_operator(change):
+    name, schema = f"summed_gradients::copy{next(_operators)}", "(Tensor h) -> Tensor"
+    copy = torch.library.custom_op(name, lambda h: h.clone(), mutates_args=(), schema=schema)
+    copy.register_autograd(lambda ctx, g: change(g))
+    return copy
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 ways = pytest.mark.parametrize(
-    "way", [by_a_hook, by_a_function, by_one_with_a_rule, in_a_checkpoint]
+    "way",
+    [
+        *(by_a_hook, by_a_function, by_one_with_a_rule, in_a_checkpoint),
+        *(by_a_node_hook, by_a_node_prehook, by_a_deprecated_hook, by_an_operator),
+    ],
 )
 outside = pytest.mark.parametrize("derive", [grad, plain_grad])
 
@@ -169,8 +207,9 @@ def test_autograd_inside_vmap_gives_it_one_sample(loops):
 @ways
 def test_inside_vmap_it_sees_each_sample(way):
     def loss(w, x):
-        return (way(NONLINEAR["norm"])(w) * x).sin().sum()
+        return (apply(w) * x).sin().sum()
 
+    apply = way(NONLINEAR["norm"])
     w, xs = torch.randn(3, requires_grad=True), torch.randn(4, 3)
     assert_close(vmap(grad(loss), (None, 0))(w, xs), loop(plain_grad(loss), (None, 0))(w, xs))
 
@@ -179,3 +218,59 @@ def test_compiled_it_sees_each_sample():
     apply, w = by_one_with_a_rule(NONLINEAR["norm"]), torch.randn(3)
     got = torch.compile(grad(total(vmap, apply)), backend="aot_eager")(w)
     assert_close(got, plain_grad(total(loop, apply))(w))
+
+
+def test_a_custom_operator_on_mapped_tensors_may_have_any_backward():
+    apply, xs = by_an_operator(lambda g: g.clamp(-0.1, 0.1)), torch.randn(4, 3)
+    apply.register_vmap(lambda info, dims, h: (apply(h), dims[0]))
+
+    def gradient(over):
+        return plain_grad(lambda w: over(lambda x: apply(w * x).sin().sum())(xs).sum())(xs[0])
+
+    assert_close(gradient(vmap), gradient(loop))
+
+
+@pytest.mark.parametrize("way", [by_a_node_hook, by_an_operator])
+def test_one_vmap_of_two_shares_the_tensor(way):
+    apply, xs = way(NONLINEAR["norm"]), torch.randn(4, 3)
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        grad(lambda w: vmap(lambda x: vmap(lambda y: apply(w) @ x * y)(x))(xs).sum())(xs[0])
+    got = plain_grad(lambda w: jacfwd(lambda x: by_an_operator(torch.sign)(w) * x)(xs[0]).sum())
+    assert_close(got(xs[1]), torch.ones(3))
+
+
+def test_a_node_hook_that_reads_the_gradient_of_the_result():
+    def apply(h):
+        (h := h * 2).grad_fn.register_hook(lambda ins, outs: (ins[0] * outs[0], *ins[1:]))
+        return h
+
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        plain_grad(total(vmap, apply))(torch.randn(3))
+
+
+def test_a_hook_on_the_node_of_a_leaf_gets_the_sum_as_in_a_loop():
+    def gradient(over):
+        w = torch.ones(3, requires_grad=True)
+
+        def f(x):
+            node.register_prehook(lambda gs: (gs[0].clamp(-1, 1),))
+            return w @ x
+
+        node = torch.autograd.graph.get_gradient_edge(w).node
+        over(f)(xs).sum().backward()
+        return w.grad
+
+    xs = torch.randn(8, 3)
+    assert_close(gradient(vmap), gradient(loop))
+
+
+@pytest.mark.parametrize("derive", [grad, plain_grad])
+def test_a_deprecated_module_hook_is_not_skipped_for_a_mapped_result(derive):
+    layer, xs = torch.nn.Tanh(), torch.randn(4, 3)
+    layer.register_backward_hook(lambda module, ins, outs: (2 * ins[0],))
+    assert_close(vmap(layer)(xs.clone().requires_grad_()), xs.tanh())
+    with pytest.raises(RuntimeError, match="register_full_backward_hook"):
+        derive(lambda xs: vmap(layer)(xs).sum())(xs)
+    with pytest.raises(TypeError):
+        vmap(layer)(xs, xs)
+    assert not layer._forward_hooks

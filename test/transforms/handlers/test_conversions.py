@@ -141,3 +141,95 @@ def test_weights_that_a_forward_ties_stay_tied():
 
     torch.func.jacrev(forward)(torch.randn(3))
     assert model.a.weight is model.b.weight and is_plain(model.a.weight)
+
+
+class Growing(nn.Module):
+    """Builds a layer and its optimizer in its first call."""
+
+    def forward(self, x):
+        if not hasattr(self, "head"):
+            self.head = nn.Linear(3, 1)
+            self.optimizer = torch.optim.SGD(self.parameters(), lr=1)
+        # The graph of this result goes on holding the weights.
+        self.last = self.head(x)
+        return self.last.tanh().sum()
+
+
+DERIVATIVES = {
+    "grad": grad,
+    "jacrev": torch.func.jacrev,
+    "jacfwd": functools.partial(jacfwd, randomness="same"),
+    "pullback": lambda f: lambda x: torch.func.vjp(f, x)[1](torch.ones(()))[0],
+    "per sample": lambda f: lambda x: vmap(grad(f), randomness="same")(x.expand(2, 3))[0],
+    "second": lambda f: grad(lambda x: grad(f)(x).sum()),
+}
+derivatives = pytest.mark.parametrize("derive", DERIVATIVES.values(), ids=DERIVATIVES)
+
+
+@derivatives
+def test_the_call_that_builds_a_layer_refuses_its_gradient(derive):
+    model, x = Growing(), torch.randn(3, requires_grad=True)
+    first, second = derive(model)(x), derive(model)(x)
+    assert torch.equal(first, second)
+    assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (first, second)))
+    with pytest.raises(RuntimeError, match="Linear was built inside"):
+        first.sum().backward()
+    with pytest.raises(RuntimeError, match="Linear was built inside"):
+        (derive(other := Growing())(x.detach()).sum() + other(x)).backward()
+
+
+@derivatives
+def test_an_optimizer_that_a_forward_makes_trains_the_layer(derive):
+    model, x = Growing(), torch.randn(3)
+    derive(model)(x)
+    twin = copy.deepcopy(model.head)
+    twin(x).tanh().sum().backward()
+    model(x).backward()
+    model.optimizer.step()
+    assert_close([*model.head.parameters()], [p - p.grad for p in twin.parameters()])
+
+
+def test_a_deep_copy_counts_as_built():
+    base, kept, x = nn.Linear(3, 1), [], torch.randn(3)
+    first = grad(lambda x: (kept.append(copy.deepcopy(base)), kept[0](x).sum())[1])(x)
+    with pytest.raises(RuntimeError, match="Linear was built inside"):
+        first.sum().backward()
+    (kept[0](x) + base(x)).backward()
+    assert_close(kept[0].weight.grad, x[None])
+
+
+def test_a_layer_that_is_built_under_autocast():
+    model, x = nn.Module(), torch.randn(3).float()
+
+    def forward(x):
+        model.head = nn.Linear(3, 1, dtype=torch.float32)
+        return model.head(x).sum()
+
+    with torch.autocast(x.device.type, torch.bfloat16):
+        grad(forward)(x)
+    assert is_plain(model.head.weight)
+
+
+def test_a_dropped_or_frozen_layer_leaves_the_results_without_a_graph():
+    model, x = nn.Module(), torch.randn(3)
+
+    def forward(x):
+        model.fixed = nn.Linear(3, 3).requires_grad_(False)
+        return nn.LayerNorm(3)(model.fixed(x))[0]
+
+    assert not grad(forward)(x).requires_grad
+
+
+def test_a_backward_in_an_outer_grad_refuses_too():
+    def outer(x):
+        grad(Growing.forward, 1)(model := Growing(), x).sum().backward()
+        return model(x)
+
+    with pytest.raises(RuntimeError, match="Linear was built inside"):
+        grad(outer)(torch.randn(3))
+
+
+def test_a_kept_layer_keeps_the_gradient_that_it_got_inside():
+    model, data = Growing(), torch.randn(3)
+    grad(lambda x: model(data).backward() or x.sum())(data)
+    assert_close(model.head.weight.grad, torch.autograd.grad(model(data), model.head.weight)[0])

@@ -26,9 +26,7 @@ _FACTORED = re.compile(
 
 def _line_of(node: Node) -> str:
     """Anomaly mode has left the formatted stack of the node's forward call in its metadata."""
-    frames = re.findall(r'File "(.*)", line (\d+)', "".join(node.metadata.get("traceback_", [])))  # type: ignore[attr-defined]
-    lines = [f"{path}:{number}" for path, number in frames if logs.is_users_file(path)]
-    return lines[-1] if lines else "an unknown line"
+    return logs.users_line_in("".join(node.metadata.get("traceback_", [])))  # type: ignore[attr-defined]
 
 
 def _users_in_graph(loss: Tensor) -> dict[Node, list[Node]]:

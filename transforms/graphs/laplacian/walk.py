@@ -1,8 +1,6 @@
 """Carries jets through the innermost level's autograd graph; see NOTE [ Forward Laplacian ]."""
 
 import logging
-import re
-import traceback
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -71,9 +69,7 @@ def _nodes_before(targets: Sequence[Edge], known: Mapping[Edge, object]) -> dict
 
 def _users_line(node: Node) -> str:
     """Reads the line from the traceback that anomaly mode has left on the node."""
-    text = "".join(node.metadata.get("traceback_", ()))
-    places = re.findall(r'File "(.*)", line (\d+)', text)
-    return logs.users_line(traceback.FrameSummary(path, int(n), "", line="") for path, n in places)
+    return logs.users_line_in("".join(node.metadata.get("traceback_", ())))
 
 
 class _Walk:

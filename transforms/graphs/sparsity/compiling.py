@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import re
-import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +41,7 @@ class _DryRun(Recorder):
 
     def users_line(self) -> str:
         trace = self.node.meta.get("stack_trace") if self.node else None
-        frames = re.findall(r'File "(.*?)", line (\d+)', trace or "")
-        return logs.users_line(traceback.FrameSummary(path, int(n), "") for path, n in frames)
+        return logs.users_line_in(trace or "")
 
     def run(self, op: Any, args: Any, kwargs: Any) -> object:
         tensors = tensors_in(internals.tree_leaves((args, kwargs)))

@@ -228,7 +228,7 @@ class Recorder(internals.TorchDispatchMode):
         self.tape.loss = self.tape.loss or f"{what} at {line}"
 
     def users_line(self) -> str:
-        return logs.users_line()
+        return str(logs.users_line())
 
     def _line(self) -> str:
         """Returns the user's line. In a backward pass it is that of the forward call."""
