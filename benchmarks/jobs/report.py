@@ -155,7 +155,7 @@ def plot(results: Results, file: Path) -> None:
         names = [_NAMES.get(rival, rival) if rival else "" for rival in rivals]
         panel.secondary_yaxis("right").set_ticks(range(len(rows)), names, color="dimgray")
         panel.axvline(1, color="black", linewidth=0.8)
-    panels[-1].set(xscale="log", xlim=(min(ratios) / 3, max(ratios) * 3))
+    panels[-1].set(xscale="log", xlim=(min(ratios) / 5, max(ratios) * 3))
     panels[-1].xaxis.set_major_formatter("{x:g}")
     panels[-1].xaxis.set_minor_formatter("")
     panels[-1].set_xlabel("Times as fast as the fastest rival, which is named on the right")
