@@ -46,6 +46,14 @@ Tensor& front_mode::fill_diagonal_(Tensor& self, const Scalar& value, bool wrap)
   return self;
 }
 
+// The composite returns a strided tensor as it is, and stock 2.6 calls every BatchedTensor strided.
+Tensor to_dense(const Tensor& self, std::optional<ScalarType> dtype, std::optional<bool> masked) {
+  const auto* batched = maybeGetBatchedImpl(self);
+  return self.layout() == kStrided && batched && batched->value().is_sparse()
+      ? self._to_dense(dtype, masked)
+      : native::to_dense(self, dtype, masked);
+}
+
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("copy", like_eager(copy));
   m.impl("fill.Scalar", fill_scalar);
@@ -54,7 +62,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {
-  register_composites(m, {"chalf", "to_dense", "to_dense_backward"});
+  register_composites(m, {"chalf", "to_dense_backward"});
+  m.impl("to_dense", to_dense);
 }
 
 } // namespace at::functorch

@@ -22,7 +22,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [suite, gate, upstream, schemas, benchmarks]
+        stage: [suite, gate, upstream, schemas, benchmarks, jobs]
     uses: ./.github/workflows/stage.yml
     with:
       stage: ${{ matrix.stage }}

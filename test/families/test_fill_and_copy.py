@@ -1,7 +1,11 @@
 """Fills, copies and conversions."""
 
+import pytest
+import torch
+
 from helpers.inputs import updated
 from helpers.oracles import normal
+from helpers.programs import fallback_on
 from helpers.table import in_place, opinfos, table, values
 
 test_table = table(
@@ -10,3 +14,10 @@ test_table = table(
     values("fill_diagonal_ wrapped", updated("fill_diagonal_", 2, wrap=True), normal(8, 3)),
     in_place("fill_diagonal_", lambda x, i: x.fill_diagonal_(1, wrap=True)),
 )
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch takes this call before vmap does")
+def test_to_dense_of_sparse_samples_is_dense():
+    dense = torch.randn(2, 3, 3, device="cpu").relu()
+    with fallback_on(), pytest.warns(UserWarning, match="performance drop"):
+        assert torch.vmap(torch.Tensor.to_dense)(dense.to_sparse()).equal(dense)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..core import batch_dims, errors, internals, levels, modes
 from ..core.internals import tree_leaves
@@ -88,11 +89,16 @@ class Substitution(modes.Substituting):
         self.by_id = {id(original): (original, current) for original, current in pairs}
         #: Counts the uses of tensors whose level has ended, and which have no substitute.
         self.cut_off = 0
+        self.depth = levels.depth()
+        #: The tensors of transforms that the backward has itself called. A pullback of its own
+        #: vjp differentiates those after their level has ended, and loses nothing.
+        self.own = WeakTensorKeyDictionary()
 
     def substitute(self, x: Any) -> Any:
         if id(x) in self.by_id:
             return self.by_id[id(x)][1]
-        if isinstance(x, Tensor) and internals.is_dead_tensor_wrapper(x) and x.requires_grad:
+        is_dead = isinstance(x, Tensor) and internals.is_dead_tensor_wrapper(x)
+        if is_dead and x.requires_grad and x not in self.own:
             self.cut_off += 1
         return x
 
@@ -108,4 +114,9 @@ class Substitution(modes.Substituting):
             if self.cut_off > (before if inputs else 0):
                 raise errors.refusal(_LOST_GRADIENT)
             refuse_lost_gradients(tree_leaves(args[0]), inputs)
-        return f(*args, **kwargs)
+        result = f(*args, **kwargs)
+        if levels.depth() > self.depth:
+            for x in tree_leaves((args, kwargs, result)):
+                if isinstance(x, Tensor) and internals.maybe_get_level(x) > self.depth:
+                    self.own[x] = True
+        return result

@@ -402,6 +402,7 @@ def trace_body(
     speculate = torch._dynamo.variables.higher_order_ops.speculate_subgraph
     newer = {"remove_consts_from_outputs": False}
     options: dict[str, Any] = newer if newer.keys() <= set(speculate.__code__.co_varnames) else {}
+    effects = tx.output.side_effects
     # Inductor's loops take no symbolic float.
     with torch._dynamo.config.patch(specialize_float=True):
         (leaves, spec), graph, captured = speculate(
@@ -411,6 +412,10 @@ def trace_body(
             should_flatten_outputs=True,
             **options,
         )
+    # Dynamo has replaced its table of pending writes by a copy. An object whose attributes were
+    # set earlier still writes into the first table, so that one must stay in use.
+    vars(effects).update(vars(tx.output.side_effects))
+    tx.output.side_effects = effects
     module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
     return module, [*captured], leaves, getattr(cast(Any, spec), "treespec", cast(Any, spec))
 

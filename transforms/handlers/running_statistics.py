@@ -20,6 +20,8 @@ from . import batch_counters
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
 _clock = itertools.count()
+#: Dynamo answers this kind of error with a graph break, so the vmap then runs eagerly.
+_GRAPH_BREAK = NotImplementedError
 
 
 class _Sharing:
@@ -29,6 +31,7 @@ class _Sharing:
         self.vmaps = vmaps
         #: A compiled vmap has no run, so it gets one that nothing happens to.
         self.runs = [run_at(v.number) or Run(v.size, v.randomness) for v in vmaps]
+        self.is_compiled = not any(run_at(v.number) for v in vmaps)
         self.others = [run for run in running() if run not in self.runs]
         self.is_taken = ways.taken(self.runs)
         parts: list[Any] = []
@@ -39,12 +42,15 @@ class _Sharing:
         #: that was called and the sample's number; and then the time.
         self.keys = list(itertools.product(*parts, [next(_clock)]))
 
-    def counts(self) -> Tensor:
+    def counts(self) -> list[bool]:
         """Once the runs are over, returns a bool for each key: whether its sample was no rider."""
+        if self.is_compiled and self.is_taken is None:
+            # A compiler could not read the values of a mask.
+            return [True] * len(self.keys)
         counts = torch.ones([run.size for run in self.runs], dtype=torch.bool, device="cpu")
         for dim, run in enumerate(self.runs):
             counts.movedim(dim, -1).logical_and_(run.membership() & (not run.is_void))
-        return (counts if self.is_taken is None else counts & self.is_taken).flatten()
+        return (counts if self.is_taken is None else counts & self.is_taken).flatten().tolist()
 
 
 class _Update(NamedTuple):
@@ -69,7 +75,7 @@ class _History:
         with levels.outside(), modes.without_derivatives(), internals.DisableTorchFunction():
             keys = [key for update in self.updates for key in update.sharing.keys]
             rates = [update.momentum for update in self.updates for _ in update.sharing.keys]
-            counts = torch.cat([update.sharing.counts() for update in self.updates]).tolist()
+            counts = [count for update in self.updates for count in update.sharing.counts()]
             order = sorted(itertools.compress(range(len(keys)), counts), key=keys.__getitem__)
             if not order:
                 return
@@ -102,8 +108,8 @@ class _Histories(dict[int, dict[range, _History]]):
         self.began = next(_clock)
 
 
-def _refuse(what: str) -> None:
-    raise RuntimeError(
+def _refuse(what: str, kind: type[RuntimeError] = RuntimeError) -> None:
+    raise kind(
         f"vmap: running statistics that the samples share are both updated and {what}, so each "
         "sample would depend on those before it. Map the buffers too, or pass chunk_size=1."
     )
@@ -118,7 +124,7 @@ def _lasting_history(sharing: _Sharing, new: _History) -> _History | None:
     was_updated = internals.call_run_operator("update_statistic", level.number, statistic)
     if not (run := run_at(level.number)):
         if was_updated:
-            _refuse("updated again in a compiled graph")
+            _refuse("updated again in a compiled graph", _GRAPH_BREAK)
         return None
     histories = run.call().part(_Histories).setdefault(memory_of(statistic), {})
     start, step = int(statistic.storage_offset()), statistic.stride(-1)
@@ -206,8 +212,16 @@ def _normalize(
         private_calls.refuse_statistics(given[0], counter)
     if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)
+    if counts and owner is None and tracing.is_being_compiled():
+        raise _GRAPH_BREAK(
+            "A compiled vmap cannot update running statistics of batch norm that the samples "
+            "share: num_batches_tracked would miss all samples but one. Map the buffers too, or "
+            "leave out fullgraph=True."
+        )
     # With a momentum of one, new statistics are left holding each sample's own.
-    zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=given[0].dtype)
+    # as_subclass hides a compiler's dispatch modes, so a plain tensor must not go through it.
+    plain_class = input if type(input) is Tensor else Tensor.as_subclass(input, Tensor)
+    zero = plain_class.new_zeros((), dtype=given[0].dtype)
     fresh: Any = [s if s is None else _zeros_like(s) + zero for s in statistics]
     result = run(*fresh, 1.0)
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None

@@ -115,3 +115,18 @@ def test_a_pullback_on_ctx_is_right_or_refused():
     assert_close(vmap(grad(lambda x: f(x).sum()))(x), x.cos())
     with pytest.raises(RuntimeError, match="runs autograd in a tensor"):
         vjp(vmap(f), x)[1](x)
+
+
+@two_orders
+def test_a_backward_that_calls_vjp(stack):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            return vjp(torch.sin, *ctx.saved_tensors)[1](g)
+
+    check(stack, Sine.apply, normal(3), oracle=torch.sin)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.func import functional_call, grad, jacfwd, jacrev, stack_module_state, vmap
 from torch.nn.utils import parametrizations
 
+from helpers.compiling import compiled
 from helpers.oracles import assert_close, loop, plain_grad, plain_jacobian
 from helpers.programs import fallback_on, is_plain, mlp
 
@@ -236,3 +237,16 @@ def test_a_read_of_updated_statistics_is_refused(is_first):
     norm = nn.BatchNorm1d(4)
     with pytest.raises(RuntimeError, match="depend on those before it"):
         vmap(f)(torch.randn(3, 5, 4))
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("name", ["batch", "instance"])
+def test_a_compiled_vmap_leaves_statistics_as_a_loop_does(name, calls):
+    model = nn.Sequential(*[STATEFUL[name]()] * calls)
+    twin, x = copy.deepcopy(model), torch.randn(3, 5, 4)
+    fullgraph = (name, calls) == ("instance", 1)
+    assert_close(compiled(vmap(lambda x: model(x)), fullgraph=fullgraph)(x), loop(twin)(x))
+    assert_close(model.state_dict(), twin.state_dict())
+    if not fullgraph:
+        with pytest.raises(RuntimeError, match="Map the buffers too"):
+            compiled(vmap(lambda x: model(x)))(x)

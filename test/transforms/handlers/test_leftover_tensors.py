@@ -150,3 +150,22 @@ def test_copies_of_a_tensor_and_its_view_share_memory_under_a_transform():
     assert_close(grad(f)(x[0]), want[0])
     assert_close(vmap(grad(f))(x), want)
     assert_close(vmap(f)(x), want.square().sum(1))
+
+
+RESHAPES = {
+    "unsqueeze_": lambda t: t.unsqueeze_(0),
+    "squeeze_": lambda t: t.unsqueeze_(0).unsqueeze_(2).squeeze_(0).squeeze_(),
+    "t_": lambda t: t.unsqueeze_(0).t_(),
+    "swapaxes_": lambda t: t.unsqueeze_(1).swapaxes_(0, 1),
+    "set_": lambda t: t.set_(torch.ones(2, 2)),
+    "resize_": lambda t: t.resize_(2),
+    "as_strided_": lambda t: t.as_strided_((2, 1), (1, 1), 1),
+}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+def test_it_can_be_reshaped_in_place(left, reshape):
+    want = reshape(table())
+    assert reshape(left) is left
+    assert (left.shape, left.stride()) == (want.shape, want.stride())
+    assert_close(left * 1, want)

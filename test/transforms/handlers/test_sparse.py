@@ -61,6 +61,18 @@ def test_derivatives_in_the_values(stack, coalesce, name):
     check(stack, f, normal(6), normal(5, 2), oracle=oracle)
 
 
+@pytest.mark.parametrize("places", [INDICES, INDICES % 2], ids=["distinct", "repeated"])
+@pytest.mark.parametrize("use", [torch.matmul, lambda a, x: a.to_dense() * x[:, 0]])
+def test_second_derivatives_in_the_values(places, use):
+    def f(values, x):
+        return use(torch.sparse_coo_tensor(places, values, (4, 5)), x).tanh()
+
+    def oracle(values, x):
+        return use(torch.zeros(4, 5).index_put(tuple(places), values, accumulate=True), x).tanh()
+
+    check("vjp vjp", f, normal(6), normal(5, 2), oracle=oracle)
+
+
 def test_samples_with_their_own_patterns_loop(loops):
     dense, x = torch.randn(2, 3, 3).relu(), torch.randn(2, 3, 2)
     assert_close(vmap(torch.sparse.mm)(dense.to_sparse(), x), dense @ x)

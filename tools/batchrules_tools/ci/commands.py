@@ -51,7 +51,7 @@ def test() -> None:
 
 
 def benchmarks() -> None:
-    """Times the overlay, JAX, Opacus and any wheel. For other arguments see docs/performance.md."""
+    """Times the overlay, its rivals and any wheel. See docs/maintainers/benchmarks.md."""
     wheel, torch, rest = _parse("benchmarks/run.sh", benchmarks.__doc__, both=True)
     with ExitStack() as stack:
         if wheel:

@@ -14,10 +14,12 @@ from ..common import ROOT, Command, Refusal, capture, cores, locked, run
 from . import junit
 from .stages import parse_with_stages, run_stages
 
-STAGES = ("build", "tests", "sanitizer", "benchmarks")
+STAGES = ("build", "tests", "sanitizer", "benchmarks", "jobs")
 TESTS = ("test/devices", "test/rnn/test_cudnn.py", "test/rnn/test_fused_cells.py")
 KERNEL_TESTS = ("test/devices/test_rnn_steps.py", "-k", "test_against_the_fused_kernels")
 WORKLOADS = ("W1", "W2", "W3", "W4", "W8")
+#: Jobs for clipped_grad, scan, laplacian and sparse_jacobian, few enough for ten minutes.
+JOBS = ("P1", "P3", "C1", "C4", "L2", "S1")
 _DESCRIBE = """
 import sys, torch
 if sys.argv[1] == "cuda" and not torch.cuda.is_available():
@@ -80,12 +82,18 @@ class Check:
             found = log.read_text()[:3000] if log.exists() else ""
             raise Refusal(f"{error}\n```\n{found}\n```") from None
 
+    def time(self, stage: str, arguments: Command, beside: list[str]) -> str:
+        beside = [*beside, *(["jax"] if importlib.util.find_spec("jax") else [])]
+        command = [sys.executable, "-m", "benchmarks", *arguments, "--device", self.device]
+        command += ["--threads", str(min(cores(), 8)), "--json", self.out / f"{stage}.json"]
+        tables = capture([*command, "--beside", *beside], cwd=ROOT, env=self.environment())
+        return f"ours match plain autograd; timed beside {', '.join(beside)}\n{tables}"
+
     def benchmarks(self) -> str:
-        rivals = ["stock", "batched", *(["jax"] if importlib.util.find_spec("jax") else [])]
-        command = [sys.executable, "-m", "benchmarks", *WORKLOADS, "--device", self.device]
-        command += ["--threads", str(min(cores(), 8)), "--json", str(self.out / "benchmarks.json")]
-        tables = capture([*command, "--beside", *rivals], cwd=ROOT, env=self.environment())
-        return f"all match plain autograd; timed beside {', '.join(rivals)}\n{tables}"
+        return self.time("benchmarks", WORKLOADS, ["stock", "batched"])
+
+    def jobs(self) -> str:
+        return self.time("jobs", ["jobs", *JOBS], ["compiled", "batched"])
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from datetime import date
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from ..common import ROOT, Refusal, cache_folder, capture, run, sha256_of, write_if_changed
 from ..common.venvs import STOCK_TORCH, clean_environment, stock_venv
@@ -32,6 +33,7 @@ STAGES = (
     "drift",
     "cuda",
     "benchmarks",
+    "jobs",
 )
 
 
@@ -160,11 +162,18 @@ class Nightly:
             raise Refusal(f"the overlay for torch {CUDA_TORCH} was built without its CUDA kernels")
         return f"compiled for sm_80 and sm_90, linked and imported on torch {CUDA_TORCH}; not run"
 
-    def benchmarks(self) -> str:
-        record, plot = self.out / "benchmarks.json", self.out / "benchmarks.png"
+    def time(self, stage: str, *arguments: str) -> Any:
+        """Runs benchmarks/run.sh with the wheel among the contestants, and returns its results."""
+        record, plot = self.out / f"{stage}.json", self.out / f"{stage}.png"
         options = ["--wheel", str(self.wheel_file()), "--json", str(record), "--plot", str(plot)]
-        write_if_changed(
-            self.out / "benchmarks.md", capture([ROOT / "benchmarks/run.sh", *options])
-        )
-        cases = sum(map(len, json.loads(record.read_text())["results"].values()))
+        tables = capture([ROOT / "benchmarks/run.sh", *arguments, *options])
+        write_if_changed(self.out / f"{stage}.md", tables)
+        return json.loads(record.read_text())["results"]
+
+    def benchmarks(self) -> str:
+        cases = sum(map(len, self.time("benchmarks").values()))
         return f"{cases} cases match plain autograd; the timings are in benchmarks.md"
+
+    def jobs(self) -> str:
+        jobs = len(self.time("jobs", "jobs"))
+        return f"{jobs} jobs match plain autograd; the timings are in jobs.md"

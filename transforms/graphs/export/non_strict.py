@@ -111,6 +111,12 @@ def in_reverse_mode(transform: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(transform)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_compiling() and _is_outermost_in_export():
+                # The pullback is called after vjp has returned, so no one trace can hold both.
+                raise RuntimeError(
+                    "torch.export(strict=False) cannot trace a direct call of vjp: the program "
+                    "would return fake tensors. Use grad or jacrev, or pass strict=True."
+                )
             levels.state(0).part(_Trace).has_differentiated = True
         return transform(*args, **kwargs)
 

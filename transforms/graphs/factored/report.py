@@ -14,6 +14,7 @@ _log = logs.about("factors")
 
 CHEAPER = "that is cheaper, as for a long sequence"
 _NO_PRODUCT = "they are not a product of much smaller tensors"
+_CONTRACTIONS = {"addmm", "baddbmm", "bmm", "mm", "sum"}
 
 
 def is_wanted() -> bool:
@@ -42,10 +43,15 @@ def why_needed(product: fx.Node, analysis: Analysis, live: set[fx.Node]) -> str:
 
 
 def _parts_of(gradient: fx.Node) -> Iterator[fx.Node]:
-    """Yields the gradient, and the nodes that lead to it without being smaller."""
+    """Yields the gradient, and the nodes that lead to it without being smaller.
+
+    The search ends at a product or a sum, whose operands are activations and cotangents.
+    """
     size, pending, seen = numel_hint(shape_of(gradient)), [gradient], {gradient}
     while pending:
         yield (node := pending.pop())
+        if aten_name(node) in _CONTRACTIONS:
+            continue
         for x in node.all_input_nodes:
             if x not in seen and dense_value(x) is not None and numel_hint(shape_of(x)) >= size:
                 seen.add(x)
@@ -66,7 +72,9 @@ def log_weights(graph: fx.Graph, analysis: Analysis, reasons: Mapping[fx.Node, s
         if value and node not in live and value.deferred & reduced:
             lines[f"{name}: the per-sample gradients stay in factors"] = place
         elif node in live:
-            reason = next((reasons[x] for x in _parts_of(node) if x in reasons), _NO_PRODUCT)
+            # A product with only a row for each sample is an activation or a cotangent.
+            products = (x for x in _parts_of(node) if x in reasons and len(shape_of(x)) > 2)
+            reason = next((reasons[x] for x in products), _NO_PRODUCT)
             lines[f"{name}: the per-sample gradients are written out, because {reason}"] = place
     for line in sorted(lines, key=lines.__getitem__):
         _log.info(line)

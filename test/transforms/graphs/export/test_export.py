@@ -69,3 +69,14 @@ def test_an_exported_gradient_trains_as_the_module_does(strict):
     net, x = Force(3, 2), torch.randn(4, 3)
     modules = torch.export.export(net, (x,), strict=strict).module(), net
     assert_close(*(torch.autograd.grad(m(x).square().sum(), (m.weight, m.bias)) for m in modules))
+
+
+def test_a_direct_call_of_vjp_is_refused_unless_the_export_is_strict():
+    class Pullback(torch.nn.Module):
+        def forward(self, x):
+            return torch.func.vjp(torch.sin, x)[1](x)[0]
+
+    x = torch.randn(3)
+    with pytest.raises(RuntimeError, match="direct call of vjp"):
+        torch.export.export(Pullback(), (x,), strict=False)
+    assert_close(torch.export.export(Pullback(), (x,), strict=True).module()(x), x * x.cos())

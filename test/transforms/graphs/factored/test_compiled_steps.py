@@ -145,6 +145,16 @@ def test_the_log_names_the_line_that_needs_the_elements(said):
     ]
 
 
+def test_the_log_blames_no_activation_for_a_bias(said):
+    def step(w, x):
+        of_bias = grad(lambda b, x: ((x @ w["a"] + b).tanh() @ w["b"]).sin().sum())
+        return vmap(of_bias, (None, 0))(w["a"][0], x[:, 0]).norm(dim=1)
+
+    compiled(step)(*inputs())
+    [line] = said
+    assert line.endswith("they are not a product of much smaller tensors")
+
+
 def test_the_log_says_why_a_whole_graph_is_left_alone(said):
     class Reversed(torch.autograd.Function):
         generate_vmap_rule = True

@@ -422,3 +422,17 @@ def test_a_loop_with_no_transform_is_left_to_torch():
     assert_close(
         compiled(lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), backend)(x), x.sin()
     )
+
+
+def test_an_attribute_that_is_set_again_after_a_loop_has_its_new_value():
+    class Settings:
+        pass
+
+    def f(xs):
+        settings = Settings()
+        settings.scale = 1
+        total = scan(lambda h, x: (h + x, x.sin()), torch.zeros(3), xs)[0]
+        settings.scale = 2
+        return total.sum() * settings.scale
+
+    assert_close(compiled(grad(f))(torch.randn(4, 3)), torch.full((4, 3), 2.0))
