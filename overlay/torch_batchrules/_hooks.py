@@ -220,7 +220,6 @@ DIVERTED: list[tuple[str, Handler]] = [
     ("torch.autograd.graph:_engine_run_backward", inner_autograd.run_backward),
     ("torch.distributions.gamma:_standard_gamma", sampling.standard_gamma),
     ("torch.nn:Module.__getattr__", _stand_ins.read_attribute),
-    ("torch.nn:Module.__setstate__", conversions.set_state),
     ("torch.nn:Module._apply", conversions.convert),
     ("torch.nn:Module._get_backward_hooks", gradient_hooks.get_backward_hooks),
     ("torch.nn:Module.register_parameter", conversions.register_parameter),

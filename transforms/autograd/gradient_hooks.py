@@ -139,8 +139,8 @@ def _on_node_for_summed_gradients(hook: Function, vmaps: list[levels.Level]) -> 
 def register_node_hook(stock: Function, hooks: object, hook: Function) -> object:
     """Handles _HookMixin._register_hook, which a node's register_hook and register_prehook call.
 
-    A BatchedTensor has no grad_fn. So the node is that of a tensor which is shared by the samples
-    of all vmaps inside the level where autograd acts.
+    A BatchedTensor has no grad_fn, so the node belongs to a shared tensor. Each vmap that has begun
+    since the innermost grad, or each vmap if there is none, adds up its samples' gradients there.
     """
     inside = mapped_leaves.acting_level()[1]
     if inside and not tracing.is_traced():

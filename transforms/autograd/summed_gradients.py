@@ -104,7 +104,9 @@ def _by_calling_again(
             with modes.without_derivatives():
                 given = [g if g is None else _in_wrappers_of(g, next(plain)) for g in gradients]
                 ys = backward(given)
-        except (AssertionError, ArithmeticError, ValueError):
+        except (AssertionError, ArithmeticError, RuntimeError, ValueError) as error:
+            if errors.is_refusal(error):
+                raise
             # A check of the gradient's range says nothing on whether the code is linear.
             ys = None
         for i, result in enumerate(results):

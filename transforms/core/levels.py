@@ -70,8 +70,6 @@ class State:
 
     def __init__(self) -> None:
         self.exits: list[Callable[[], object]] = []
-        #: Functions that the transform's result goes through, once the level has ended.
-        self.finishers: list[Callable[[Any], Any]] = []
         self._parts: dict[type, Any] = {}
 
     def part(self, kind: type[T]) -> T:
@@ -156,7 +154,7 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(transform)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        outer = hidden = own = None
+        outer = hidden = None
         # After a graph break in a try block, Dynamo leaves the whole frame to eager.
         try:
             if not torch.compiler.is_dynamo_compiling():
@@ -166,16 +164,12 @@ def with_exits(transform: Callable[P, T]) -> Callable[P, T]:
                 thread.transforms += 1
                 if not torch.is_grad_enabled():
                     state(outer + 1).began_with_grad = False
-            result = transform(*args, **kwargs)
+            return transform(*args, **kwargs)
         finally:
             if outer is not None:
                 thread.transforms -= 1
                 if thread.states or hidden:
-                    own = thread.states.get(outer + 1)
                     _end(outer, hidden)
-        for finish in own.finishers if own else ():
-            result = finish(result)
-        return result
 
     return run
 

@@ -3,118 +3,53 @@
 Module.to and its kin convert a parameter by assigning its `.data`, which a transform cannot follow.
 So a weight that a transform has wrapped is replaced by its converted copy, through which
 derivatives pass. The module's own weights are converted for good, as in eager code.
-
-The weights of a layer that is built under grad or jvp are leaves only at that level. They become
-ordinary ones when it ends. The levels outside have recorded nothing of their use until then, so a
-backward pass that would need that raises.
 """
 
-import functools
-import gc
-import types
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..autograd import given_weights
-from ..core import errors, internals, levels, rebinding, tracing, wrappers
+from ..core import internals, levels, rebinding, tracing, wrappers
 from ..core.type_names import Function
 
 Module = torch.nn.Module
 Convert = Callable[[Tensor], Tensor]
 
-
-def _make_leaf(weight: Tensor, value: Tensor) -> None:
-    """Makes a parameter stand for a new leaf. It stays the object that an optimizer may hold."""
-    # Autocast's cache refers to weights in a way that forbids the swap.
-    torch.clear_autocast_cache()
-    rebinding.rebind(weight, torch.nn.Parameter(value.detach(), weight.requires_grad))
+#: For a weight that a graph still holds: its replacements, by dtype and device.
+_successors = WeakIdKeyDictionary()
 
 
-class _Built:
-    """The parameters that have been registered during one level."""
-
-    def __init__(self) -> None:
-        self.names: list[tuple[weakref.ref[Module], str]] = []
-        #: After the level: the trainable weights of the layers that are kept, and those layers.
-        self.kept: list[tuple[weakref.ref[Module], Tensor]] = []
-
-    @classmethod
-    def note(cls, module: Module, name: str, weight: Tensor) -> None:
-        if not internals.is_gradtrackingtensor(weight):
-            return
-        state = levels.state(max(internals.maybe_get_level(weight), 1))
-        if not (built := state.part(cls)).names:
-            state.exits.append(built.unwrap)
-            state.finishers.append(built.guard)
-        built.names.append((weakref.ref(module), name))
-
-    def unwrap(self) -> None:
-        for alive, name in self.names:
-            if (module := alive()) is None:
-                continue
-            x = internals.parameters_of(module).get(name)
-            if x is None or not internals.is_dead_tensor_wrapper(x) or wrappers.mapping_levels(x):
-                continue
-            gradient = x.grad if x.is_leaf else None
-            _make_leaf(x, wrappers.without_dead(x))
-            if gradient is not None and not wrappers.mapping_levels(gradient):
-                x.grad = gradient.detach()
-            if x.requires_grad and x.layout == torch.strided and not x.is_meta:
-                self.kept.append((alive, x))
-            # Inside another grad or jvp, the weight is now a leaf of that level.
-            self.note(module, name, x)
-
-    def guard(self, result: Any) -> Any:
-        """Returns the transform's result, which raises if it is differentiated in a kept weight."""
-        if not self.kept or not torch.is_grad_enabled():
-            return result
-        layers = [alive for alive, _ in self.kept]
-
-        def refuse(_: Tensor) -> None:
-            # A layer that the function has dropped may only be waiting for the garbage collector.
-            gc.collect()
-            if kept := [module for alive in layers if (module := alive()) is not None]:
-                raise errors.refusal(
-                    f"A {type(kept[0]).__name__} was built inside grad, vjp or jvp, so its weights "
-                    "cannot get a gradient through the results of that same call. Build or copy it "
-                    "beforehand, for example by calling the model once, or detach() the results."
-                )
-
-        zero = torch.stack([x.flatten()[:0].sum().real.float().cpu() for _, x in self.kept]).sum()
-        zero.register_hook(refuse)
-        return _depending_on(zero, result)
-
-
-def _depending_on(zero: Tensor, result: Any) -> Any:
-    """Returns the same values, computed from `zero`. So does a pullback among them."""
-
-    def changed(y: Any) -> Any:
-        if isinstance(y, types.FunctionType):
-            return functools.wraps(y)(lambda *args, **kw: _depending_on(zero, y(*args, **kw)))
-        # Subtraction leaves the sign of a zero alone.
-        is_dense = wrappers.is_inexact(y) and y.layout == torch.strided
-        return y - zero.to(y.dtype) if is_dense else y
-
-    return internals.tree_map(changed, result)
+def _as_parameter(old: Tensor, value: Tensor) -> Tensor:
+    """Returns a leaf with that value: the old object if possible, which an optimizer may hold."""
+    new = torch.nn.Parameter(value.detach(), old.requires_grad)
+    if not rebinding.can_rebind(old):
+        # A weight that is tied comes here once for each of its names.
+        known: dict[object, Tensor] = _successors.setdefault(old, {})
+        return known.setdefault((new.dtype, new.device), new)
+    rebinding.rebind(old, new)
+    return old
 
 
 def register_parameter(stock: Function, module: Module, name: str, param: Tensor | None) -> None:
-    """Handles Module.register_parameter, for a layer that is built in a forward and kept."""
+    """Handles Module.register_parameter, for a layer that is built in a forward and kept.
+
+    Its weight is a leaf only in the wrapper of a grad or a jvp, and would get no gradient later.
+    """
     stock(module, name, param)
-    if param is not None:
-        _Built.note(module, name, param)
+    alive = weakref.ref(module)
 
+    def unwrap() -> None:
+        table = internals.parameters_of(owner) if (owner := alive()) is not None else {}
+        x = table.get(name)
+        if x is not None and internals.is_dead_tensor_wrapper(x) and not wrappers.mapping_levels(x):
+            table[name] = _as_parameter(x, wrappers.plain(x))
 
-def set_state(stock: Function, module: Module, state: dict[str, Any]) -> None:
-    """Handles Module.__setstate__, through which a deep copy of a layer gets its parameters."""
-    stock(module, state)
-    for name, param in internals.parameters_of(module).items():
-        if isinstance(param, torch.nn.Parameter):
-            _Built.note(module, name, param)
+    if param is not None and internals.is_gradtrackingtensor(param):
+        levels.at_exit(1, unwrap)
 
 
 def convert(
@@ -142,8 +77,7 @@ def convert(
             converted = fn(wrappers.without_dead(x))
             if isinstance(x, torch.nn.Parameter) and converted is not x:
                 # A layer that the function has made trains its own weights, which stay leaves.
-                _make_leaf(x, converted)
-                converted = x
+                converted = _as_parameter(x, converted)
             elif table is parameters and converted is not x:
                 given_weights.note_conversion(x, converted)
             table[name] = converted

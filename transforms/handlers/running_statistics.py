@@ -168,7 +168,7 @@ def _update(
         new.apply()
 
 
-def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
+def _sharing(statistic: Tensor, input: Tensor, counts: bool) -> _Sharing | None:
     """Returns None if the kernel can update the statistic by itself."""
     mapped, own = wrappers.mapping_levels(input), wrappers.mapping_levels(statistic)
     vmaps = [level for level in levels.stack() if level.kind == VMAP and level.number not in own]
@@ -182,6 +182,9 @@ def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
         # backward pass, stands for no loop.
         if internals.current_graph_task_id() == -1:
             mapped |= {level.number for level in levels.over_samples() if is_older.get(level)}
+    elif counts and all(level.kind == VMAP for level in levels.stack()):
+        # With no jvp inside, none of these vmaps is jacfwd's, and each stands for a loop.
+        mapped |= {level.number for level in vmaps}
     vmaps = [level for level in vmaps if level.number in mapped]
     return _Sharing(vmaps) if vmaps else None
 
@@ -210,7 +213,7 @@ def _normalize(
     )
     if may_update:
         private_calls.refuse_statistics(given[0], counter)
-    if not may_update or not (sharing := _sharing(given[0], input)):
+    if not may_update or not (sharing := _sharing(given[0], input, counts)):
         return run(*statistics, momentum)
     if counts and owner is None and tracing.is_being_compiled():
         raise _GRAPH_BREAK(

@@ -3,8 +3,11 @@
 In a loop a sample sees the new value if an earlier sample has written it. A run sees it if an
 earlier run has, and runs are not in the samples' order. Where the two differ, vmap raises.
 
-A table that the function fills only once is different: whichever sample comes first fills it, so
-all see the new value. To tell that case apart, the writing samples are run once more.
+A table that the function fills only once is taken to be filled by whichever sample reads it first,
+so that all see the new value. To tell that case apart, the writing samples are run once more.
+
+Reads are known only by their storage. So a write into a part of one is not checked: the other runs
+may well read other parts, as they do in a table with a row for each key.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,8 +39,8 @@ class Use(NamedTuple):
     read: Sequence[int]
     #: The views that it has written into.
     written: Sequence[View] = ()
-    #: The views and whole storages in which it has seen nothing of other runs: it has overwritten
-    #: them before any read, or before the samples parted, which `writes` takes care of.
+    #: The views and whole storages that it has overwritten before any read, or before the samples
+    #: parted. What it reads from those is its own value, and none that another run has left.
     prepared: Sequence[View | int] = ()
     #: Its members as a group, if it has written after the samples have parted.
     again: Group | None = None

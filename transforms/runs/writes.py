@@ -39,7 +39,8 @@ class Original:
     """The values of a shared view before any sample has overwritten it apart from the others."""
 
     target: Tensor
-    #: Plain tensors. A clean-up may take back what a run has written before the samples parted.
+    #: Plain tensors: the value when the samples parted, and that before the run's earlier write,
+    #: if it made one. A function that restores the tensor at its end leaves the second.
     values: list[Tensor]
 
     def has_changed(self) -> bool:
@@ -63,7 +64,8 @@ class Writes:
         self.left: dict[View, tuple[Tensor, Tensor]] = {}
         #: Of a first run: the shared views that any run has overwritten late.
         self.originals: dict[View, Original] = {}
-        #: Of a first run: its early writes that later runs repeat, after reading the old value.
+        #: Of a first run: the views of `early` whose old value the function reads before it writes.
+        #: Each is restored before a later run, which then repeats the read and the write.
         self.repeated: set[View] = set()
         #: Of a first run: the steps that `as_in_the_first_run` has seen, and their buffers'
         #: storages. Writes into those are not checked.
@@ -128,7 +130,8 @@ def note(
         has_read_old_value = view[0] not in writes.written_first
         is_small = size <= writes.free_bytes
         may_be_undone = is_update or dim is not None or (has_read_old_value and is_small)
-        if not is_update and len(view) > 1 and size == inner.untyped_storage().nbytes():
+        is_whole = len(view) > 1 and size == inner.untyped_storage().nbytes()
+        if not is_update and is_whole:
             writes.reset.add(memory.memory_of(inner))
         table[key] = write = _Write(target, dim, None, torch.is_grad_enabled())
         if run.group and table is writes.early:
@@ -144,7 +147,7 @@ def note(
         elif is_late and dim is None:
             if is_update:
                 write.before = target.detach().clone()
-            elif (run.group or run.members) and view not in first.originals:
+            elif is_whole and (run.group or run.members) and view not in first.originals:
                 first.originals[view] = _original(target, writes.early.get(view))
         elif not run.group and not reshapes and may_be_undone:
             writes.free_bytes -= 0 if run.members else size

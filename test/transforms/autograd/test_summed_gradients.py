@@ -274,3 +274,14 @@ def test_a_deprecated_module_hook_is_not_skipped_for_a_mapped_result(derive):
     with pytest.raises(TypeError):
         vmap(layer)(xs, xs)
     assert not layer._forward_hooks
+
+
+@pytest.mark.parametrize("way", [by_a_hook, by_a_node_prehook])
+def test_an_alarm_on_large_gradients_does_not_go_off_for_a_probe(way):
+    def alarm(g):
+        if g.abs().max() > 1e3:
+            raise RuntimeError("the gradient has exploded")
+        return g
+
+    w = torch.randn(3)
+    assert_close(plain_grad(total(vmap, way(alarm)))(w), plain_grad(total(loop, way(alarm)))(w))

@@ -250,3 +250,10 @@ def test_a_compiled_vmap_leaves_statistics_as_a_loop_does(name, calls):
     if not fullgraph:
         with pytest.raises(RuntimeError, match="Map the buffers too"):
             compiled(vmap(lambda x: model(x)))(x)
+
+
+def test_a_compiled_vmap_counts_each_sample_also_for_a_shared_input():
+    norm, twin, x = nn.BatchNorm1d(4), nn.BatchNorm1d(4), torch.randn(5, 4)
+    compiled(vmap(lambda scale: norm(x) * scale), fullgraph=False)(torch.ones(3))
+    loop(lambda scale: twin(x) * scale)(torch.ones(3))
+    assert_close(norm.state_dict(), twin.state_dict())

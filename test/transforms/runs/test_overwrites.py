@@ -144,3 +144,17 @@ def test_an_overwrite_before_the_samples_part_happens_once_for_all_runs():
     scale, xs = torch.ones(()), torch.tensor([-1.0, 1, 2, 3])
     assert_close(vmap(f)(xs), xs.abs())
     assert scale == 2
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_table_with_a_row_for_each_key(remembers):
+    table, filled = torch.zeros(2), set()
+
+    def f(x):
+        if (key := int(x > 0)) not in filled:
+            table[key] = key + 3
+            if remembers:
+                filled.add(key)
+        return x * table[key]
+
+    assert_close(vmap(f)(torch.tensor([-1.0, 1, 2, 3])), torch.tensor([-3.0, 4, 8, 12]))
