@@ -47,7 +47,8 @@ Tensor& front_mode::fill_diagonal_(Tensor& self, const Scalar& value, bool wrap)
 }
 
 // The composite returns a strided tensor as it is, and stock 2.6 calls every BatchedTensor strided.
-Tensor to_dense(const Tensor& self, std::optional<ScalarType> dtype, std::optional<bool> masked) {
+static Tensor
+to_dense(const Tensor& self, std::optional<ScalarType> dtype, std::optional<bool> masked) {
   const auto* batched = maybeGetBatchedImpl(self);
   return self.layout() == kStrided && batched && batched->value().is_sparse()
       ? self._to_dense(dtype, masked)
