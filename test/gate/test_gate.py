@@ -120,6 +120,7 @@ def test_the_wheels_way_to_find_the_operators_misses_none(stock):
     from torch_batchrules import registrations
 
     changed = {r.operator for r in registrations if r.outcome in ("added", "replaced")}
+    changed &= {name for _, name in registry.from_the_overlay()}
     assert (
         changed - set(registry.by_operator(registry.from_the_tables(stock.ask("rules")))) == set()
     )

@@ -158,6 +158,11 @@ RESHAPES = {
     "t_": lambda t: t.unsqueeze_(0).t_(),
     "swapaxes_": lambda t: t.unsqueeze_(1).swapaxes_(0, 1),
     "set_": lambda t: t.set_(torch.ones(2, 2)),
+    "set_ to nothing": lambda t: t.set_(),
+    "set_ to a storage": lambda t: t.set_(torch.ones(4).untyped_storage()),
+    "set_ to a part": lambda t: t.set_(torch.arange(6.0).untyped_storage(), 1, (2, 2), (2, 1)),
+    "swapdims_": lambda t: t.unsqueeze_(1).swapdims_(0, 1).transpose_(0, 1).squeeze_((1,)),
+    "resize_as_": lambda t: t.resize_as_(torch.ones(1, 3)),
     "resize_": lambda t: t.resize_(2),
     "as_strided_": lambda t: t.as_strided_((2, 1), (1, 1), 1),
 }
