@@ -16,16 +16,16 @@ from helpers.compiling import compiled, without_inductor
 from helpers.laplacians import dense_laplacian
 from helpers.oracles import assert_close, loop, plain_grad
 from torch_batchrules import clipped_grad, laplacian, sparse_hessian, sparse_jacobian
+from torch_batchrules.transforms.core.modes import without_function_modes
 
 
 @pytest.fixture(autouse=True)
 def in_double_with_no_default_device():
-    before = torch.get_default_device()
-    torch.set_default_device(None)
     torch.set_default_dtype(torch.float64)
-    yield
+    # A default device is a torch function mode.
+    with without_function_modes():
+        yield
     torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None if before.type == "cpu" else before)
 
 
 @pytest.fixture(params=["eager", "compiled"])

@@ -133,7 +133,7 @@ def test_a_singular_sample(order, dtype):
         with pytest.raises(eager.type) as mapped:
             vmap(f)(*args)
         # The singular sample fails in a run of its own, which the note names.
-        assert str(mapped.value) == str(eager.value).replace("element 2", "element 0")
+        assert str(mapped.value) == str(eager.value).replace("Batch element 2", "Batch element 0")
         assert "samples [2]" in mapped.value.__notes__[0]
     for f, args in [(linalg.solve_ex, (A, b)), (linalg.inv_ex, (A,)), (linalg.lu_factor_ex, (A,))]:
         got, want = vmap(f)(*args), loop(f)(*args)

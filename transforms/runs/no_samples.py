@@ -100,17 +100,20 @@ def _call_on_one_sample(
     leaves, spec = internals.tree_flatten(list(values))
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
     operands = {i: internals.unwrap_batched(leaves[i], level) for i in places}
+    arguments = zip(internals.schema(op).arguments, values, strict=False)
+    # LAPACK counts pivots from one, and a zero makes it write out of bounds.
+    pivots = {id(value) for argument, value in arguments if "pivots" in argument.name}
 
-    def made_up(x: Tensor, dim: int | None) -> Tensor:
+    def made_up(x: Tensor, dim: int | None, are_pivots: bool) -> Tensor:
         if dim is None:
             return x.clone() if internals.schema(op).is_mutable else x
         # Zero is a valid index, and one a valid divisor or weight. A mask selects everything.
         is_one = wrappers.is_inexact(x) or x.dtype == torch.bool
-        value = is_one if answer is None else answer
+        value = are_pivots or (is_one if answer is None else answer)
         return x.new_full((1, *x.shape[:dim], *x.shape[dim + 1 :]), value)
 
     with modes.without_derivatives():
-        samples = {i: made_up(*pair) for i, pair in operands.items()}
+        samples = {i: made_up(*pair, id(leaves[i]) in pivots) for i, pair in operands.items()}
         with internals.vmap_level(1, randomness):
             for i, x in samples.items():
                 samples[i] = x if operands[i][1] is None else internals.add_batch_dim(x, 0, level)

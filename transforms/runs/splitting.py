@@ -202,6 +202,8 @@ class _Split:
         """Runs samples that have their results already. Returns None if they take another path."""
         ((run, leaves),) = self._with_leaves([group])
         _run_in_a_level(runner := Runner(self.func, run), self.arguments, leaves, self.kwargs)
+        # The samples' updates of running statistics have been counted in their earlier run.
+        run.is_void = True
         self.calls, self.void = self.calls + 1, self.void + 1
         return None if run.strayed_at else runner.use
 

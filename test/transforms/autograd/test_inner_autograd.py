@@ -257,6 +257,9 @@ def test_forward_mode_over_a_backward_written_in_python(stack, layer):
 
 @pytest.mark.parametrize("collection", [iter, set])
 def test_backward_takes_any_iterable_of_inputs(collection):
+    if collection is iter and torch.__version__ < "2.7":
+        pytest.skip("that release asks for their number, in eager too")
+
     def slope(x):
         x = x.detach().requires_grad_()
         torch.autograd.backward(x.sin().sum(), inputs=collection([x]))

@@ -158,3 +158,21 @@ def test_a_table_with_a_row_for_each_key(remembers):
         return x * table[key]
 
     assert_close(vmap(f)(torch.tensor([-1.0, 1, 2, 3])), torch.tensor([-3.0, 4, 8, 12]))
+
+
+def test_the_further_run_updates_no_running_statistics():
+    def make(norm):
+        table, filled = torch.zeros(()), []
+
+        def f(x):
+            y = norm(x if x.sum() > 0 else -x)
+            if not filled:
+                filled.append(table.fill_(3))
+            return y * table
+
+        return f
+
+    xs = torch.rand(4, 5, 2) * torch.tensor([-1.0, 1, 1, 1]).view(4, 1, 1)
+    norm, twin = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    assert_close(vmap(make(norm))(xs), loop(make(twin))(xs))
+    assert_close(norm.state_dict(), twin.state_dict())

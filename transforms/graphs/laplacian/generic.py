@@ -54,6 +54,8 @@ def _pull_back(
 
 
 def record(step: Step) -> Backward:
+    if step.node.name().startswith("SparseCooTensor"):
+        raise RuntimeError(f"laplacian does not support {step.node.name()}, whose result is sparse")
     sources = {edge: jet for edge, jet in zip(step.edges, step.inputs, strict=True) if jet}
     # A formula may treat a zero cotangent specially, and is linear in any other.
     results = (step.results[i] for i in step.used)
