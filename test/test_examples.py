@@ -32,6 +32,8 @@ def test_each_python_block_of_a_tutorial_is_an_excerpt_of_its_examples_or_runs(p
     blocks = re.findall(f"({re.escape(RUNS)})?```python\n(.*?)```", text, re.DOTALL)
     assert blocks
     for mark, block in blocks:
+        if mark and "opacus" in block and not torch.distributed.is_available():
+            continue  # Opacus cannot be imported on the wheel.
         if mark:
             exec(block, runpy.run_path(str(examples[0])))
         else:

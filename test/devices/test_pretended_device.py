@@ -32,6 +32,7 @@ on_the_device = pytest.mark.skipif(not IS_PRETENDED, reason="it runs under --pre
 
 
 @pytest.mark.skipif(IS_PRETENDED, reason="this is that process")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the device does not compile against it")
 def test_in_a_process_with_the_device():
     files = __file__, Path(__file__).with_name("test_added_transforms.py")
     said = run_python("-m", "pytest", "-q", "-rs", "--pretend-device", *files)

@@ -226,6 +226,7 @@ def test_stock_torch_runs_the_decomposed_programs(tmp_path):
     assert_close(got, wanted, 1e-7)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its zero tangents need concrete sizes")
 def test_an_exported_hessian_of_det_is_right_at_singular_matrices_and_any_batch_size():
     samples = {"x": {0: torch.export.Dim("samples", min=2, max=64)}}
     program = exported(vmap(hessian(linalg.det)), normal(3, 4, 4)(), dynamic_shapes=samples)

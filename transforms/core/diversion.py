@@ -33,6 +33,9 @@ def under_transforms(handler: Function) -> Callable[[Function], Function]:
 
         # TorchScript compiles the undecorated function.
         vars(run)["__prepare_scriptable__"] = lambda: stock
+        if hasattr(stock, "__objclass__"):
+            # It is a method of Tensor's base class in C, and pickle must find it by its name.
+            run.__module__, run.__qualname__ = "torch", f"Tensor.{stock.__name__}"
         return run
 
     return decorate

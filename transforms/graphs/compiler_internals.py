@@ -7,7 +7,7 @@ import our hooks in turn, so each function here imports what it needs when it is
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType
@@ -418,6 +418,11 @@ def trace_body(
     tx.output.side_effects = effects
     module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
     return module, [*captured], leaves, getattr(cast(Any, spec), "treespec", cast(Any, spec))
+
+
+def export_records_vmap() -> bool:
+    """Whether non-strict export records vmap's wrappers. Older releases take them for constants."""
+    return importlib.util.find_spec("torch._functorch.predispatch") is not None
 
 
 def jvp_level() -> AbstractContextManager[int]:

@@ -56,7 +56,7 @@ def _hidden_from_export() -> Iterator[None]:
 def _call_as_aten_calls(
     f: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> T:
-    """Calls `f`. If that takes a derivative, export is shown only its ATen calls."""
+    """Calls `f`. If export could not follow its transforms, it is shown only the ATen calls."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     trace = levels.state(0).part(_Trace)
@@ -76,7 +76,7 @@ def _call_as_aten_calls(
 
     with _hidden_from_export():
         traced = make_fx(flat)(*(t.detach() for t in tensors))
-    if not trace.has_differentiated:
+    if not trace.has_differentiated and compiler_internals.export_records_vmap():
         return f(*args, **kwargs)
     traced.graph.eliminate_dead_code()
     replayed = iter(torch.fx.Interpreter(traced).run(*tensors))

@@ -194,7 +194,8 @@ def test_clipped_grad_keeps_its_factors_and_its_bound_for_any_sample(autocast, s
             total, details = f(w, pairs, sample_mask=is_chosen)
         assert_close(norm_of(total), torch.tensor(0.0 if i in (2, 3, 5) else 1.0), 1e-5)
         assert details.not_finite == (i in (2, 3))
-    assert said == [f"weights: {STAYS}"]
+    # The weights have the name by which Dynamo has reached them, which differs between releases.
+    assert [line.partition(": ")[2] for line in said] == [STAYS]
 
 
 def test_inductor_rounds_alike_for_the_norm_and_the_sum():

@@ -105,6 +105,7 @@ def test_sizes_and_numbers_may_change(dynamic):
         check(jacobian(x, shift, scale), dense_jacobian(lambda x: f(x, shift, scale), x))  # noqa: B023
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its guard on an array fails under vjp")
 def test_an_index_from_a_python_number_or_an_array():
     array = np.array([2, 0, 1, 3])
 
