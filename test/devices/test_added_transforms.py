@@ -17,6 +17,7 @@ from helpers.laplacians import dense_laplacian
 from helpers.oracles import assert_close, loop, plain_grad
 from torch_batchrules import clipped_grad, laplacian, sparse_hessian, sparse_jacobian
 from torch_batchrules.transforms.core.modes import without_function_modes
+from torch_batchrules.transforms.graphs.loops import lowering
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +30,11 @@ def in_double_with_no_default_device():
 
 
 @pytest.fixture(params=["eager", "compiled"])
-def maybe_compiled(request, device):
+def maybe_compiled(request, device, monkeypatch):
     """Inductor generates code for a GPU here. Its code for the CPU has tests of its own."""
     if request.param == "eager":
         return lambda f: f
+    monkeypatch.setattr(lowering, "enabled", device == "cuda")
     return lambda f: compiled(f, "inductor" if device == "cuda" else without_inductor)
 
 

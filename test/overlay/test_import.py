@@ -1,5 +1,6 @@
 """The import installs all or nothing, and lives with what other libraries do to torch."""
 
+import inspect
 import json
 import multiprocessing.reduction
 import pickle
@@ -106,6 +107,11 @@ print(inspect.getfullargspec(torch.func.jacfwd).kwonlydefaults)
     changed, options = run_python("-c", script, json.dumps(public)).splitlines()
     assert changed == "torch._functorch.eager_transforms:jacfwd"
     assert options == "{'randomness': 'error', 'chunk_size': None}"
+
+
+def test_a_function_with_a_handler_names_its_arguments():
+    assert inspect.getfullargspec(nn.functional.normalize).args[:2] == ["input", "p"]
+    assert inspect.getfullargspec(nn.MultiheadAttention.forward).args[:2] == ["self", "query"]
 
 
 def test_transformed_functions_can_be_sent_to_a_worker():

@@ -4,6 +4,7 @@ torch's own files import this module before most of torch exists, so it imports 
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,11 @@ from typing import Any
 import torch
 
 Function = Callable[..., Any]
+
+
+def _keep_signature(wrapper: Function, stock: Function) -> None:
+    """Serves inspect.getfullargspec, which does not follow the link that functools.wraps makes."""
+    vars(wrapper)["__signature__"] = inspect.signature(stock)
 
 
 def under_transforms(handler: Function) -> Callable[[Function], Function]:
@@ -36,6 +42,8 @@ def under_transforms(handler: Function) -> Callable[[Function], Function]:
         if hasattr(stock, "__objclass__"):
             # It is a method of Tensor's base class in C, and pickle must find it by its name.
             run.__module__, run.__qualname__ = "torch", f"Tensor.{stock.__name__}"
+        elif inspect.isfunction(inspect.unwrap(stock)):
+            _keep_signature(run, stock)
         return run
 
     return decorate
@@ -59,6 +67,7 @@ def method_under_transforms(handler: Function) -> Callable[[Function], Function]
             return diverted(*args, **kwargs)
 
         moved = types.FunctionType(run.__code__, stock.__globals__, closure=run.__closure__)
+        _keep_signature(moved, stock)
         return functools.wraps(stock)(moved)
 
     return decorate
