@@ -419,33 +419,41 @@ void watch_at_the_innermost_level(const OperatorHandle& op, Stack* stack, BoxedF
   if (took_mapped_window(op, stack)) {
     return;
   }
-  if (kind != TransformType::Vmap) {
-    if (are_ways_in_use()) {
-      cut_off_riders(op, stack);
-    }
-    std::optional<RecordedDraw> recorded;
-    if (kind == TransformType::Grad && op.hasTag(at::Tag::nondeterministic_seeded) &&
-        GradMode::is_enabled()) {
-      recorded.emplace();
-    }
-    try {
-      run(op, stack);
-    } catch (const c10::Error& error) {
-      // clipped_grad raises an error of its own, which names the layer.
-      if (error.msg().find("would mutate a captured Tensor") != std::string::npos) {
-        tell("captured_write", 0, {});
-      }
-      throw;
-    }
-    return finish_results(op, stack);
-  }
-  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
-          c10::autocast_dispatch_keyset)) {
+  if (kind == TransformType::Vmap) {
     return Call(op, stack, run).run();
   }
-  // A rule may expand its operator into others, so the operator's own autocast policy comes first.
-  // See NOTE [ Autocast and transforms ].
-  const auto rule = [run](const OperatorHandle& op, Stack* stack) { Call(op, stack, run).run(); };
+  if (are_ways_in_use()) {
+    cut_off_riders(op, stack);
+  }
+  std::optional<RecordedDraw> recorded;
+  if (kind == TransformType::Grad && op.hasTag(at::Tag::nondeterministic_seeded) &&
+      GradMode::is_enabled()) {
+    recorded.emplace();
+  }
+  try {
+    run(op, stack);
+  } catch (const c10::Error& error) {
+    // clipped_grad raises an error of its own, which names the layer.
+    if (error.msg().find("would mutate a captured Tensor") != std::string::npos) {
+      tell("captured_write", 0, {});
+    }
+    throw;
+  }
+  finish_results(op, stack);
+}
+
+// A transform may expand an operator into others, as a composite, a batch rule or a forward formula
+// does. It hands these on with the dispatch keys that the operator came with, so autocast would
+// cast them again. The operator's own policy therefore comes first, and turns autocast off for its
+// parts. See NOTE [ Autocast and transforms ].
+void watch_after_autocast(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
+  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
+          c10::autocast_dispatch_keyset)) {
+    return watch_at_the_innermost_level(op, stack, run);
+  }
+  const auto rule = [run](const OperatorHandle& op, Stack* stack) {
+    watch_at_the_innermost_level(op, stack, run);
+  };
   with_autocast(rule, Autocast::Parts)(op, stack);
 }
 
@@ -568,7 +576,7 @@ void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
     no_grad.emplace(false);
   }
   const WriteThrough writes(op, stack);
-  watch_at_the_innermost_level(op, stack, run);
+  watch_after_autocast(op, stack, run);
   writes.finish();
   if (!shadowed.empty() && op.schema().is_mutable()) {
     std::for_each(shadowed.begin(), shadowed.end(), show_requires_grad);

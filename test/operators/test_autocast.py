@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import linalg
 from torch._subclasses import FakeTensorMode
-from torch.func import vjp, vmap
+from torch.func import jvp, vjp, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from helpers.oracles import loop
+from helpers.oracles import loop, plain_vjp
 
 CALLS = {
     "mm": (torch.mm, (3, 3), (3, 3)),
@@ -16,7 +17,7 @@ CALLS = {
     "bilinear": (F.bilinear, (2, 3), (2, 4), (5, 3, 4)),
     "chain_matmul": (torch.chain_matmul, (3, 3), (3, 3), (3, 3)),
     "kl_div": (lambda x, y: F.kl_div(x, y.abs(), reduction="sum"), (4,), (4,)),
-    "soft_margin_loss": (F.soft_margin_loss, (4,), (4,)),
+    "soft_margin_loss": (lambda x, y: F.soft_margin_loss(x, y.detach()), (4,), (4,)),
     "triplet_margin_loss": (F.triplet_margin_loss, (2, 4), (2, 4), (2, 4)),
     "pdist": (F.pdist, (4, 3)),
     "renorm": (lambda x: x.renorm(2, 0, 1), (3, 3)),
@@ -30,6 +31,15 @@ CALLS = {
     "linear of a vector": (F.linear, (3,), (4, 3), (4,)),
     "linear, not contiguous": (lambda x, w, b: F.linear(x.mT, w, b), (2, 3, 5), (4, 3), (4,)),
     "attention": (F.scaled_dot_product_attention, *[(2, 3, 4)] * 3),
+    "attention in parts": (
+        sdpa_kernel(SDPBackend.MATH)(F.scaled_dot_product_attention),
+        *[(2, 3, 4)] * 3,
+    ),
+    "tensordot": (torch.tensordot, (2, 3, 4), (3, 4, 2)),
+    "tensorsolve": (lambda a, b: linalg.tensorsolve(a + 9 * torch.eye(3).to(a), b), (3, 3), (3,)),
+    "pinverse": (lambda a: (a + 9 * torch.eye(3).to(a)).pinverse(), (3, 3)),
+    "cdist by a product": (torch.cdist, (30, 3), (4, 3)),
+    "cosine_similarity": (F.cosine_similarity, (2, 3), (2, 3)),
     "conv1d": (lambda x, w: F.conv1d(x, w.float()), (2, 3, 5), (4, 3, 2)),
     "prelu": (F.prelu, (2, 3), (3,)),
     "cross_entropy": (lambda x: F.cross_entropy(x, torch.tensor([0, 2])), (2, 3)),
@@ -61,6 +71,23 @@ def test_types_and_values_on_the_cpu(name, dtype):
     if want is not None:
         tol = 1e-5 if want.dtype == dtype == torch.float32 and name != "bilinear" else 3e-2
         torch.testing.assert_close(got, want, rtol=tol, atol=tol)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CALLS)
+def test_derivatives_cast_no_part_of_an_operator_that_has_a_policy(device, name, dtype):
+    f, *shapes = CALLS[name]
+    args = tuple(torch.randn(shape).to(device, dtype) for shape in shapes)
+    cast = torch.autocast(device, torch.bfloat16)(lambda *args: f(*args).real)
+    if (want := outcome(cast, *args)) is None:
+        pytest.skip("eager refuses these types")
+    tol = 1e-5 if want.dtype == torch.float32 and name != "bilinear" else 3e-2
+    got, pull_back = vjp(cast, *args)
+    torch.testing.assert_close(got, want, rtol=tol, atol=tol)
+    torch.testing.assert_close(jvp(cast, args, args)[0], want, rtol=tol, atol=tol)
+    if gradients := outcome(plain_vjp, lambda *args: (cast(*args),), args, (want,)):
+        tol = tol if dtype == torch.float32 else 3e-2
+        torch.testing.assert_close(pull_back(want), gradients, rtol=10 * tol, atol=10 * tol)
 
 
 def test_a_rule_leaves_autocast_as_it_found_it():

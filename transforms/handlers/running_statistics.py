@@ -168,23 +168,27 @@ def _update(
         new.apply()
 
 
-def _sharing(statistic: Tensor, input: Tensor, counts: bool) -> _Sharing | None:
+def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
     """Returns None if the kernel can update the statistic by itself."""
     mapped, own = wrappers.mapping_levels(input), wrappers.mapping_levels(statistic)
     vmaps = [level for level in levels.stack() if level.kind == VMAP and level.number not in own]
+    # A loop updates once for each sample even if the input is shared. jacrev's vmap, around a
+    # backward pass, stands for no loop.
+    loops = levels.over_samples() if internals.current_graph_task_id() == -1 else []
     if not tracing.is_being_compiled():
         is_older = {v: internals.call_run_operator("is_older", v.number, statistic) for v in vmaps}
         # A statistic that the function has made is each sample's own, and the kernel's write of
         # mapped values gives it a shadow.
         if any(level.number in mapped and not is_older[level] for level in vmaps):
             return None
-        # A loop updates once for each sample even if the input is shared. jacrev's vmap, around a
-        # backward pass, stands for no loop.
-        if internals.current_graph_task_id() == -1:
-            mapped |= {level.number for level in levels.over_samples() if is_older.get(level)}
-    elif counts and all(level.kind == VMAP for level in levels.stack()):
-        # With no jvp inside, none of these vmaps is jacfwd's, and each stands for a loop.
-        mapped |= {level.number for level in vmaps}
+        mapped |= {level.number for level in loops if is_older.get(level)}
+    elif any(level in vmaps and level.number not in mapped for level in loops):
+        # A graph cannot tell whether the function has made the statistic.
+        raise _GRAPH_BREAK(
+            "A compiled vmap cannot update running statistics once for each sample from an input "
+            "that the samples share. Map the buffers too, call the layer outside vmap, or leave "
+            "out fullgraph=True."
+        )
     vmaps = [level for level in vmaps if level.number in mapped]
     return _Sharing(vmaps) if vmaps else None
 
@@ -213,7 +217,7 @@ def _normalize(
     )
     if may_update:
         private_calls.refuse_statistics(given[0], counter)
-    if not may_update or not (sharing := _sharing(given[0], input, counts)):
+    if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)
     if counts and owner is None and tracing.is_being_compiled():
         raise _GRAPH_BREAK(

@@ -252,8 +252,16 @@ def test_a_compiled_vmap_leaves_statistics_as_a_loop_does(name, calls):
             compiled(vmap(lambda x: model(x)))(x)
 
 
-def test_a_compiled_vmap_counts_each_sample_also_for_a_shared_input():
-    norm, twin, x = nn.BatchNorm1d(4), nn.BatchNorm1d(4), torch.randn(5, 4)
-    compiled(vmap(lambda scale: norm(x) * scale), fullgraph=False)(torch.ones(3))
-    loop(lambda scale: twin(x) * scale)(torch.ones(3))
+@pytest.mark.parametrize("derivative", [False, True])
+@pytest.mark.parametrize("name", ["batch", "instance"])
+def test_a_compiled_vmap_counts_each_sample_also_for_a_shared_input(name, derivative):
+    norm, x, scales = STATEFUL[name](), torch.randn(5, 4), torch.ones(3)
+    twin = copy.deepcopy(norm)
+
+    def scaled(scale, buffers):
+        return (functional_call(norm, buffers, x) * scale).sum()
+
+    f = vmap(grad(scaled) if derivative else scaled, (0, None))
+    compiled(f, fullgraph=False)(scales, dict(norm.named_buffers()))
+    loop(lambda scale: twin(x) * scale)(scales)
     assert_close(norm.state_dict(), twin.state_dict())

@@ -106,7 +106,10 @@ def exportable(transform: Callable[P, T]) -> Callable[P, T]:
 
 
 def in_reverse_mode(transform: Callable[P, T]) -> Callable[P, T]:
-    """Decorates grad and vjp, to note their use. A function without them is exported as usual."""
+    """Decorates grad and vjp, to note their use, and to refuse the export of a bare vjp.
+
+    A function without them is exported as usual, on each release whose export can record a vmap.
+    """
 
     @functools.wraps(transform)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
