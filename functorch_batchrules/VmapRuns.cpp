@@ -2,6 +2,7 @@
 #include <ATen/functorch/BatchRulesHelper.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/CompressedMatrices.h>
+#include <ATen/functorch/DeadWrapperShapes.h>
 #include <ATen/functorch/FrontArguments.h>
 #include <ATen/functorch/FrontResults.h>
 #include <ATen/functorch/TensorWrapper.h>
@@ -562,9 +563,11 @@ int64_t storage_users(const Tensor& tensor) {
 } // namespace
 
 void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
+  const DeadWrapperShapes shapes(op, *stack);
   prepare_arguments(op, stack);
   if (getDynamicLayerStack().empty()) {
-    return run(op, stack);
+    run(op, stack);
+    return shapes.refresh();
   }
   if (ran_with_compressed_matrix(op, stack)) {
     return;
@@ -578,6 +581,7 @@ void watch_call(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
   const WriteThrough writes(op, stack);
   watch_after_autocast(op, stack, run);
   writes.finish();
+  shapes.refresh();
   if (!shadowed.empty() && op.schema().is_mutable()) {
     std::for_each(shadowed.begin(), shadowed.end(), show_requires_grad);
   }

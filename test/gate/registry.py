@@ -33,10 +33,7 @@ def rules_of_this_torch():
 def from_the_overlay():
     from torch_batchrules import registrations
 
-    # Kernels at that key run only for a tensor that has outlived its transform, and no probe has
-    # one. test_leftover_tensors.py compares them with eager.
-    reachable = (r for r in registrations if r.dispatch_key != "FuncTorchGradWrapper")
-    return {(r.dispatch_key, r.operator) for r in reachable if r.outcome != "absent"}
+    return {(r.dispatch_key, r.operator) for r in registrations if r.outcome != "absent"}
 
 
 def _named_in_sources():

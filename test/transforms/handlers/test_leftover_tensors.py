@@ -165,6 +165,8 @@ RESHAPES = {
     "resize_as_": lambda t: t.resize_as_(torch.ones(1, 3)),
     "resize_": lambda t: t.resize_(2),
     "as_strided_": lambda t: t.as_strided_((2, 1), (1, 1), 1),
+    "out": lambda t: torch.add(torch.ones(2, 2), 1, out=t.resize_(0)),
+    "one of two outs": lambda t: torch.max(torch.eye(4), 0, out=(t.resize_(0), torch.arange(4)))[0],
 }
 
 
@@ -172,5 +174,13 @@ RESHAPES = {
 def test_it_can_be_reshaped_in_place(left, reshape):
     want = reshape(table())
     assert reshape(left) is left
+    assert (left.shape, left.stride()) == (want.shape, want.stride())
+    assert_close(left * 1, want)
+
+
+@pytest.mark.parametrize("name", ["unsqueeze_", "t_", "resize_", "out"])
+def test_it_can_be_reshaped_inside_a_later_vmap(left, name):
+    want = RESHAPES[name](table())
+    assert_close(vmap(lambda x: x * RESHAPES[name](left))(torch.ones(1))[0], want)
     assert (left.shape, left.stride()) == (want.shape, want.stride())
     assert_close(left * 1, want)
