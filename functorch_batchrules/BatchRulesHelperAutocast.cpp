@@ -1,6 +1,8 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/functorch/BatchRulesHelperAutocast.h>
 #include <ATen/functorch/DynamicLayer.h>
+#include <ATen/functorch/TensorWrapper.h>
+#include <c10/util/ScopeExit.h>
 
 namespace at::functorch {
 namespace {
@@ -50,6 +52,25 @@ DispatchKeySet autocast_keys(ArrayRef<IValue> arguments) {
   return keys;
 }
 
+// Autocast keeps the cast of a leaf that requires grad until its block ends. Under grad or jvp that
+// cast is a wrapper of the innermost such level, and may lack the history of the levels outside. So
+// only the casts of that level's own leaves may be kept, which no other level can ask for.
+bool may_cache_casts(ArrayRef<IValue> arguments) {
+  const auto& layers = getDynamicLayerStack();
+  const auto innermost = std::find_if(layers.rbegin(), layers.rend(), [](const DynamicLayer& l) {
+    return l.key() == TransformType::Grad || l.key() == TransformType::Jvp;
+  });
+  if (innermost == layers.rend()) {
+    return true;
+  }
+  const auto tensors = tensors_among(arguments);
+  return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& t) {
+    const auto* wrapper = maybeGetTensorWrapper(t);
+    return !t.requires_grad() || !t.is_leaf() ||
+        (wrapper && wrapper->is_alive() && wrapper->level() == innermost->layerId());
+  });
+}
+
 class Kernel final : public c10::OperatorKernel {
  public:
   explicit Kernel(BoxedRule rule) : rule_(std::move(rule)) {}
@@ -86,9 +107,14 @@ BoxedRule with_autocast(BoxedRule rule, Autocast policy) {
     return rule;
   }
   return [rule = std::move(rule), policy](const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    const auto keys = autocast_keys(torch::jit::last(*stack, op.schema().arguments().size()));
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const auto keys = autocast_keys(arguments);
     if (!keys.empty() && op.hasKernelForDispatchKey(keys.highestPriorityTypeId())) {
-      // It casts the arguments and calls the operator, which leads back here.
+      const bool caches = autocast::is_autocast_cache_enabled();
+      const auto restore =
+          c10::make_scope_exit([&] { autocast::set_autocast_cache_enabled(caches); });
+      autocast::set_autocast_cache_enabled(caches && may_cache_casts(arguments));
+      // Autocast's kernel casts the arguments and calls the operator again, now with no `keys`.
       const NoAutocast off;
       op.callBoxedForDispatchKey(keys.highestPriorityTypeId(), *stack);
     } else if (!keys.empty() && policy == Autocast::Whole) {

@@ -1,3 +1,4 @@
+#include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DeadWrapperShapes.h>
 #include <ATen/functorch/TensorWrapper.h>
 
@@ -20,10 +21,14 @@ void DeadWrapperShapes::add(const IValue& argument) {
       add(element);
     }
   } else if (argument.isTensor()) {
-    const auto* wrapper = maybeGetTensorWrapper(argument.toTensor());
-    if (wrapper && !wrapper->is_alive()) {
-      written_.push_back(argument.toTensor());
+    const Tensor& tensor = argument.toTensor();
+    if (const auto* wrapper = maybeGetTensorWrapper(tensor)) {
+      if (!wrapper->is_alive()) {
+        written_.push_back(tensor);
+      }
       add(wrapper->value());
+    } else if (const auto* batched = maybeGetBatchedImpl(tensor)) {
+      add(batched->value());
     }
   }
 }

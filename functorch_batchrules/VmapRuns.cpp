@@ -443,19 +443,35 @@ void watch_at_the_innermost_level(const OperatorHandle& op, Stack* stack, BoxedF
   finish_results(op, stack);
 }
 
+// Another library's autocast kernel may be a fallthrough, or may count on autocast being on. So it
+// is left in its place, unless a batch rule would bypass it.
+bool has_known_policy(const OperatorHandle& op) {
+  return op.schema().name().rfind("aten::", 0) == 0 ||
+      (getDynamicLayerStack().back().key() == TransformType::Vmap &&
+       op.hasKernelForDispatchKey(DispatchKey::FuncTorchBatched));
+}
+
+// The batch rules of these products call matmul, which autocast narrows even where they have no
+// policy themselves.
+Autocast without_a_policy(const OperatorHandle& op) {
+  const auto& name = op.schema().name();
+  const bool is_product = name == "aten::dot" || name == "aten::mv" || name == "aten::vdot";
+  return is_product ? Autocast::Whole : Autocast::Parts;
+}
+
 // A transform may expand an operator into others, as a composite, a batch rule or a forward formula
 // does. It hands these on with the dispatch keys that the operator came with, so autocast would
 // cast them again. The operator's own policy therefore comes first, and turns autocast off for its
 // parts. See NOTE [ Autocast and transforms ].
 void watch_after_autocast(const OperatorHandle& op, Stack* stack, BoxedFunction run) {
-  if (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(
-          c10::autocast_dispatch_keyset)) {
+  const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  if (excluded.isSupersetOf(c10::autocast_dispatch_keyset) || !has_known_policy(op)) {
     return watch_at_the_innermost_level(op, stack, run);
   }
   const auto rule = [run](const OperatorHandle& op, Stack* stack) {
     watch_at_the_innermost_level(op, stack, run);
   };
-  with_autocast(rule, Autocast::Parts)(op, stack);
+  with_autocast(rule, without_a_policy(op))(op, stack);
 }
 
 // The operators below are for torch/_functorch/runs. Each is given the level of a running vmap.

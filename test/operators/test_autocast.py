@@ -3,15 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import linalg
+from torch import linalg, nn
 from torch._subclasses import FakeTensorMode
-from torch.func import jvp, vjp, vmap
+from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from helpers.oracles import loop, plain_vjp
+from helpers.oracles import loop, operators_of, plain_vjp
+from helpers.programs import fallback_on
+from torch_batchrules import clipped_grad
 
 CALLS = {
     "mm": (torch.mm, (3, 3), (3, 3)),
+    "mv": (torch.mv, (3, 3), (3,)),
+    "dot": (torch.dot, (3,), (3,)),
+    "vdot": (torch.vdot, (3,), (3,)),
     "addmv": (torch.addmv, (3,), (3, 3), (3,)),
     "addmm_": (lambda c, a, b: c.clone().addmm_(a, b), (3, 3), (3, 3), (3, 3)),
     "bilinear": (F.bilinear, (2, 3), (2, 4), (5, 3, 4)),
@@ -88,6 +93,67 @@ def test_derivatives_cast_no_part_of_an_operator_that_has_a_policy(device, name,
     if gradients := outcome(plain_vjp, lambda *args: (cast(*args),), args, (want,)):
         tol = tol if dtype == torch.float32 else 3e-2
         torch.testing.assert_close(pull_back(want), gradients, rtol=10 * tol, atol=10 * tol)
+
+
+EARLIER_CALLS = {
+    "jacrev": lambda f, x: jacrev(f)(x),
+    "jacfwd": lambda f, x: jacfwd(f)(x),
+    "grad of vmap": lambda f, x: grad(lambda x: vmap(f)(x[None]).sum())(x),
+    "clipping": lambda f, x: clipped_grad(lambda w, x: f(w * x).sum(), 1)(x, x[None]),
+}
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(3, 3), nn.Conv1d(3, 3, 1)], ids=["linear", "conv"])
+@pytest.mark.parametrize("call", EARLIER_CALLS)
+def test_a_transform_leaves_no_cast_of_a_captured_weight_in_the_cache(call, layer):
+    x = torch.randn(3, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        with torch.no_grad():
+            EARLIER_CALLS[call](layer, x)
+            layer.weight.add_(1)
+        got = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        want = layer(x)
+    assert got.equal(want)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (got, want)))
+
+
+def test_an_inner_grad_leaves_no_cast_of_the_outer_ones_weight():
+    x = torch.ones(2, 3)
+
+    def outer(w):
+        with torch.no_grad():
+            grad(lambda x: F.linear(x, w).sum())(x)
+        return F.linear(x, w).sum()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert grad(outer)(torch.ones(4, 3)).eq(2).all()
+
+
+def test_the_weight_of_a_grad_is_cast_once():
+    def casts(uses):
+        x = torch.ones(2, 3, dtype=torch.bfloat16)
+        with torch.autocast("cpu", torch.bfloat16):
+            names = operators_of(vjp, lambda w: [x.mm(w) for _ in range(uses)], torch.ones(3, 3))
+        return names.count("_to_copy")
+
+    assert casts(1) == casts(3) == 1
+
+
+@pytest.mark.parametrize("policy", ["parts", "fallthrough"])
+def test_the_policy_of_another_librarys_operator(policy):
+    def product(x):
+        return x @ x
+
+    x = torch.ones(2, 3, 3)
+    with torch.library._scoped_library("autocast_test", "FRAGMENT") as library:
+        library.define(f"{policy}(Tensor x) -> Tensor")
+        library.impl(policy, product, "CompositeImplicitAutograd")
+        kernel = product if policy == "parts" else torch.library.fallthrough_kernel
+        library.impl(policy, kernel, "AutocastCPU")
+        op = getattr(torch.ops.autocast_test, policy)
+        with torch.autocast("cpu", torch.bfloat16), fallback_on(quiet=True):
+            assert op(x).dtype == vjp(op, x)[0].dtype == vmap(op)(x).dtype == torch.bfloat16
 
 
 def test_a_rule_leaves_autocast_as_it_found_it():

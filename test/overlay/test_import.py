@@ -112,6 +112,7 @@ print(inspect.getfullargspec(torch.func.jacfwd).kwonlydefaults)
 def test_a_function_with_a_handler_names_its_arguments():
     assert inspect.getfullargspec(nn.functional.normalize).args[:2] == ["input", "p"]
     assert inspect.getfullargspec(nn.MultiheadAttention.forward).args[:2] == ["self", "query"]
+    assert inspect.getfullargspec(torch.func.jacrev).args[:2] == ["func", "argnums"]
 
 
 def test_transformed_functions_can_be_sent_to_a_worker():

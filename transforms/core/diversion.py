@@ -14,7 +14,7 @@ import torch
 Function = Callable[..., Any]
 
 
-def _keep_signature(wrapper: Function, stock: Function) -> None:
+def keep_signature(wrapper: Function, stock: Function) -> None:
     """Serves inspect.getfullargspec, which does not follow the link that functools.wraps makes."""
     vars(wrapper)["__signature__"] = inspect.signature(stock)
 
@@ -43,7 +43,7 @@ def under_transforms(handler: Function) -> Callable[[Function], Function]:
             # It is a method of Tensor's base class in C, and pickle must find it by its name.
             run.__module__, run.__qualname__ = "torch", f"Tensor.{stock.__name__}"
         elif inspect.isfunction(inspect.unwrap(stock)):
-            _keep_signature(run, stock)
+            keep_signature(run, stock)
         return run
 
     return decorate
@@ -67,7 +67,7 @@ def method_under_transforms(handler: Function) -> Callable[[Function], Function]
             return diverted(*args, **kwargs)
 
         moved = types.FunctionType(run.__code__, stock.__globals__, closure=run.__closure__)
-        _keep_signature(moved, stock)
+        keep_signature(moved, stock)
         return functools.wraps(stock)(moved)
 
     return decorate

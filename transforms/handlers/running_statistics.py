@@ -20,8 +20,6 @@ from . import batch_counters
 
 #: Numbers the calls of norms and of vmaps, in the order in which they happen.
 _clock = itertools.count()
-#: Dynamo answers this kind of error with a graph break, so the vmap then runs eagerly.
-_GRAPH_BREAK = NotImplementedError
 
 
 class _Sharing:
@@ -29,9 +27,8 @@ class _Sharing:
 
     def __init__(self, vmaps: list[Level]) -> None:
         self.vmaps = vmaps
-        #: A compiled vmap has no run, so it gets one that nothing happens to.
+        #: A vmap inside a graph has no Run. A blank one stands in, in which all samples count.
         self.runs = [run_at(v.number) or Run(v.size, v.randomness) for v in vmaps]
-        self.is_compiled = not any(run_at(v.number) for v in vmaps)
         self.others = [run for run in running() if run not in self.runs]
         self.is_taken = ways.taken(self.runs)
         parts: list[Any] = []
@@ -44,9 +41,6 @@ class _Sharing:
 
     def counts(self) -> list[bool]:
         """Once the runs are over, returns a bool for each key: whether its sample was no rider."""
-        if self.is_compiled and self.is_taken is None:
-            # A compiler could not read the values of a mask.
-            return [True] * len(self.keys)
         counts = torch.ones([run.size for run in self.runs], dtype=torch.bool, device="cpu")
         for dim, run in enumerate(self.runs):
             counts.movedim(dim, -1).logical_and_(run.membership() & (not run.is_void))
@@ -108,8 +102,8 @@ class _Histories(dict[int, dict[range, _History]]):
         self.began = next(_clock)
 
 
-def _refuse(what: str, kind: type[RuntimeError] = RuntimeError) -> None:
-    raise kind(
+def _refuse(what: str) -> None:
+    raise RuntimeError(
         f"vmap: running statistics that the samples share are both updated and {what}, so each "
         "sample would depend on those before it. Map the buffers too, or pass chunk_size=1."
     )
@@ -124,7 +118,7 @@ def _lasting_history(sharing: _Sharing, new: _History) -> _History | None:
     was_updated = internals.call_run_operator("update_statistic", level.number, statistic)
     if not (run := run_at(level.number)):
         if was_updated:
-            _refuse("updated again in a compiled graph", _GRAPH_BREAK)
+            _refuse("updated again in a graph")
         return None
     histories = run.call().part(_Histories).setdefault(memory_of(statistic), {})
     start, step = int(statistic.storage_offset()), statistic.stride(-1)
@@ -132,6 +126,8 @@ def _lasting_history(sharing: _Sharing, new: _History) -> _History | None:
     if elements not in histories:
         if not all(map(set(elements).isdisjoint, histories)):
             _refuse("updated again in part")
+        if run.part(writes.Writes).has_written(statistic):
+            _refuse("written to beforehand")
         histories[elements] = new
         ending = functools.partial(new.apply_at_the_end, level.number)
         run.call().part(Endings).append(ending)
@@ -175,20 +171,21 @@ def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
     # A loop updates once for each sample even if the input is shared. jacrev's vmap, around a
     # backward pass, stands for no loop.
     loops = levels.over_samples() if internals.current_graph_task_id() == -1 else []
-    if not tracing.is_being_compiled():
-        is_older = {v: internals.call_run_operator("is_older", v.number, statistic) for v in vmaps}
-        # A statistic that the function has made is each sample's own, and the kernel's write of
-        # mapped values gives it a shadow.
-        if any(level.number in mapped and not is_older[level] for level in vmaps):
-            return None
-        mapped |= {level.number for level in loops if is_older.get(level)}
-    elif any(level in vmaps and level.number not in mapped for level in loops):
-        # A graph cannot tell whether the function has made the statistic.
-        raise _GRAPH_BREAK(
-            "A compiled vmap cannot update running statistics once for each sample from an input "
-            "that the samples share. Map the buffers too, call the layer outside vmap, or leave "
-            "out fullgraph=True."
-        )
+    if tracing.is_being_compiled():
+        if any(level in loops or level.number in mapped for level in vmaps):
+            # A graph shows neither who has made the statistic, nor its module's count of batches.
+            # Dynamo answers this kind of error with a graph break, so the vmap then runs eagerly.
+            raise NotImplementedError(
+                "A compiled vmap cannot update running statistics that the samples share. Map the "
+                "buffers too, or leave out fullgraph=True."
+            )
+        return None
+    is_older = {v: internals.call_run_operator("is_older", v.number, statistic) for v in vmaps}
+    # A statistic that the function has made is each sample's own, and the kernel's write of
+    # mapped values gives it a shadow.
+    if any(level.number in mapped and not is_older[level] for level in vmaps):
+        return None
+    mapped |= {level.number for level in loops if is_older.get(level)}
     vmaps = [level for level in vmaps if level.number in mapped]
     return _Sharing(vmaps) if vmaps else None
 
@@ -219,16 +216,8 @@ def _normalize(
         private_calls.refuse_statistics(given[0], counter)
     if not may_update or not (sharing := _sharing(given[0], input)):
         return run(*statistics, momentum)
-    if counts and owner is None and tracing.is_being_compiled():
-        raise _GRAPH_BREAK(
-            "A compiled vmap cannot update running statistics of batch norm that the samples "
-            "share: num_batches_tracked would miss all samples but one. Map the buffers too, or "
-            "leave out fullgraph=True."
-        )
     # With a momentum of one, new statistics are left holding each sample's own.
-    # as_subclass hides a compiler's dispatch modes, so a plain tensor must not go through it.
-    plain_class = input if type(input) is Tensor else Tensor.as_subclass(input, Tensor)
-    zero = plain_class.new_zeros((), dtype=given[0].dtype)
+    zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=given[0].dtype)
     fresh: Any = [s if s is None else _zeros_like(s) + zero for s in statistics]
     result = run(*fresh, 1.0)
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None

@@ -122,7 +122,7 @@ def _call_on_one_sample(
             results = op(*args, **kwargs)
 
     # Sums of no elements, through which autograd outside gives each operand a gradient of zero.
-    # With the exponential below, that can be differentiated again.
+    # `emptied` takes their exponential, so that this gradient has a graph of its own.
     inexact = (x for x, _ in operands.values() if wrappers.is_inexact(x))
     links = [x.unsqueeze(0)[:0].sum().real for x in inexact if x.layout == torch.strided]
 

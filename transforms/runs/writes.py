@@ -72,6 +72,11 @@ class Writes:
         self.iterates: dict[object, Tensor] = {}
         self.iterated: set[int] = set()
 
+    def has_written(self, shared: Tensor) -> bool:
+        """Whether the run has written into this very view of a shared tensor."""
+        view = _view_of(shared)
+        return view in self.early or view in self.late
+
 
 def _view_of(tensor: Tensor) -> View:
     inner = wrappers.plain(tensor)

@@ -167,14 +167,33 @@ def test_all_calls_of_one_sample_count_before_the_next(layer, body, over):
     assert_same_state(norm, twin)
 
 
-def test_statistics_that_the_function_makes_are_each_samples_own():
+def maybe_compiled(f, is_compiled):
+    return compiled(f, fullgraph=False) if is_compiled else f
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("norm", [nn.functional.batch_norm, nn.functional.instance_norm])
+def test_statistics_that_the_function_makes_are_each_samples_own(norm, is_compiled):
     def f(x):
         mean, variance = torch.zeros(4), torch.ones(4)
-        nn.functional.batch_norm(x, mean, variance, training=True)
+        norm(x, mean, variance, None, None, True)
         return mean, variance
 
-    x = torch.randn(3, 5, 4)
-    assert_close(vmap(f)(x), loop(f)(x))
+    x = torch.randn(3, 5, 4, 2)
+    assert_close(maybe_compiled(vmap(f), is_compiled)(x), loop(f)(x))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", ["batch", "instance"])
+def test_statistics_that_each_sample_resets_first(name, is_compiled):
+    norm = STATEFUL[name]()
+
+    def f(x):
+        norm.reset_running_stats()
+        return norm(x)
+
+    with pytest.raises(RuntimeError, match="depend on those before it"):
+        maybe_compiled(vmap(f), is_compiled)(torch.randn(3, 5, 4))
 
 
 @pytest.mark.parametrize("modes", [(True, False), (False, True)])
@@ -244,12 +263,10 @@ def test_a_read_of_updated_statistics_is_refused(is_first):
 def test_a_compiled_vmap_leaves_statistics_as_a_loop_does(name, calls):
     model = nn.Sequential(*[STATEFUL[name]()] * calls)
     twin, x = copy.deepcopy(model), torch.randn(3, 5, 4)
-    fullgraph = (name, calls) == ("instance", 1)
-    assert_close(compiled(vmap(lambda x: model(x)), fullgraph=fullgraph)(x), loop(twin)(x))
+    assert_close(compiled(vmap(lambda x: model(x)), fullgraph=False)(x), loop(twin)(x))
     assert_close(model.state_dict(), twin.state_dict())
-    if not fullgraph:
-        with pytest.raises(RuntimeError, match="Map the buffers too"):
-            compiled(vmap(lambda x: model(x)))(x)
+    with pytest.raises(RuntimeError, match="Map the buffers too"):
+        compiled(vmap(lambda x: model(x)))(x)
 
 
 @pytest.mark.parametrize("derivative", [False, True])

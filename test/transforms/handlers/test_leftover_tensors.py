@@ -178,6 +178,11 @@ def test_it_can_be_reshaped_in_place(left, reshape):
     assert_close(left * 1, want)
 
 
+def test_it_can_be_reshaped_as_the_argument_of_a_later_grad(left):
+    grad(lambda x, kept: (x * kept.unsqueeze_(0)).sum())(torch.ones(()), left)
+    assert left.shape == left.clone().shape == (1, 3)
+
+
 @pytest.mark.parametrize("name", ["unsqueeze_", "t_", "resize_", "out"])
 def test_it_can_be_reshaped_inside_a_later_vmap(left, name):
     want = RESHAPES[name](table())

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ...core import internals, levels
+from ...core import diversion, internals, levels
 from ...core.internals import DispatchKey, tree_flatten, tree_map_only, tree_unflatten
 from .. import compiler_internals
 
@@ -134,4 +134,5 @@ def making_exportable(make: Callable[P, Callable[..., T]]) -> Callable[P, Callab
         made = make(*args, **kwargs)
         return made if torch.compiler.is_dynamo_compiling() else exportable(made)
 
+    diversion.keep_signature(run, make)
     return run
