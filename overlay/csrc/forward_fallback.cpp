@@ -8,10 +8,11 @@ namespace {
 
 using namespace torch::autograd::impl;
 
-class Always final : public JitDecompInterface {
+class Transposing final : public JitDecompInterface {
  public:
-  bool has_jit_decomposition(const c10::FunctionSchema& /*schema*/) const override {
-    return true;
+  bool has_jit_decomposition(const c10::FunctionSchema& schema) const override {
+    // Its backward, which is newer than the pin, has a derivative of NaN.
+    return schema.name() != "aten::_pdist_backward";
   }
   void run_jit_decomposition(const c10::OperatorHandle& op, torch::jit::Stack* stack)
       const override {
@@ -26,7 +27,7 @@ class Always final : public JitDecompInterface {
 } // namespace
 
 void install_forward_fallback() {
-  setJitDecompImpl(new Always());
+  setJitDecompImpl(new Transposing());
 }
 
 } // namespace torch_batchrules

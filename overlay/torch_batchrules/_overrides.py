@@ -378,14 +378,17 @@ _FRONT_MODE = [
         "x = rand(2, 3).bfloat16()\n"
         "assert vmap(op)(x, x, x.float()).dtype == op(x, x, x.float()).dtype",
     ),
+    Replacement("to_dense", "It drops a tangent.", "derives('f', op, rand(3))"),
 ]
 
 _ZERO_TENSORS = [
     Replacement(
         "add.Tensor div.Tensor mul.Tensor sub.Tensor",
-        "It finds its result's shape by running on the meta device, in Python.",
+        "It finds its result's shape by running on the meta device, in Python. Since torch 2.16 "
+        "it does not, but makes a symbolic size constant.",
         "calls = []\nsys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))\n"
-        "op(zero(2), rand(2))\nassert not any('_prims_common' in file for file in calls[:])",
+        "op(zero(2), rand(2))\nassert not any('_prims_common' in file for file in calls[:])\n"
+        "assert keeps_a_symbolic_size(lambda x: op(zero(1), x))",
     ),
     Replacement(
         "add.Scalar mul.Scalar",

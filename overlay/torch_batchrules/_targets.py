@@ -82,7 +82,9 @@ class Target:
             return vars(torch._C.TensorBase).get(self.name)
         if self.owner is torch:
             return getattr(torch._C._VariableFunctions, self.name, None)
-        return self.value if type(self.value) is ClassMethodDescriptorType else None
+        if self.owner is torch.autograd.Function and not self.written_in_python():
+            return vars(torch._C._FunctionBase).get(self.name)
+        return None
 
     def written_in_python(self) -> FunctionType | None:
         """Returns torch's own function, even if other libraries have wrapped it.

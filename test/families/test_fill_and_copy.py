@@ -16,7 +16,11 @@ test_table = table(
 )
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch takes this call before vmap does")
+def test_to_dense_of_a_dense_tensor_keeps_its_tangent():
+    x, tangent = torch.randn(2, 3)
+    assert torch.func.jvp(torch.Tensor.to_dense, (x,), (tangent,))[1].equal(tangent)
+
+
 def test_to_dense_of_sparse_samples_is_dense():
     dense = torch.randn(2, 3, 3, device="cpu").relu()
     with fallback_on(), pytest.warns(UserWarning, match="performance drop"):

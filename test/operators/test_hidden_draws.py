@@ -1,5 +1,7 @@
 """Operators that draw inside their kernels follow vmap's randomness, also with nothing mapped."""
 
+import warnings
+
 import pytest
 import torch
 from torch.func import vjp, vmap
@@ -81,8 +83,9 @@ def test_the_dropout_of_accelerators(mapped_by, inner, outer):
     )
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_a_fused_kernel_with_no_rule():
+    warnings.filterwarnings("ignore", "There is a performance drop")
+
     def stand_in(x, p, generator=None):
         kept = torch.rand(x.shape) < p
         return x * kept / p, kept.byte()

@@ -76,7 +76,11 @@ WRAPPED = [
 def wrap_all(when):
     for owner, name, wrap in WRAPPED:
         setattr(owner, name, wrap(f"{name} {when}", getattr(owner, name)))
-    data, apply = Tensor.data, torch.autograd.Function.apply.__func__
+    data, stock = Tensor.data, vars(torch.autograd.Function)["apply"]
+
+    def apply(cls, *args, **kwargs):
+        return stock.__get__(None, cls)(*args, **kwargs)
+
     Tensor.data = property(with_closure(f"data {when}", data.__get__), data.__set__)
     torch.autograd.Function.apply = classmethod(with_closure(f"apply {when}", apply))
 

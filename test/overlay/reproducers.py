@@ -43,6 +43,12 @@ def ids(*values):
     return torch.tensor(values)
 
 
+def keeps_a_symbolic_size(f):
+    traced = make_fx(f, tracing_mode="symbolic")(rand(5))
+    (x,) = traced.graph.find_nodes(op="placeholder")
+    return not x.meta["val"].shape[0].node.expr.is_number
+
+
 def gpu():
     assert torch.cuda.is_available(), NO_GPU
     return "cuda"

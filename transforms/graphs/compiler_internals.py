@@ -367,7 +367,9 @@ def resolve_call(
     callee = callee.realize()
     if isinstance(callee, torch._dynamo.variables.functions.FunctoolsPartialVariable):
         return resolve_call(callee.func, [*callee.args, *args], {**callee.keywords, **kwargs})
-    return vars(callee).get("fn", vars(callee).get("value")), [*args], kwargs
+    # Since torch 2.16, a built-in type such as float has a class of its own, which holds it.
+    built_in = getattr(type(callee), "_fn", None)
+    return vars(callee).get("fn", vars(callee).get("value", built_in)), [*args], kwargs
 
 
 def unset_attribute_of_function(owner: Variable, name: Variable) -> Variable | None:
@@ -400,8 +402,13 @@ def trace_body(
     Returns that graph, the captured values, and the leaves and the TreeSpec of the result.
     """
     speculate = torch._dynamo.variables.higher_order_ops.speculate_subgraph
-    newer = {"remove_consts_from_outputs": False}
-    options: dict[str, Any] = newer if newer.keys() <= set(speculate.__code__.co_varnames) else {}
+    # Our loops take a body that returns its input, and they check its writes themselves.
+    newer = {
+        "remove_consts_from_outputs": False,
+        "supports_aliasing": True,
+        "supports_input_mutation": True,
+    }
+    options: dict[str, Any] = {k: newer[k] for k in speculate.__code__.co_varnames if k in newer}
     effects = tx.output.side_effects
     # Inductor's loops take no symbolic float.
     with torch._dynamo.config.patch(specialize_float=True):
@@ -418,6 +425,16 @@ def trace_body(
     tx.output.side_effects = effects
     module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
     return module, [*captured], leaves, getattr(cast(Any, spec), "treespec", cast(Any, spec))
+
+
+def make_fx(function: Callable[..., object]) -> Callable[..., fx.GraphModule]:
+    """Acts as torch's make_fx, but keeps each detach.
+
+    Given no table of decompositions, torch 2.16 records an alias, through which gradients flow.
+    """
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor.make_fx(function, decomposition_table={})
 
 
 def export_records_vmap() -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from ..core import internals, logs, wrappers
 from . import compiler_internals
@@ -184,7 +184,7 @@ def trace_aten_calls(module: fx.GraphModule) -> Traced | None:
     fake_mode = tensors[0].fake_mode
     with fake_mode, compiler_internals.python_dispatcher(), torch.set_grad_enabled(grad_mode):
         with fx.traceback.preserve_node_meta():
-            traced: fx.GraphModule = make_fx(run)(*map(_fresh, inputs))
+            traced: fx.GraphModule = compiler_internals.make_fx(run)(*map(_fresh, inputs))
         is_mode_restored = torch.is_grad_enabled() == grad_mode
     if interpreter.unfaithful or not is_mode_restored:
         what = "a custom backward or a grad mode that autograd outside needs (detach the weights)"

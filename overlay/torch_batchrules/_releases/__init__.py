@@ -21,13 +21,12 @@ STORAGE_METHOD = "_typed_storage" if hasattr(torch.Tensor, "_typed_storage") els
 CACHES_FRAMES = (Path(torch.__file__).parent / "_dynamo/package.py").exists()
 #: The function behind torch's map, which in 2.6 is an operator that calls it.
 MAP_FUNCTION = "map" if torch.__version__ >= "2.8" else "map_wrapper"
-#: Replaced kernels that some releases lack: 2.14 drops the first and gains the second, and the
-#: others are composite in 2.6.
-IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "ldexp.Tensor", "ldexp_"}
+#: Replaced kernels that some releases lack: 2.14 drops the first and gains the next two, and
+#: the others are composite in 2.6.
+IN_SOME_RELEASES = {"cholesky", "repeat_interleave.Tensor", "to_dense", "ldexp.Tensor", "ldexp_"}
 _MENDED_SINCE = [
     ("2.14", "Autograd", "ldexp.Tensor ldexp_"),
     ("2.16", "Autograd", "cholesky_solve triangular_solve"),
-    ("2.16", "ZeroTensor", "add.Tensor div.Tensor mul.Tensor sub.Tensor"),
 ]
 #: The kernels that this release gets right, and so keeps, by dispatch key and operator.
 MENDED = {

@@ -76,9 +76,7 @@ def test_second_derivatives_in_the_values(places, use):
 def test_samples_with_their_own_patterns_loop(loops):
     dense, x = torch.randn(2, 3, 3).relu(), torch.randn(2, 3, 2)
     assert_close(vmap(torch.sparse.mm)(dense.to_sparse(), x), dense @ x)
-    # From 2.14 torch takes this call before vmap does, and raises.
-    if torch.__version__ < "2.14":
-        assert_close(vmap(torch.Tensor.to_dense)(dense.to_sparse()), dense)
+    assert_close(vmap(torch.Tensor.to_dense)(dense.to_sparse()), dense)
 
 
 def test_forward_mode_in_the_values_is_refused():

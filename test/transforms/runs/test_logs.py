@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import warnings
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ def test_each_loop_of_an_operator(log):
     library = torch.library.Library("logs_test", "FRAGMENT")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CPU")
+    warnings.filterwarnings("ignore", "There is a performance drop")
     with fallback_on():
         for _ in range(2):
             line = inspect.currentframe().f_lineno + 1

@@ -57,8 +57,6 @@ def _call_as_aten_calls(
     f: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> T:
     """Calls `f`. If export could not follow its transforms, it is shown only the ATen calls."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     trace = levels.state(0).part(_Trace)
     trace.has_differentiated = False
     leaves, spec = tree_flatten((args, kwargs))
@@ -75,7 +73,7 @@ def _call_as_aten_calls(
         return [y for y in internals.tree_leaves(results) if isinstance(y, Tensor)]
 
     with _hidden_from_export():
-        traced = make_fx(flat)(*(t.detach() for t in tensors))
+        traced = compiler_internals.make_fx(flat)(*(t.detach() for t in tensors))
     if not trace.has_differentiated and compiler_internals.export_records_vmap():
         return f(*args, **kwargs)
     traced.graph.eliminate_dead_code()

@@ -59,7 +59,7 @@ def _clone_what_is_unsafe(scatter: fx.Node, aliasing: Aliasing) -> None:
             scatter.update_arg(0, clone(base))
 
 
-def writing_into_copies(reinplace: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+def writing_into_copies(reinplace: Callable[..., None]) -> Callable[..., None]:
     """Decorates reinplace_inplaceable_ops_core, so that each scatter is safe to make in place.
 
     `post_grad_custom_post_pass` would run too early: Inductor merges nested view scatters after it,
@@ -67,12 +67,12 @@ def writing_into_copies(reinplace: Callable[[fx.Graph], None]) -> Callable[[fx.G
     """
 
     @functools.wraps(reinplace)
-    def run(graph: fx.Graph) -> None:
+    def run(graph: fx.Graph, **options: object) -> None:
         operators = compiler_internals.reinplaced_operators()
         if scatters := [node for node in graph.nodes if node.target in operators]:
             aliasing = Aliasing(graph)
             for scatter in scatters:
                 _clone_what_is_unsafe(scatter, aliasing)
-        reinplace(graph)
+        reinplace(graph, **options)
 
     return run

@@ -233,7 +233,7 @@ def trace(loop: Loop, operands: Values, is_recorded: bool) -> tuple[StepGraph, b
                 shapes.append(loop.step(examples.like(flat)))
             return [*shapes[0]]
 
-        module = _without_writes(make_fx(step)(*examples), [*examples])
+        module = _without_writes(compiler_internals.make_fx(step)(*examples), [*examples])
     _with_plain_operators(module)
     inputs = examples.like(module.graph.find_nodes(op="placeholder"))
     outputs = shapes[0].like(module.graph.find_nodes(op="output")[0].args[0])

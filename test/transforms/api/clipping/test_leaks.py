@@ -148,7 +148,7 @@ def test_numpy_cannot_write_into_a_buffer():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_scripted_layer(training):
-    norm = torch.jit.script(nn.BatchNorm1d(3, affine=False).train(training))
+    norm = torch.jit._script.script(nn.BatchNorm1d(3, affine=False).train(training))
     model, loss = around(norm)
     weights, x = weights_of(model), torch.randn(3, 3, 4)
     if training:
