@@ -289,3 +289,14 @@ def test_map(stack):
         return lambda xs, w: map_rows(lambda x, w: {"y": (x[0] * w).sin() * x[1]}, (xs, xs + 1), w)
 
     check(stack, over(TORCH.map), normal(2, 3), normal(3), oracle=over(PYTHON.map))
+
+
+def test_nested_branches_under_functionalize():
+    def f(cond, x):
+        def inner(x):
+            return cond(x.sum() > 1, lambda x: x.sin().add_(1), lambda x: x.cos(), (x,))
+
+        return cond(x.sum() > 0, inner, lambda x: x.exp(), (x,))
+
+    x = torch.ones(3)
+    assert_close(torch.func.functionalize(f)(torch.cond, x), f(python_cond, x))

@@ -259,6 +259,11 @@ def _is_restart(error: Exception) -> bool:
     return isinstance(error, type(compiler_internals.restart_of_frame("")))
 
 
+def _transforms() -> list[levels.Level]:
+    """Returns the running transforms but functionalize, for which torch's loops have a rule."""
+    return [level for level in levels.stack() if level.kind != levels.FUNCTIONALIZE]
+
+
 def _push(tx: Any, result: Variable) -> object:
     """Ends a call as call_function does: its result goes on Dynamo's stack."""
     return tx.push(result)
@@ -278,7 +283,7 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
         if tx.output.export:
             return call_function(tx, callee, args, kwargs)
         frame = _frame(tx.output)
-        if frame.stocks and levels.depth():
+        if frame.stocks and _transforms():
             # The body of one of torch's loops has begun a transform, so the loop should be ours.
             _choose(tx, frame.stocks[0], is_ours=True)
         function, given, options = compiler_internals.resolve_call(callee, args, kwargs)
@@ -291,11 +296,11 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
             return call_function(tx, callee, args, kwargs)
         if not compiler_internals.HAS_LOOPS_IN_CPP:
             # Of these, an older release compiles only cond, and only under vmap.
-            if any(name != "cond" or level.kind != levels.VMAP for level in levels.stack()):
+            if any(name != "cond" or level.kind != levels.VMAP for level in _transforms()):
                 raise _refusal(f"{name} needs torch 2.13 or later. Leave out fullgraph=True")
             return call_function(tx, callee, args, kwargs)
         place = tx.f_code, tx.instruction_pointer
-        is_inside = bool(levels.depth() or is_in_loop(tx.output))
+        is_inside = bool(_transforms() or is_in_loop(tx.output))
         if is_inside or _choices(tx).get(place):
             return _push(tx, _trace_ours(tx, name, given, options, None if is_inside else place))
         frame.stocks.append(place)
