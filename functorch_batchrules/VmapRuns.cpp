@@ -258,7 +258,10 @@ class Call {
       return;
     }
     if (!has_mapped_operand_) {
-      const SharedCall call(op_, level_);
+      std::optional<SharedCall> call;
+      if (getDynamicLayerStack().back().batchSize().maybe_as_int() != 1) {
+        call.emplace(op_, level_);
+      }
       return kernel_(op_, stack_);
     }
     given_arguments_.assign(arguments().begin(), arguments().end());

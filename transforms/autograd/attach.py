@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..core import batch_dims, errors, internals, levels, modes, subclasses, tracing, wrappers
 from ..core.batch_dims import Tensors
@@ -74,7 +73,7 @@ def _with_tangent_of(dual: Tensor, primal: Tensor) -> Tensor:
         return primal
     with levels.down_to(internals.maybe_get_level(dual)):
         tangent = _split(dual)[1]
-        return primal if tangent is None else forward_ad.make_dual(_split(primal)[0], tangent)
+        return primal if tangent is None else internals.make_dual(_split(primal)[0], tangent)
 
 
 class _Node(internals.single_level_function()):  # type: ignore[misc]
@@ -145,7 +144,7 @@ def _tangents(
 
 def _split(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """Returns the primal and the tangent. A tensor without a tangent is its own primal."""
-    primal, tangent = forward_ad.unpack_dual(tensor)
+    primal, tangent = internals.unpack_dual(tensor)
     return (tensor, None) if tangent is None else (primal, tangent)
 
 
@@ -182,10 +181,9 @@ def attach_here(
         # Forward mode lets go of these tangents when it ends, so the node is in no lasting cycle.
         for i, tangent in enumerate([*tangents, *results]):
             if tangent is not None and i in d.saved:
-                duals[i] = forward_ad.make_dual(everything[i].detach(), tangent)
+                duals[i] = internals.make_dual(everything[i].detach(), tangent)
     return [
-        y if t is None else forward_ad.make_dual(y, t)
-        for y, t in zip(outputs, results, strict=True)
+        y if t is None else internals.make_dual(y, t) for y, t in zip(outputs, results, strict=True)
     ]
 
 
@@ -257,8 +255,9 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
             if not any(mapped := [*itertools.chain.from_iterable(m for _, m in apart)]):
                 if not sums_samples:
                     return _attach(d, summing, *groups)
-                # A compiler has no values to tell by that the backward is linear.
-                if not tracing.is_being_compiled():
+                # A compiler runs the backward for each sample instead, if it is sure that these
+                # are samples, and not the directions of a jacfwd.
+                if not tracing.is_being_compiled() or level.number in levels.compiled_around_jvp():
                     sizes = [v.size for v in (*levels.stack(), level) if v.number in summing]
                     return _attach(for_summed_gradients(d, math.prod(sizes)), (), *groups)
             # Each sample has its own derivative, even of a value that all share.

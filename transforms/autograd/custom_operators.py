@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..core import internals, levels, modes, tracing, wrappers
 from ..core.batch_dims import Tensors
@@ -19,6 +18,9 @@ from ..core.internals import OpOverload, tree_flatten, tree_leaves, tree_unflatt
 from ..core.type_names import Args, Function, Kwargs, PyTree
 from . import attach, transposition
 from .function_context import Context, Like, Places, Record, materialized, spread
+
+#: The size that is assumed of a graph's vmap, which has no run to tell it. It only scales a probe.
+_SAMPLES_IN_A_GRAPH = 256
 
 
 def _is_leaf(value: object) -> bool:
@@ -89,8 +91,16 @@ def _samples_sharing(op: OpOverload, info: object) -> int:
         return 1
     numbers = internals.call_run_operator("levels_sharing_call", internals.schema(op).name)
     runs = [levels.run_at(n) for n in numbers if not levels.state(n - 1).is_around_jacobian]
-    # A compiler has no values to tell by that a backward is linear.
-    return math.prod(run.size for run in runs if run) if runs and not tracing.is_traced() else 1
+    return math.prod(run.size if run else _SAMPLES_IN_A_GRAPH for run in runs)
+
+
+def _is_in_compiled_jacfwd() -> bool:
+    """Whether the innermost levels are the vmap and the jvp of a jacfwd that is being compiled."""
+    if not internals.are_transforms_active() or not tracing.is_being_compiled():
+        return False
+    last = levels.stack()[-2:]
+    is_jvp_in_vmap = [level.kind for level in last] == [levels.VMAP, levels.JVP]
+    return is_jvp_in_vmap and last[0] not in levels.over_samples()
 
 
 def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
@@ -98,13 +108,20 @@ def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
 
     @wraps(kernel)
     def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        if not _is_in_compiled_jacfwd():
+            return at_this_level(keys, *args, **kwargs)
+        # The outer levels will no longer see the jvp by which that vmap is known.
+        with levels.as_directions(levels.depth() - 1):
+            return at_this_level(keys, *args, **kwargs)
+
+    def at_this_level(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         is_plain = not internals.has_dual_level() and not internals.are_transforms_active()
-        count = _samples_sharing(op, info) if levels.is_inside_transform() else 1
+        count = _samples_sharing(op, info) if internals.any_requires_grad(*args) else 1
         if is_plain and count <= 1:
             return kernel(keys, *args, **kwargs)
         inputs = [x for x in tree_leaves(args) if wrappers.is_inexact(x)]
         is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if not is_recorded and all(forward_ad.unpack_dual(x).tangent is None for x in inputs):
+        if not is_recorded and all(internals.unpack_dual(x).tangent is None for x in inputs):
             return kernel(keys, *args, **kwargs)
         with internals.below_autograd():
             result = op.redispatch(keys & internals.AFTER_AUTOGRAD, *args, **kwargs)

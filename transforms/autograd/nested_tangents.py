@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..core import internals, levels, wrappers
 from ..core.levels import JVP
@@ -22,7 +21,7 @@ def with_outer_tangents(generate: Function, interpreter: Any, function: type) ->
     inner = generated.jvp
 
     def primal(t: Any) -> Any:
-        return forward_ad.unpack_dual(t).primal if wrappers.is_inexact(t) else t
+        return internals.unpack_dual(t).primal if wrappers.is_inexact(t) else t
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> object:
         def result(t: Any) -> Any:

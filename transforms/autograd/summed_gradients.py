@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..core import batch_dims, errors, generators, internals, levels, modes, wrappers
+from ..core import batch_dims, errors, generators, internals, levels, modes, tracing, wrappers
 from ..core.batch_dims import Tensors
+from . import traced_probes
 from .linearity_probes import PROBES, Probing, noticing_reads
 
 #: So many random numbers are drawn for a probe, and then repeated.
@@ -127,24 +128,26 @@ def if_linear(
     """Returns backward(gradients), which are sums over `count` samples, or raises if not linear."""
     if levels.state(0).part(_Passes).are_apart or count <= 1 or all(g is None for g in gradients):
         return backward(gradients)
+    message = (
+        f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the sum of "
+        "their gradients, and it is not known to be linear. To have it act on each sample's, use "
+        "vmap(grad(f)). To have it act on the sum, move it out of the mapped function."
+    )
     # The copies are dense, whereas a gradient may be expanded.
     copies = [g if g is None else g.clone() for g in gradients]
     given = [wrappers.plain(g) for g in copies if g is not None]
     if all(type(g) is Tensor and g.layout == torch.strided and not g.is_meta for g in given):
         results, is_linear = _probed(backward, copies, given, count)
+    elif tracing.is_traced() and all(g.layout == torch.strided for g in given):
+        return traced_probes.if_linear(backward, gradients, message)
     else:
-        # Fake and sparse tensors cannot be probed, so only passing them on unchanged is known.
+        # Other kinds of tensor cannot be probed, so only passing them on unchanged is known.
         versions, results = [internals.version(g) for g in given], backward(copies)
         is_linear = versions == [internals.version(g) for g in given] and all(
             y is None or any(y is g for g in copies) for y in results
         )
     if not is_linear:
-        raise errors.refusal(
-            f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the "
-            "sum of their gradients, and it is not known to be linear. To have it act on each "
-            "sample's, use vmap(grad(f)). To have it act on the sum, move it out of the mapped "
-            "function."
-        )
+        raise errors.refusal(message)
     return results
 
 

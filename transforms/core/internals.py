@@ -105,7 +105,7 @@ def _run_operator(name: str) -> Callable[..., Any]:
 
 
 def call_run_operator(name: str, *args: object) -> Any:
-    """Calls an operator of VmapRuns.cpp, past all transforms, modes and tensor subclasses."""
+    """Calls an operator of VmapRuns.cpp or DualLevel.cpp, past transforms, modes and subclasses."""
     with DisableTorchFunction():
         return _run_operator(name)(*args)
 
@@ -130,6 +130,7 @@ is_zerotensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
 #: Under vmap it answers for all samples together, so Python can read the result.
 is_any_true: Callable[[Tensor], Tensor] = methodcaller("_is_any_true")
 is_all_true: Callable[[Tensor], Tensor] = methodcaller("_is_all_true")
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 swap_tensor_impl: Callable[[Tensor, Tensor], None] = _late("torch._C", "_swap_tensor_impl")
 #: A copy that shares memory with the original until either may be written into.
@@ -190,8 +191,21 @@ def ignore_saved_tensor_hooks(ignore: bool) -> bool:
 
 
 def has_dual_level() -> bool:
-    """Whether a jvp or a forward_ad.dual_level is running."""
-    return torch.autograd.forward_ad._current_level >= 0
+    """Whether a jvp or a forward_ad.dual_level is running, in Python or in a graph."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.autograd.forward_ad._current_level >= 0
+    return bool(call_run_operator("has_dual_level"))
+
+
+def unpack_dual(tensor: Tensor) -> torch.autograd.forward_ad.UnpackedDualTensor:
+    """Acts as forward_ad.unpack_dual, which would miss a dual level that a graph has entered."""
+    return torch.autograd.forward_ad.unpack_dual(tensor, level=0 if has_dual_level() else -1)
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    """Acts as forward_ad.make_dual, also in a dual level that a graph has entered."""
+    dual: Tensor = torch.autograd.forward_ad.make_dual(primal, tangent, level=0)
+    return dual
 
 
 def single_level_function() -> Any:
@@ -266,8 +280,9 @@ def has_compile_context() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def has_tracing_context() -> bool:
-    return torch._guards.TracingContext.try_get() is not None
+def tracing_context() -> object | None:
+    """Returns what Dynamo and its back end share while they compile one graph."""
+    return torch._guards.TracingContext.try_get()
 
 
 # Operators.

@@ -207,24 +207,41 @@ def backward_on_this_thread() -> contextlib.AbstractContextManager[object]:
     return torch.autograd.set_multithreading_enabled(False)
 
 
+@contextlib.contextmanager
+def as_directions(number: int) -> Iterator[None]:
+    """Marks the vmap with that number as one over the directions of a derivative."""
+    outer = state(number - 1)
+    before, outer.is_around_jacobian = outer.is_around_jacobian, True
+    try:
+        yield
+    finally:
+        outer.is_around_jacobian = before
+
+
 def over_directions(jacobian: Callable[..., T], *args: object) -> T:
     """Returns jacobian(*args), whose first level is a vmap over the directions of a derivative."""
     if torch.compiler.is_dynamo_compiling():
         return jacobian(*args)
-    outer = state(depth())
-    before, outer.is_around_jacobian = outer.is_around_jacobian, True
-    try:
+    with as_directions(depth() + 1):
         return jacobian(*args)
-    finally:
-        outer.is_around_jacobian = before
+
+
+def compiled_around_jvp() -> set[int]:
+    """Returns the levels at which the code being compiled has a vmap directly around func.jvp.
+
+    The set belongs to the whole graph, so a jacfwd elsewhere in it may have the same number.
+    """
+    context = internals.tracing_context()
+    found: set[int] = vars(context).setdefault("vmaps_around_jvp", set()) if context else set()
+    return found
 
 
 def over_samples() -> list[Level]:
     """Returns the vmaps that stand for a loop over calls. jacfwd's stands for a single call."""
     levels = stack()
-    vmaps = [level for level in levels if level.kind == VMAP]
-    if tracing.is_being_compiled():
-        # A graph keeps no trace of jacfwd but a vmap directly around a jvp.
-        jvps = {level.number for level in levels if level.kind == JVP}
-        return [level for level in vmaps if level.number + 1 not in jvps]
-    return [level for level in vmaps if not state(level.number - 1).is_around_jacobian]
+    vmaps = [v for v in levels if v.kind == VMAP and not state(v.number - 1).is_around_jacobian]
+    if not tracing.is_being_compiled():
+        return vmaps
+    # A graph keeps no trace of jacfwd but a vmap directly around a jvp.
+    jacobians = {level.number - 1 for level in levels if level.kind == JVP} - compiled_around_jvp()
+    return [level for level in vmaps if level.number not in jacobians]

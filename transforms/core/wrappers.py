@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import internals, levels
 
@@ -82,6 +81,6 @@ def has_tangent(tensor: Tensor) -> bool:
     for wrapper in layers(tensor):
         if (number := internals.maybe_get_level(wrapper)) in jvps:
             with levels.down_to(number):
-                if forward_ad.unpack_dual(wrapper).tangent is not None:
+                if internals.unpack_dual(wrapper).tangent is not None:
                     return True
     return False

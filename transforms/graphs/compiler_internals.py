@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from ..core import internals
+
 if TYPE_CHECKING:
     from torch import fx
     from torch._dynamo.output_graph import OutputGraph as OutputGraph
@@ -237,7 +239,7 @@ def unwinding_transforms() -> Iterator[None]:
     """After an error, ends the transforms that the nodes of a graph have begun inside it."""
     functorch = torch._C._functorch
     depth = functorch.get_dynamic_layer_stack_depth()
-    had_dual_level = torch.autograd.forward_ad._current_level >= 0
+    had_dual_level = internals.has_dual_level()
     try:
         yield
     except BaseException:

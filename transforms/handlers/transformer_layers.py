@@ -17,7 +17,6 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ..core import internals, levels, modes, tracing, wrappers
@@ -31,7 +30,7 @@ def _is_differentiated(tensor: Tensor) -> bool:
     for layer in wrappers.layers(tensor) if modes.in_forward_mode() else ():
         with levels.down_to(internals.maybe_get_level(layer)):
             is_mapped = internals.is_batchedtensor(layer)
-            if not is_mapped and forward_ad.unpack_dual(layer).tangent is not None:
+            if not is_mapped and internals.unpack_dual(layer).tangent is not None:
                 return True
     return False
 

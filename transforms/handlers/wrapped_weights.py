@@ -13,8 +13,7 @@ def are_transformed(weights: Iterable[object]) -> bool:
     A transform's wrappers have no storage, and the buffer has no place for a tangent.
     """
     return internals.are_transforms_active() or any(
-        internals.is_functorch_wrapped_tensor(w)
-        or torch.autograd.forward_ad.unpack_dual(w).tangent is not None
+        internals.is_functorch_wrapped_tensor(w) or internals.unpack_dual(w).tangent is not None
         for w in weights
         if isinstance(w, torch.Tensor)
     )

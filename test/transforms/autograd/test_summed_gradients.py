@@ -119,6 +119,7 @@ def by_an_operator(change):
     name, schema = f"summed_gradients::copy{next(_operators)}", "(Tensor h) -> Tensor"
     copy = torch.library.custom_op(name, lambda h: h.clone(), mutates_args=(), schema=schema)
     copy.register_autograd(lambda ctx, g: change(g))
+    copy.register_fake(torch.empty_like)
     return copy
 
 
@@ -218,6 +219,75 @@ def test_compiled_it_sees_each_sample():
     apply, w = by_one_with_a_rule(NONLINEAR["norm"]), torch.randn(3)
     got = torch.compile(grad(total(vmap, apply)), backend="aot_eager")(w)
     assert_close(got, plain_grad(total(loop, apply))(w))
+
+
+def compiled_gradient(f, place, backend="aot_eager"):
+    torch.compiler.reset()
+    options = {"backend": backend, "fullgraph": True}
+    if place == "inside":
+        return torch.compile(grad(f), **options)
+    return plain_grad(torch.compile(f, **options))
+
+
+places = pytest.mark.parametrize("place", ["inside", "outside"])
+TRACEABLE = ["clamp", "norm", "threshold", "rounded", "positive", "largest", "decay", "dropout"]
+
+
+@places
+@pytest.mark.parametrize("name", ["same", "reversed", "centred", "in place", "into zeros"])
+def test_compiled_a_linear_operator_is_right(place, name):
+    apply, w = by_an_operator(LINEAR[name]), torch.randn(3)
+    got = compiled_gradient(total(vmap, apply), place)(w)
+    assert_close(got, plain_grad(total(loop, apply))(w))
+
+
+@places
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_compiled_any_other_operator_is_refused(place, name):
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        compiled_gradient(total(vmap, by_an_operator(NONLINEAR[name])), place)(torch.randn(3))
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_so_it_is_by_each_back_end(backend):
+    linear, clip = by_an_operator(LINEAR["centred"]), by_an_operator(NONLINEAR["norm"])
+    got = compiled_gradient(total(vmap, linear), "outside", backend)(w := torch.randn(3))
+    assert_close(got, plain_grad(total(loop, linear))(w))
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        compiled_gradient(total(vmap, clip), "outside", backend)(w)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-3, 30])
+def test_compiled_in_half_precision(dtype, size):
+    def gradient(change):
+        apply = by_an_operator(change)
+        return compiled_gradient(lambda w: vmap(lambda x: apply(w) * x)(xs).sum(), "outside")(w)
+
+    w, xs = torch.randn(3, dtype=dtype), size * torch.randn(4, 3, dtype=dtype)
+    assert_close(gradient(lambda g: g / 3), xs.sum(0) / 3, 1e-2)
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        gradient(lambda g: g.clamp(-1, 1))
+
+
+def test_compiled_one_sample_is_no_sum():
+    clip, xs = by_an_operator(torch.sign), torch.randn(1, 3)
+    gradient = compiled_gradient(lambda w: vmap(lambda x: clip(w) @ x)(xs).sum(), "outside")
+    assert_close(gradient(torch.randn(3)), xs[0].sign())
+
+
+@places
+@pytest.mark.parametrize("way", [by_one_with_a_rule, by_an_operator])
+def test_compiled_a_vmap_of_a_jvp_is_over_samples_and_jacfwd_is_not(way, place):
+    def tangents(apply):
+        return lambda w: vmap(lambda x: jvp(lambda x: apply(w) * x, (x,), (x,))[1])(xs).sum()
+
+    clip, xs, w = way(NONLINEAR["norm"]), torch.randn(4, 3), torch.randn(3)
+    with pytest.raises(RuntimeError, match="sum of their gradients"):
+        compiled_gradient(tangents(clip), place)(w)
+    assert_close(compiled_gradient(tangents(way(LINEAR["reversed"])), place)(w), -xs.sum(0) / 2)
+    got = compiled_gradient(lambda w: jacfwd(lambda x: clip(w) * x)(xs[0]).sum(), place)(w)
+    assert_close(got, torch.ones(3) / 3**0.5)
 
 
 def test_a_custom_operator_on_mapped_tensors_may_have_any_backward():

@@ -282,3 +282,15 @@ def test_a_compiled_vmap_counts_each_sample_also_for_a_shared_input(name, deriva
     compiled(f, fullgraph=False)(scales, dict(norm.named_buffers()))
     loop(lambda scale: twin(x) * scale)(scales)
     assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_a_compiled_vmap_of_a_jvp_counts_each_sample_and_jacfwd_counts_once():
+    mean, variance, x, scales = torch.zeros(4), torch.ones(4), torch.randn(5, 4), torch.ones(3)
+
+    def scaled(scale):
+        return nn.functional.batch_norm(x, mean, variance, training=True).sum() * scale
+
+    compiled(vmap(lambda s: torch.func.jvp(scaled, (s,), (s,))), fullgraph=False)(scales)
+    assert_close(mean, (1 - 0.9**3) * x.mean(0))
+    compiled(torch.func.jacfwd(scaled))(scales)
+    assert_close(mean, (1 - 0.9**4) * x.mean(0))

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...core import internals, levels, wrappers
+from ...core import internals, levels, modes, wrappers
 from .. import compiler_internals
 from . import slopes
 from .loop import (
@@ -36,18 +35,9 @@ def or_zeros(derivatives: Values, values: Values, flags: Parts[bool]) -> Values:
     )
 
 
-@contextlib.contextmanager
-def dual_level() -> Iterator[bool]:
-    """Enters forward mode's one dual level, unless it is in use. Yields whether it has entered."""
-    with contextlib.ExitStack() as stack:
-        # Dynamo's graph enters it in C++ alone, so only an attempt tells whether it is in use.
-        try:
-            stack.enter_context(forward_ad.dual_level())
-        except RuntimeError:
-            has_entered = False
-        else:
-            has_entered = True
-        yield has_entered
+def dual_level() -> contextlib.AbstractContextManager[object]:
+    """Enters forward mode's one dual level, unless it is in use."""
+    return contextlib.nullcontext() if internals.has_dual_level() else forward_ad.dual_level()
 
 
 def _unpack(values: Values, level: int) -> tuple[Values, Values]:
@@ -56,7 +46,7 @@ def _unpack(values: Values, level: int) -> tuple[Values, Values]:
     def unpack(x: object) -> tuple[object, Tensor | None]:
         if not isinstance(x, Tensor) or max(internals.maybe_get_level(x), 0) != level:
             return x, None
-        primal, tangent = forward_ad.unpack_dual(x, level=0)
+        primal, tangent = internals.unpack_dual(x)
         if not level:
             return primal, tangent
         primal = internals.unwrap_for_grad(primal, level)
@@ -68,10 +58,7 @@ def _unpack(values: Values, level: int) -> tuple[Values, Values]:
 
 def has_plain_tangents(operands: Values) -> bool:
     """Whether forward_ad has given a tangent to a tensor outside all levels."""
-    with dual_level() as was_unused:
-        if was_unused or not internals.is_fwd_grad_enabled():
-            return False
-    return any(_unpack(operands, 0)[1].map(is_present))
+    return modes.in_forward_mode() and any(_unpack(operands, 0)[1].map(is_present))
 
 
 def _pack(primals: Values, tangents: Values, level: int) -> Values:
@@ -79,7 +66,7 @@ def _pack(primals: Values, tangents: Values, level: int) -> Values:
         if not isinstance(x, Tensor):
             return x
         x = internals.wrap_for_grad(x, level) if level else x
-        return x if tangent is None else forward_ad.make_dual(x, tangent, level=0)
+        return x if tangent is None else internals.make_dual(x, tangent)
 
     return primals.map(pack, tangents)
 

@@ -30,7 +30,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...core import internals, levels, tracing
 from ...core.levels import GRAD, JVP, VMAP
@@ -65,7 +64,7 @@ def _in_a_graph(
         refusal.where(is_repeated & (values == 0), TRACED)
 
     def moves(gradient: Tensor) -> Tensor:
-        tangent = forward_ad.unpack_dual(gradient, level=0).tangent
+        tangent = internals.unpack_dual(gradient).tangent
         return torch.zeros_like(gradient, dtype=torch.bool) if tangent is None else tangent != 0
 
     def guarded(values: Tensor, is_repeated: Tensor) -> Tensor:

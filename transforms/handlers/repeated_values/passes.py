@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...autograd import attach
 from ...core import batch_dims, internals, levels, wrappers
@@ -46,7 +45,7 @@ def passes_of(matrix: Tensor) -> list[Pass]:
             if layer.requires_grad:
                 found.append(Pass(Mode.REVERSE, level))
             # A compiled graph enters forward mode without telling forward_ad of it.
-            if forward_ad.unpack_dual(layer, level=0).tangent is not None:
+            if internals.unpack_dual(layer).tangent is not None:
                 found.append(Pass(Mode.FORWARD, level))
     return found
 

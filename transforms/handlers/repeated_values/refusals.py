@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...autograd import attach
 from ...core import errors, internals, levels, tracing, wrappers
@@ -100,7 +99,7 @@ def if_ignored(
         return watched(x, must_be_zero, [is_repeated], refusal.name)
 
     if inner.mode is Mode.FORWARD:
-        dual: Tensor = forward_ad.make_dual(*map(checked, forward_ad.unpack_dual(x)))
+        dual: Tensor = internals.make_dual(*map(checked, internals.unpack_dual(x)))
         return dual
 
     # The outer backward pass takes a second derivative only if it goes through the inner gradient.

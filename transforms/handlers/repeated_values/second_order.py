@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...core import internals, levels
 from . import simple_values
@@ -24,7 +23,7 @@ def _along_a_tangent(
     """Returns the change of the values, if one of the two derivatives is in forward mode."""
 
     def tangent_of(x: Tensor) -> Tensor:
-        tangent: Any = forward_ad.unpack_dual(x).tangent
+        tangent: Any = internals.unpack_dual(x).tangent
         constant: Tensor = tangent.detach()
         return constant
 
@@ -50,10 +49,10 @@ def _along_a_tangent(
     def check(gradient: Tensor, is_split: Tensor, *parts: Tensor) -> None:
         refusal.if_not_smooth(Clusters.from_tensors(parts), gradient, is_split)
 
-    primal, slopes = forward_ad.unpack_dual(result)
+    primal, slopes = internals.unpack_dual(result)
     constants = [is_split, *clusters.tensors()]
     slopes = watched(slopes, check, constants, refusal.name)
-    dual: Tensor = forward_ad.make_dual(primal, slopes)
+    dual: Tensor = internals.make_dual(primal, slopes)
     return dual
 
 

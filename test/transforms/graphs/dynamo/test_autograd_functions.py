@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
 
@@ -220,3 +221,69 @@ def test_a_function_keeps_its_own_derivatives(transform):
     f, x = compiling.compiled(transform(lambda x: Rounded.apply(x))), torch.randn(3)
     for SLOPE[0] in 2.0, 3.0:
         assert_close(f(x), torch.full((3,), SLOPE[0]))
+
+
+class Cubed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * ctx.saved_tensors[0] ** 2 * g
+
+
+@torch.library.custom_op("compiled_forward_mode::cubed", mutates_args=())
+def cubed(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cubed.register_fake(torch.empty_like)
+cubed.register_vmap(lambda info, dims, x: (cubed(x), dims[0]))
+cubed.register_autograd(
+    Cubed.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+def slope(f):
+    return lambda x: jvp(f, (x,), (torch.ones_like(x),))[1]
+
+
+#: Derivatives of an elementwise function, each with its order.
+FORWARD = {
+    "jvp": (slope, 1),
+    "vmap jvp": (lambda f: vmap(slope(f)), 1),
+    "jacfwd": (lambda f: lambda x: jacfwd(f)(x).diag(), 1),
+    "hessian": (lambda f: lambda x: torch.func.hessian(lambda x: f(x).sum())(x).diag(), 2),
+    "jvp jvp": (lambda f: slope(slope(f)), 2),
+    "grad jvp": (lambda f: grad(lambda x: slope(f)(x).sum()), 2),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("cube", [lambda x: Cubed.apply(x), cubed], ids=["Function", "operator"])
+@pytest.mark.parametrize(("transform", "order"), FORWARD.values(), ids=FORWARD)
+def test_forward_mode_from_a_backward_alone(transform, order, cube, backend):
+    x = torch.randn(3)
+    got = compiling.compiled(transform(lambda x: cube(x) + x.exp()), backend=backend)(x)
+    assert_close(got, (3 * x**2 if order == 1 else 6 * x) + x.exp())
+
+
+def test_an_operator_in_a_compiled_dual_level():
+    def f(x):
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(x, torch.ones_like(x))
+            return forward_ad.unpack_dual(cubed(x) + x.exp()).tangent
+
+    x = torch.randn(3)
+    assert_close(compiling.compiled(f)(x), 3 * x**2 + x.exp())
+
+
+def test_an_operator_in_an_exported_jvp():
+    class Slope(torch.nn.Module):
+        def forward(self, x):
+            return slope(lambda x: cubed(x) + x.exp())(x)
+
+    program, x = torch.export.export(Slope(), (torch.randn(3),), strict=True), torch.randn(3)
+    assert_close(program.module()(x), 3 * x**2 + x.exp())

@@ -1,0 +1,84 @@
+"""Checks that a backward is linear while it is being traced, when no value can be read.
+
+The graph calls the backward on three probes besides its gradient, and raises when it runs if the
+results do not add up. `summed_gradients` says why, and has the check that eager code uses.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..core import internals
+from ..core.batch_dims import Tensors
+
+#: A backward may compute in bfloat16, whatever the dtype of its gradient.
+_TOLERANCE = 8 * torch.finfo(torch.bfloat16).eps
+
+
+def _zero_or_raise(condition: Tensor, message: str) -> Tensor:
+    if condition:
+        raise RuntimeError(message)
+    return torch.zeros_like(condition)
+
+
+# The compiler drops an assertion from a backward graph, since nothing uses its result. This
+# operator's result is added to the gradients.
+_library = torch.library.Library("_vmap", "FRAGMENT")
+_library.define("zero_or_raise(Tensor condition, str message) -> Tensor")
+_library.impl("zero_or_raise", _zero_or_raise, "CompositeExplicitAutograd")
+torch.library.register_fake("_vmap::zero_or_raise", lambda x, _: torch.empty_like(x), lib=_library)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.detach().to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _magnitudes(x: Tensor) -> Tensor:
+    """Where a probe has overflowed, or a gradient is not finite, nothing can be compared."""
+    return x.abs().nan_to_num(0, 0, 0)
+
+
+def _irregular_like(g: Tensor) -> Tensor:
+    """Returns numbers of both signs and of the size of g's, without drawing from a generator."""
+    size = _magnitudes(g).mean()
+    places = torch.arange(g.numel(), device=g.device).view(g.shape) % 4099 + 1
+    return (places * places).to(size.dtype).sin() * size.where(size > 0, 1)
+
+
+def _scales(gradients: list[Tensor], others: list[Tensor]) -> tuple[float | Tensor, float | Tensor]:
+    """Returns a factor that shows a threshold, and a negative one that shows clipping."""
+    if all(g.dtype != torch.float16 for g in gradients):
+        return 2.0**-10, -(2.0**16)
+    sizes = torch.stack([u.abs().mean().nan_to_num(1) for u in others])
+    return (2**-10 / sizes.min()).clamp(2**-10, 1), -(2**10 / sizes.max()).clamp(1, 2**15)
+
+
+def if_linear(backward: Callable[[Tensors], Tensors], gradients: Tensors, message: str) -> Tensors:
+    """Returns backward(gradients). They raise `message` in the graph if it is not linear."""
+    given = [g for g in gradients if g is not None]
+
+    def on(values: list[Tensor]) -> Tensors:
+        rest = iter(values)
+        return backward([g if g is None else next(rest).to(g.dtype) for g in gradients])
+
+    results = on([g.clone() for g in given])
+    wide = list(map(_wide, given))
+    others = list(map(_irregular_like, wide))
+    small, large = _scales(given, others)
+    of_zero = on([torch.zeros_like(g) for g in wide])
+    of_small = on([small * u for u in others])
+    of_large = on([large * (g + u) for g, u in zip(wide, others, strict=True)])
+
+    def failed(*of_each: Tensor) -> Tensor:
+        y, y_zero, y_small, y_large = map(_wide, of_each)
+        error = _magnitudes(y_large / large - y_small / small - y)
+        size = _magnitudes(y).max() + _magnitudes(y_small / small).max()
+        is_wrong = (error > _TOLERANCE * size) | (_magnitudes(y_zero) > 0)
+        # A copy to the CPU tells the compiler not to record the check in a CUDA graph.
+        condition = internals.is_any_true(is_wrong).cpu()
+        zero: Tensor = torch.ops._vmap.zero_or_raise(condition, message)
+        return zero
+
+    found = zip(results, of_zero, of_small, of_large, strict=True)
+    return [y if y is None or not y.numel() else y + failed(y, *rest) for y, *rest in found]  # type: ignore[arg-type]
