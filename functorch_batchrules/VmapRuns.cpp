@@ -258,6 +258,7 @@ class Call {
       return;
     }
     if (!has_mapped_operand_) {
+      // The gradient of a single sample is no sum.
       std::optional<SharedCall> call;
       if (getDynamicLayerStack().back().batchSize().maybe_as_int() != 1) {
         call.emplace(op_, level_);

@@ -99,7 +99,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     (f"{_TRANSFORMS}:jacrev", non_strict.making_exportable),
     (f"{_TRANSFORMS}:grad_and_value_impl", subclasses.into_grad),
     (f"{_TRANSFORMS}:_jvp_with_argnums", subclasses.into_jvp),
-    (f"{_TRANSFORMS}:_jvp_with_argnums", mapped_jvps.noting_the_vmap_around),
+    (f"{_TRANSFORMS}:_jvp_with_argnums", mapped_jvps.noting_jacfwd),
     (f"{_TRANSFORMS}:_vjp_with_argnums", subclasses.into_vjp),
     (f"{_TRANSFORMS}:safe_unpack_dual", subclasses.out_of_dual),
     (f"{_TRANSFORMS}:linearize", nested_linearize.without_tracing),
@@ -148,6 +148,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     ),
     ("torch._dynamo.utils:get_fake_value", mapped_writes.mapping_written_tensors),
     ("torch._dynamo.utils:get_fake_value", traced_control_flow.with_loop_counters),
+    ("torch._dynamo.utils:get_fake_value", mapped_jvps.marking_jacfwd),
     ("torch._dynamo.utils:clone_input", strict.cloning_outside_transforms),
     ("torch.export._trace:_export_to_torch_ir", strict.with_transforms_as_calls),
     (

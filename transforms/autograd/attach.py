@@ -191,8 +191,9 @@ def for_summed_gradients(d: Derivative, count: int) -> Derivative:
     """Returns the derivative for the levels outside vmaps of `count` samples that share it all."""
 
     def backward(saved: Sequence[Tensor], seeds: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return summed_gradients.if_linear(
-            lambda seeds: d.backward(saved, seeds, wanted),
+        return summed_gradients.backward_if_linear(
+            lambda saved, seeds: d.backward(saved, seeds, wanted),
+            saved,
             seeds,
             count,
             f"the backward of {d.name}",
@@ -255,9 +256,8 @@ def _attach(d: Derivative, summing: Collection[int], *groups: Sequence[Tensor]) 
             if not any(mapped := [*itertools.chain.from_iterable(m for _, m in apart)]):
                 if not sums_samples:
                     return _attach(d, summing, *groups)
-                # A compiler runs the backward for each sample instead, if it is sure that these
-                # are samples, and not the directions of a jacfwd.
-                if not tracing.is_being_compiled() or level.number in levels.compiled_around_jvp():
+                # A compiler goes on to give each sample its own backward, which needs no check.
+                if not tracing.is_being_compiled():
                     sizes = [v.size for v in (*levels.stack(), level) if v.number in summing]
                     return _attach(for_summed_gradients(d, math.prod(sizes)), (), *groups)
             # Each sample has its own derivative, even of a value that all share.
@@ -294,13 +294,15 @@ def is_differentiated(tensors: Sequence[Tensor]) -> bool:
 
 def summing_levels(inputs: Sequence[Tensor]) -> set[int]:
     """Returns the vmaps that map none of the inputs, while a level outside them records one."""
+    # A compiled jacfwd learns from this call that it must mark its vmap, so it always comes first.
+    vmaps = levels.over_samples()
     recording = [
         internals.maybe_get_level(t) for x in inputs for t in wrappers.layers(x) if t.requires_grad
     ]
     if not recording or not torch.is_grad_enabled():
         return set()
     mapping = set().union(*map(wrappers.mapping_levels, inputs))
-    return {v.number for v in levels.over_samples() if v.number > min(recording)} - mapping
+    return {v.number for v in vmaps if v.number > min(recording)} - mapping
 
 
 def attach(
@@ -317,7 +319,8 @@ def attach(
                 [ways.cut_off(wrappers.shadow_or_self(wrappers.without_dead(x))) for x in group]
                 for group in (inputs, constants)
             )
-            values = list(_attach(d, summing_levels(inputs), inputs, values, constants))
+            summing = summing_levels(inputs) if d.is_users else set()
+            values = list(_attach(d, summing, inputs, values, constants))
     return list(map(subclasses.like, outputs, values))
 
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import internals, levels, modes, tracing, wrappers
+from ..core import internals, levels, modes, wrappers
 from ..core.batch_dims import Tensors
 from ..core.internals import OpOverload, tree_flatten, tree_leaves, tree_unflatten
 from ..core.type_names import Args, Function, Kwargs, PyTree
 from . import attach, transposition
 from .function_context import Context, Like, Places, Record, materialized, spread
 
-#: The size that is assumed of a graph's vmap, which has no run to tell it. It only scales a probe.
+#: A graph's vmap has no run to tell its size. Any number over 1 leads to the same check.
 _SAMPLES_IN_A_GRAPH = 256
 
 
@@ -90,17 +90,8 @@ def _samples_sharing(op: OpOverload, info: object) -> int:
     if not torch.is_grad_enabled() or not internals.backward_of(info):
         return 1
     numbers = internals.call_run_operator("levels_sharing_call", internals.schema(op).name)
-    runs = [levels.run_at(n) for n in numbers if not levels.state(n - 1).is_around_jacobian]
+    runs = [levels.run_at(n) for n in numbers if levels.is_over_samples(n)]
     return math.prod(run.size if run else _SAMPLES_IN_A_GRAPH for run in runs)
-
-
-def _is_in_compiled_jacfwd() -> bool:
-    """Whether the innermost levels are the vmap and the jvp of a jacfwd that is being compiled."""
-    if not internals.are_transforms_active() or not tracing.is_being_compiled():
-        return False
-    last = levels.stack()[-2:]
-    is_jvp_in_vmap = [level.kind for level in last] == [levels.VMAP, levels.JVP]
-    return is_jvp_in_vmap and last[0] not in levels.over_samples()
 
 
 def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
@@ -108,13 +99,6 @@ def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
 
     @wraps(kernel)
     def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
-        if not _is_in_compiled_jacfwd():
-            return at_this_level(keys, *args, **kwargs)
-        # The outer levels will no longer see the jvp by which that vmap is known.
-        with levels.as_directions(levels.depth() - 1):
-            return at_this_level(keys, *args, **kwargs)
-
-    def at_this_level(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         is_plain = not internals.has_dual_level() and not internals.are_transforms_active()
         count = _samples_sharing(op, info) if internals.any_requires_grad(*args) else 1
         if is_plain and count <= 1:

@@ -25,7 +25,13 @@ _LINEAR = {
     **dict.fromkeys(["aten::clone", "aten::neg", "aten::sum", "aten::sum.dim_IntList"], (0,)),
 }
 #: Matrix products on a GPU may keep as few digits as this, whatever their dtype.
-_LEAST_TOLERANCE = 5e-3
+LEAST_TOLERANCE = 5e-3
+#: The largest probe is at least this large, and this many times the gradient.
+LARGE = 2.0**16
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    return 8 * torch.finfo(dtype).eps
 
 
 def _memory(x: object) -> int | None:
@@ -59,7 +65,7 @@ class Probing(TorchDispatchMode):
         self.has_lost_track = False
         #: Whether it has filled a `.grad`, or written into memory that it has not allocated.
         self.has_effects = False
-        self.tolerance = _LEAST_TOLERANCE
+        self.tolerance = LEAST_TOLERANCE
 
     def follows(self, x: object) -> bool:
         """Whether `x` is a tensor that depends on the gradients."""
@@ -96,7 +102,7 @@ class Probing(TorchDispatchMode):
             return
         self._keep(tensor, [p.untyped_storage() for p in probes])
         if wrappers.is_inexact(tensor):
-            self.tolerance = max(self.tolerance, 8 * torch.finfo(tensor.dtype).eps)
+            self.tolerance = max(self.tolerance, tolerance_of(tensor.dtype))
 
     def _keep(self, tensor: Tensor, storages: list[UntypedStorage]) -> None:
         self.followed.add(_memory(tensor))

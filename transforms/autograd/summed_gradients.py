@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core import batch_dims, errors, generators, internals, levels, modes, tracing, wrappers
 from ..core.batch_dims import Tensors
 from . import traced_probes
-from .linearity_probes import PROBES, Probing, noticing_reads
+from .linearity_probes import LARGE, PROBES, Probing, noticing_reads
 
 #: So many random numbers are drawn for a probe, and then repeated.
 _DRAWS = 4099
@@ -54,7 +54,8 @@ class _Probes:
 
     def __init__(self, gradients: Sequence[Tensor], count: int) -> None:
         sizes = [float(g.nan_to_num(0, 0, 0).abs().mean().nan_to_num()) or 1 for g in gradients]
-        self.small, self.large = 1 / (4 * count), -(2.0**16)
+        # The samples' gradients may nearly cancel, and so be far larger than their sum.
+        self.small, self.large = 1 / (4 * count), -LARGE / min(max(*sizes, 2**-60), 1)
         if any(g.dtype == torch.float16 for g in gradients):
             self.small = min(max(self.small, 2**-10 / min(sizes)), 1)
             self.large = -min(max(2**10 / max(sizes), 1), 2**15)
@@ -122,32 +123,52 @@ def _by_calling_again(
     return [values for values, result in zip(found, results, strict=True) if result is not None]
 
 
-def if_linear(
-    backward: Callable[[Tensors], Tensors], gradients: Tensors, count: int, what: str
-) -> Tensors:
-    """Returns backward(gradients), which are sums over `count` samples, or raises if not linear."""
-    if levels.state(0).part(_Passes).are_apart or count <= 1 or all(g is None for g in gradients):
-        return backward(gradients)
-    message = (
+def _are_sums(gradients: Tensors, count: int) -> bool:
+    are_apart = levels.state(0).part(_Passes).are_apart
+    return count > 1 and not are_apart and any(g is not None for g in gradients)
+
+
+def _message(what: str) -> str:
+    return (
         f"vmap: {what} acts on a tensor that the samples share, so outside vmap it gets the sum of "
         "their gradients, and it is not known to be linear. To have it act on each sample's, use "
         "vmap(grad(f)). To have it act on the sum, move it out of the mapped function."
     )
+
+
+def backward_if_linear(
+    backward: Callable[[Sequence[Tensor], Tensors], Tensors],
+    saved: Sequence[Tensor],
+    gradients: Tensors,
+    count: int,
+    what: str,
+) -> Tensors:
+    """Acts as `if_linear` on a backward whose state is in `saved`, which a graph can check too."""
+    are_dense = all(g is None or g.layout == torch.strided for g in gradients)
+    if tracing.is_traced() and are_dense and _are_sums(gradients, count):
+        return traced_probes.if_linear(backward, saved, gradients, _message(what))
+    return if_linear(lambda given: backward(saved, given), gradients, count, what)
+
+
+def if_linear(
+    backward: Callable[[Tensors], Tensors], gradients: Tensors, count: int, what: str
+) -> Tensors:
+    """Returns backward(gradients), which are sums over `count` samples, or raises if not linear."""
+    if not _are_sums(gradients, count):
+        return backward(gradients)
     # The copies are dense, whereas a gradient may be expanded.
     copies = [g if g is None else g.clone() for g in gradients]
     given = [wrappers.plain(g) for g in copies if g is not None]
     if all(type(g) is Tensor and g.layout == torch.strided and not g.is_meta for g in given):
         results, is_linear = _probed(backward, copies, given, count)
-    elif tracing.is_traced() and all(g.layout == torch.strided for g in given):
-        return traced_probes.if_linear(backward, gradients, message)
     else:
-        # Other kinds of tensor cannot be probed, so only passing them on unchanged is known.
+        # Fake and sparse tensors cannot be probed, so only passing them on unchanged is known.
         versions, results = [internals.version(g) for g in given], backward(copies)
         is_linear = versions == [internals.version(g) for g in given] and all(
             y is None or any(y is g for g in copies) for y in results
         )
     if not is_linear:
-        raise errors.refusal(message)
+        raise errors.refusal(_message(what))
     return results
 
 

@@ -197,7 +197,7 @@ def has_dual_level() -> bool:
     return bool(call_run_operator("has_dual_level"))
 
 
-def unpack_dual(tensor: Tensor) -> torch.autograd.forward_ad.UnpackedDualTensor:
+def unpack_dual(tensor: Tensor) -> Any:
     """Acts as forward_ad.unpack_dual, which would miss a dual level that a graph has entered."""
     return torch.autograd.forward_ad.unpack_dual(tensor, level=0 if has_dual_level() else -1)
 
@@ -280,9 +280,8 @@ def has_compile_context() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def tracing_context() -> object | None:
-    """Returns what Dynamo and its back end share while they compile one graph."""
-    return torch._guards.TracingContext.try_get()
+def has_tracing_context() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
 # Operators.

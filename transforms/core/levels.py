@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from . import internals, tracing
+from . import internals
 from .internals import TransformType
 
 GRAD, JVP, VMAP = TransformType.Grad, TransformType.Jvp, TransformType.Vmap
@@ -61,8 +61,6 @@ class State:
 
     #: The run of a vmap's function that is under way. The `runs` package sets it.
     run: Any = None
-    #: Whether the next level, if it is a vmap, maps over the directions of a Jacobian.
-    is_around_jacobian = False
     #: False if the transform was called under no_grad.
     began_with_grad = True
     #: Whether the level's autograd graph will be read node by node, as `laplacian` does.
@@ -207,41 +205,45 @@ def backward_on_this_thread() -> contextlib.AbstractContextManager[object]:
     return torch.autograd.set_multithreading_enabled(False)
 
 
+class Mark:
+    """Says whether a vmap maps over the directions of a derivative, and not over samples."""
+
+    is_set = False
+    #: How often `is_over_samples` has asked.
+    reads = 0
+
+
+def mark(number: int) -> Mark:
+    """Returns a vmap's mark. The level outside keeps it, as it is set before the vmap begins."""
+    return state(number - 1).part(Mark)
+
+
 @contextlib.contextmanager
 def as_directions(number: int) -> Iterator[None]:
-    """Marks the vmap with that number as one over the directions of a derivative."""
-    outer = state(number - 1)
-    before, outer.is_around_jacobian = outer.is_around_jacobian, True
+    """Sets the mark of the vmap with that number for a while."""
+    own = mark(number)
+    before, own.is_set = own.is_set, True
     try:
         yield
     finally:
-        outer.is_around_jacobian = before
+        own.is_set = before
 
 
 def over_directions(jacobian: Callable[..., T], *args: object) -> T:
     """Returns jacobian(*args), whose first level is a vmap over the directions of a derivative."""
+    # For Dynamo, graphs.dynamo.mapped_jvps sets the marks.
     if torch.compiler.is_dynamo_compiling():
         return jacobian(*args)
     with as_directions(depth() + 1):
         return jacobian(*args)
 
 
-def compiled_around_jvp() -> set[int]:
-    """Returns the levels at which the code being compiled has a vmap directly around func.jvp.
-
-    The set belongs to the whole graph, so a jacfwd elsewhere in it may have the same number.
-    """
-    context = internals.tracing_context()
-    found: set[int] = vars(context).setdefault("vmaps_around_jvp", set()) if context else set()
-    return found
+def is_over_samples(number: int) -> bool:
+    """Whether a vmap stands for a loop over calls. jacfwd's stands for a single call."""
+    own = mark(number)
+    own.reads += 1
+    return not own.is_set
 
 
 def over_samples() -> list[Level]:
-    """Returns the vmaps that stand for a loop over calls. jacfwd's stands for a single call."""
-    levels = stack()
-    vmaps = [v for v in levels if v.kind == VMAP and not state(v.number - 1).is_around_jacobian]
-    if not tracing.is_being_compiled():
-        return vmaps
-    # A graph keeps no trace of jacfwd but a vmap directly around a jvp.
-    jacobians = {level.number - 1 for level in levels if level.kind == JVP} - compiled_around_jvp()
-    return [level for level in vmaps if level.number not in jacobians]
+    return [level for level in stack() if level.kind == VMAP and is_over_samples(level.number)]

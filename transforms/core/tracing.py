@@ -23,7 +23,7 @@ def is_being_compiled() -> bool:
     if torch.compiler.is_dynamo_compiling() or internals.has_compile_context():
         return True
     return torch.compiler.is_compiling() and (
-        internals.tracing_context() is not None or internals.has_fake_mode()
+        internals.has_tracing_context() or internals.has_fake_mode()
     )
 
 

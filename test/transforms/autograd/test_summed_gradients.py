@@ -276,18 +276,54 @@ def test_compiled_one_sample_is_no_sum():
     assert_close(gradient(torch.randn(3)), xs[0].sign())
 
 
-@places
+@pytest.mark.parametrize(
+    ("backend", "place"), [("eager", "outside"), ("aot_eager", "outside"), ("aot_eager", "inside")]
+)
 @pytest.mark.parametrize("way", [by_one_with_a_rule, by_an_operator])
-def test_compiled_a_vmap_of_a_jvp_is_over_samples_and_jacfwd_is_not(way, place):
+def test_compiled_a_vmap_of_a_jvp_is_over_samples_and_jacfwd_is_not(way, backend, place):
     def tangents(apply):
         return lambda w: vmap(lambda x: jvp(lambda x: apply(w) * x, (x,), (x,))[1])(xs).sum()
 
-    clip, xs, w = way(NONLINEAR["norm"]), torch.randn(4, 3), torch.randn(3)
+    def both(w):
+        return jacfwd(lambda x: clip(w) * x)(xs[0]).sum() + tangents(linear)(w)
+
+    clip, linear = way(NONLINEAR["norm"]), way(LINEAR["reversed"])
+    xs, w = torch.randn(4, 3), torch.randn(3)
+    assert_close(compiled_gradient(both, place, backend)(w), 3**-0.5 - xs.sum(0) / 2)
+    gradient = compiled_gradient(tangents(clip), place, backend)
+    if way is by_one_with_a_rule and backend == "aot_eager":
+        assert_close(gradient(w), (xs / xs.norm(dim=1, keepdim=True)).sum(0))
+    else:
+        with pytest.raises(RuntimeError, match="sum of their gradients"):
+            gradient(w)
+
+
+@pytest.mark.parametrize("change", [lambda g: g + g.abs() / 50, lambda g: g.clamp(-1, 1)])
+@pytest.mark.parametrize("derive", [plain_grad, lambda f: compiled_gradient(f, "outside")])
+def test_a_slight_bend_and_gradients_that_cancel_are_noticed(derive, change):
+    apply, xs = by_an_operator(change), torch.tensor([[2.0], [-1.0], [-0.999999]]).expand(3, 3)
     with pytest.raises(RuntimeError, match="sum of their gradients"):
-        compiled_gradient(tangents(clip), place)(w)
-    assert_close(compiled_gradient(tangents(way(LINEAR["reversed"])), place)(w), -xs.sum(0) / 2)
-    got = compiled_gradient(lambda w: jacfwd(lambda x: clip(w) * x)(xs[0]).sum(), place)(w)
-    assert_close(got, torch.ones(3) / 3**0.5)
+        derive(lambda w: vmap(lambda x: apply(w) @ x)(xs).sum())(torch.randn(3))
+
+
+def test_compiled_a_backward_writes_once():
+    @torch.library.custom_op("summed_gradients::squared", mutates_args=())
+    def squared(h: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        return h * h
+
+    def save(ctx, inputs, output):
+        ctx.slope, ctx.total = 2 * inputs[0].detach(), inputs[1]
+
+    def backward(ctx, g):
+        ctx.total.add_(g)
+        return ctx.slope.mul_(g), None
+
+    squared.register_fake(lambda h, total: torch.empty_like(h))
+    squared.register_autograd(backward, setup_context=save)
+    w, xs, seen = torch.randn(3, requires_grad=True), torch.randn(4, 3), torch.zeros(3)
+    f = torch.compile(vmap(lambda x: squared(w, seen) @ x), backend="aot_eager", fullgraph=True)
+    f(xs).sum().backward()
+    assert_close((w.grad, seen), (2 * w * xs.sum(0), xs.sum(0)))
 
 
 def test_a_custom_operator_on_mapped_tensors_may_have_any_backward():

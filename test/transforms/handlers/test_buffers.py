@@ -284,13 +284,17 @@ def test_a_compiled_vmap_counts_each_sample_also_for_a_shared_input(name, deriva
     assert_close(norm.state_dict(), twin.state_dict())
 
 
-def test_a_compiled_vmap_of_a_jvp_counts_each_sample_and_jacfwd_counts_once():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_vmap_of_a_jvp_counts_each_sample_and_jacfwd_counts_once(backend):
     mean, variance, x, scales = torch.zeros(4), torch.ones(4), torch.randn(5, 4), torch.ones(3)
 
     def scaled(scale):
         return nn.functional.batch_norm(x, mean, variance, training=True).sum() * scale
 
-    compiled(vmap(lambda s: torch.func.jvp(scaled, (s,), (s,))), fullgraph=False)(scales)
+    def tangents(f):
+        return vmap(lambda s: torch.func.jvp(f, (s,), (s,)))
+
+    compiled(tangents(scaled), backend, fullgraph=False)(scales)
     assert_close(mean, (1 - 0.9**3) * x.mean(0))
-    compiled(torch.func.jacfwd(scaled))(scales)
+    compiled(lambda s: (torch.func.jacfwd(scaled)(s), tangents(torch.sin)(s)), backend)(scales)
     assert_close(mean, (1 - 0.9**4) * x.mean(0))

@@ -44,7 +44,6 @@ def passes_of(matrix: Tensor) -> list[Pass]:
         with levels.down_to(level):
             if layer.requires_grad:
                 found.append(Pass(Mode.REVERSE, level))
-            # A compiled graph enters forward mode without telling forward_ad of it.
             if internals.unpack_dual(layer).tangent is not None:
                 found.append(Pass(Mode.FORWARD, level))
     return found
