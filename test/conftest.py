@@ -76,3 +76,26 @@ def seeded_and_without_loops():
         warnings.filterwarnings("error", message="There is a performance drop")
         warnings.filterwarnings("ignore", message="LSTM with projections is not supported")
         yield
+
+
+def _modes():
+    try:
+        torch._C._exit_dual_level(level=torch._C._enter_dual_level())
+        has_dual_level = False
+    except RuntimeError:
+        has_dual_level = True
+    return {
+        "transforms": torch._C._functorch.get_dynamic_layer_stack_depth(),
+        "dual level": has_dual_level,
+        "dual level in Python": torch.autograd.forward_ad._current_level,
+        "forward mode": torch._C._is_fwd_grad_enabled(),
+        "grad mode": torch.is_grad_enabled(),
+    }
+
+
+@pytest.fixture(autouse=True)
+def leaves_the_modes_as_they_were():
+    """Names the test that leaks a mode, which would else show only in the tests after it."""
+    before = _modes()
+    yield
+    assert _modes() == before
