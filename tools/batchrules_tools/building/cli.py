@@ -37,7 +37,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, start, cache = parse_arguments(), time.monotonic(), cache_folder()
-    folder, venv, out = cache / "build/release", cache / "build/venv", args.out.resolve()
+    # --compile-only has other flags, and in one folder each would undo the other's work.
+    folder = cache / ("build/check" if args.compile_only else "build/release")
+    venv, out = cache / "build/venv", args.out.resolve()
     is_small = args.compile_only or (folder / "options.json").exists()
     machine.require_disk(cache, DISK_AGAIN if is_small else DISK_FIRST)
     existing = machine.require_disk(out, DISK_WHEEL)
@@ -67,6 +69,10 @@ def main() -> None:
     with locked(venv):
         ensure_venv(venv, tools, pin.build.pip_without_dependencies)
     options = build_options(pin, venv, own_submodules)
+    if args.compile_only:
+        # Optimising would take half the time, and PyTorch leaves it out only for Debug. These flags
+        # take the place of -g, and select the code that a release has.
+        options |= {"CMAKE_BUILD_TYPE": "Debug", "CMAKE_CXX_FLAGS_DEBUG": "-O0 -DNDEBUG"}
     version = f"{pin.version}+batchrules.release.s{patchset.digest[:8]}"
 
     with locked(folder) as lock:
