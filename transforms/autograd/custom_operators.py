@@ -82,6 +82,13 @@ def _derivative(
     return derivative, outputs, places.constants
 
 
+def _any_requires_grad(value: object) -> bool:
+    """Every call of a custom operator asks this, so it does without a pytree."""
+    if isinstance(value, list | tuple):
+        return any(map(_any_requires_grad, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
 def _samples_sharing(op: OpOverload, info: object) -> int:
     """Returns for how many samples the running call stands, since none of its operands is mapped.
 
@@ -100,7 +107,7 @@ def for_every_mode(op: OpOverload, info: object, kernel: Function) -> Function:
     @wraps(kernel)
     def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         is_plain = not internals.has_dual_level() and not internals.are_transforms_active()
-        count = _samples_sharing(op, info) if internals.any_requires_grad(*args) else 1
+        count = _samples_sharing(op, info) if _any_requires_grad(args) else 1
         if is_plain and count <= 1:
             return kernel(keys, *args, **kwargs)
         inputs = [x for x in tree_leaves(args) if wrappers.is_inexact(x)]

@@ -130,7 +130,6 @@ is_zerotensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
 #: Under vmap it answers for all samples together, so Python can read the result.
 is_any_true: Callable[[Tensor], Tensor] = methodcaller("_is_any_true")
 is_all_true: Callable[[Tensor], Tensor] = methodcaller("_is_all_true")
-any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 swap_tensor_impl: Callable[[Tensor, Tensor], None] = _late("torch._C", "_swap_tensor_impl")
 #: A copy that shares memory with the original until either may be written into.
