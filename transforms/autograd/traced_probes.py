@@ -15,20 +15,6 @@ from ..core.type_names import Args, Kwargs
 from .linearity_probes import LARGE, LEAST_TOLERANCE, tolerance_of
 
 
-def _zero_or_raise(condition: Tensor, message: str) -> Tensor:
-    if condition:
-        raise RuntimeError(message)
-    return torch.zeros_like(condition)
-
-
-# The compiler drops an assertion from a backward graph, since nothing uses its result. This
-# operator's result is added to the gradients.
-_library = torch.library.Library("_vmap", "FRAGMENT")
-_library.define("zero_or_raise(Tensor condition, str message) -> Tensor")
-_library.impl("zero_or_raise", _zero_or_raise, "CompositeExplicitAutograd")
-torch.library.register_fake("_vmap::zero_or_raise", lambda x, _: torch.empty_like(x), lib=_library)
-
-
 class _Rounding(internals.TorchDispatchMode):
     """Finds the tolerance that suits the narrowest dtype in which the running code computes."""
 

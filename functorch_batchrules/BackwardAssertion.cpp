@@ -1,0 +1,27 @@
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+// An assertion for a backward graph. The compiler drops an ordinary one there, since nothing uses
+// its result. This one returns a zero, which traced_probes.py adds to the gradients.
+
+namespace at::functorch {
+namespace {
+
+Tensor zero_or_raise(const Tensor& condition, c10::string_view message) {
+  TORCH_CHECK(!condition.is_nonzero(), message);
+  return at::zeros_like(condition);
+}
+
+Tensor zero_or_raise_meta(const Tensor& condition, c10::string_view /*message*/) {
+  return at::empty_like(condition);
+}
+
+} // namespace
+
+TORCH_LIBRARY_FRAGMENT(_vmap, m) {
+  m.def("zero_or_raise(Tensor condition, str message) -> Tensor");
+  m.impl("zero_or_raise", torch::dispatch(DispatchKey::CPU, zero_or_raise));
+  m.impl("zero_or_raise", torch::dispatch(DispatchKey::Meta, zero_or_raise_meta));
+}
+
+} // namespace at::functorch
