@@ -1,18 +1,20 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include <string_view>
+
 // An assertion for a backward graph. The compiler drops an ordinary one there, since nothing uses
 // its result. This one returns a zero, which traced_probes.py adds to the gradients.
 
 namespace at::functorch {
 namespace {
 
-Tensor zero_or_raise(const Tensor& condition, c10::string_view message) {
+Tensor zero_or_raise(const Tensor& condition, std::string_view message) {
   TORCH_CHECK(!condition.is_nonzero(), message);
   return at::zeros_like(condition);
 }
 
-Tensor zero_or_raise_meta(const Tensor& condition, c10::string_view /*message*/) {
+Tensor zero_or_raise_meta(const Tensor& condition, std::string_view /*message*/) {
   return at::empty_like(condition);
 }
 

@@ -344,7 +344,10 @@ class _Call:
         """Calls the user's jvp, and returns a tangent for each differentiable output."""
         record, tensors = self.record(saved)
         given = spread(tangents[: len(self.inputs)], self.inputs, len(self.args))
-        given = materialized(given, self.args) if record.materialize_grads else given
+        if record.materialize_grads:
+            # As in eager, a tensor of integers gets None even so.
+            likes = [x if i in self.inputs else None for i, x in enumerate(self.args)]
+            given = materialized(given, likes)
         for k in self.dirty.values():
             given[k] = given[k] if given[k] is None else given[k].clone()
         context = record.context(tensors, self.needs, self.function, for_forward=True)

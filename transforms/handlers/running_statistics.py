@@ -190,6 +190,15 @@ def _sharing(statistic: Tensor, input: Tensor) -> _Sharing | None:
     return _Sharing(vmaps) if vmaps else None
 
 
+def _vmaps_sharing(statistic: Tensor) -> set[int]:
+    """Returns the vmaps that neither map the statistic, nor are known to have made it."""
+    own = wrappers.mapping_levels(statistic)
+    numbers = {level.number for level in levels.stack() if level.kind == VMAP} - set(own)
+    if tracing.is_being_compiled():
+        return numbers
+    return {n for n in numbers if internals.call_run_operator("is_older", n, statistic)}
+
+
 def _zeros_like(statistic: Tensor) -> Tensor:
     """Returns zeros that are mapped as the statistic is. torch.zeros_like would count as a read."""
     inner, layout = batch_dims.peel(statistic, through_grad=True)
@@ -212,22 +221,35 @@ def _normalize(
         if owner is not None and has_counted
         else None
     )
-    if may_update:
-        private_calls.refuse_statistics(given[0], counter)
-    if not may_update or not (sharing := _sharing(given[0], input)):
+    if not may_update:
         return run(*statistics, momentum)
-    # With a momentum of one, new statistics are left holding each sample's own.
-    zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=given[0].dtype)
-    fresh: Any = [s if s is None else _zeros_like(s) + zero for s in statistics]
-    result = run(*fresh, 1.0)
+    private_calls.refuse_statistics(given[0], counter)
     is_cumulative = counter is not None and getattr(owner, "momentum", 0) is None
-    for statistic, values in zip(statistics, fresh, strict=True):
-        if statistic is not None:
-            counted = (
-                wrappers.plain(counter) if counter is not None and statistic is given[0] else None
-            )
-            _update(sharing, statistic, values, momentum, counted, is_cumulative)
-    return result
+    counter = None if counter is None else wrappers.plain(counter)
+
+    def zeros_like(statistic: Tensor) -> Tensor:
+        """Returns zeros that are mapped as the input is, too."""
+        zero = Tensor.as_subclass(input, Tensor).new_zeros((), dtype=statistic.dtype)
+        return _zeros_like(statistic) + zero
+
+    def update(run: Any, statistics: list[Any], counter: Tensor | None) -> Any:
+        first = next(s for s in statistics if s is not None)
+        if not (sharing := _sharing(first, input)):
+            return run(*statistics, momentum)
+        # With a momentum of one, new statistics are left holding each sample's own.
+        fresh: Any = [s if s is None else zeros_like(s) for s in statistics]
+        result = run(*fresh, 1.0)
+        for statistic, values in zip(statistics, fresh, strict=True):
+            if statistic is not None:
+                counted = counter if statistic is first else None
+                _update(sharing, statistic, values, momentum, counted, is_cumulative)
+        return result
+
+    if _vmaps_sharing(given[0]) == _vmaps_sharing(given[-1]):
+        return update(run, statistics, counter)
+    # Only one of the two is shared, so each gets a call, with zeros in the other's place.
+    update(lambda mean, factor: run(mean, zeros_like(mean), factor), given[:1], counter)
+    return update(lambda var, factor: run(zeros_like(var), var, factor), given[1:], None)
 
 
 def batch_norm(

@@ -439,3 +439,32 @@ def test_a_container_on_ctx_stays_the_users_own(transform):
         return y.sum()
 
     assert_close(transform(f)(torch.randn(3)), torch.full((3,), 10.0))
+
+
+class Picked(Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x, scale, places: (x * scale)[places])
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx, of_x, of_scale, of_places):
+        x, scale, places = ctx.saved_tensors
+        return (of_x * scale + x * of_scale)[places] * (1 if of_places is None else torch.nan)
+
+
+class PickedWithRule(Picked):
+    generate_vmap_rule = False
+
+    @staticmethod
+    def vmap(info, dims, x, scale, places):
+        return torch.stack([Picked.apply(row, scale, places) for row in x.unbind(dims[0])]), 0
+
+
+@pytest.mark.parametrize("function", [Picked, PickedWithRule])
+def test_a_jvp_gets_zeros_for_a_constant_and_none_for_integers(function):
+    xs, ts, scale, places = *torch.randn(2, 4, 3), torch.randn(3), torch.tensor([2, 0])
+    got = jvp(vmap(lambda x: function.apply(x, scale, places)), (xs,), (ts,))[1]
+    assert_close(got, (ts * scale)[:, places])

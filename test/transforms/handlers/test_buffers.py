@@ -298,3 +298,27 @@ def test_a_compiled_vmap_of_a_jvp_counts_each_sample_and_jacfwd_counts_once(back
     assert_close(mean, (1 - 0.9**3) * x.mean(0))
     compiled(lambda s: (torch.func.jacfwd(scaled)(s), tangents(torch.sin)(s)), backend)(scales)
     assert_close(mean, (1 - 0.9**4) * x.mean(0))
+
+
+@pytest.mark.parametrize("derivative", [lambda f: f, grad], ids=["value", "grad"])
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+@pytest.mark.parametrize("maps_input", [True, False])
+@pytest.mark.parametrize("other", ["mapped", "made"])
+@pytest.mark.parametrize("order", [1, -1], ids=["mean", "variance"])
+def test_only_one_statistic_is_shared(order, other, maps_input, name, derivative):
+    options = {"training": True} if name == "batch_norm" else {}
+
+    def outcome(over, derivative):
+        shared, owns = torch.ones(4), torch.ones(3, 4)
+
+        def f(scale, own):
+            own = own if other == "mapped" else torch.ones(4)
+            statistics = (shared, own)[::order]
+            y = getattr(nn.functional, name)(x * scale if maps_input else x, *statistics, **options)
+            return (y * scale).sin().sum()
+
+        return over(derivative(f))(scales, owns), shared, owns
+
+    x, scales = torch.randn(5, 4, 2), torch.randn(3)
+    in_eager = plain_grad if derivative is grad else derivative
+    assert_close(outcome(vmap, derivative), outcome(loop, in_eager))
