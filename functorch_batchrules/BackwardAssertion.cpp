@@ -10,12 +10,8 @@ namespace at::functorch {
 namespace {
 
 Tensor zero_or_raise(const Tensor& condition, std::string_view message) {
-  TORCH_CHECK(!condition.is_nonzero(), message);
+  TORCH_CHECK(condition.is_meta() || !condition.is_nonzero(), message);
   return at::zeros_like(condition);
-}
-
-Tensor zero_or_raise_meta(const Tensor& condition, std::string_view /*message*/) {
-  return at::empty_like(condition);
 }
 
 } // namespace
@@ -23,7 +19,7 @@ Tensor zero_or_raise_meta(const Tensor& condition, std::string_view /*message*/)
 TORCH_LIBRARY_FRAGMENT(_vmap, m) {
   m.def("zero_or_raise(Tensor condition, str message) -> Tensor");
   m.impl("zero_or_raise", torch::dispatch(DispatchKey::CPU, zero_or_raise));
-  m.impl("zero_or_raise", torch::dispatch(DispatchKey::Meta, zero_or_raise_meta));
+  m.impl("zero_or_raise", torch::dispatch(DispatchKey::Meta, zero_or_raise));
 }
 
 } // namespace at::functorch
