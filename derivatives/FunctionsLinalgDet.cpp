@@ -19,14 +19,48 @@ struct Cofactors {
   SavedLU saved;
   Tensor det;
   Tensor others;
-  // If defined, the matrices where `split` is true have the determinant det * rest.
-  Tensor split = {}, rest = {};
+  // If defined, the matrices where `split` is true have the determinant det * rest, and `saved`
+  // holds the factors of A after `reordered`.
+  Tensor split = {}, rest = {}, order = {};
 };
+
+Tensor for_each_matrix(const Tensor& factor) {
+  return factor.unsqueeze(-1).unsqueeze(-1);
+}
+
+// Reorders the lines of `t` that are columns in the matrix which `saved` has factored.
+Tensor reordered(const Tensor& t, const Tensor& order, const SavedLU& saved) {
+  const Tensor index = order.unsqueeze(saved.transposed ? -1 : -2);
+  return t.gather(saved.transposed ? -2 : -1, index.expand_symint(t.sym_sizes()));
+}
+
+// cuBLAS stops at a zero pivot, and leaves the columns after it unfactored. So a singular matrix is
+// factored again, with the column of that pivot exchanged for the last. If another pivot than the
+// last is then zero, two columns depend on the others, and all cofactors are zero.
+// Returns the order of the columns, and what to multiply the cofactors by: 1, -1 or 0.
+std::pair<Tensor, Tensor> complete_factors(SavedLU& saved) {
+  const Tensor places = at::ones_like(saved.pivots).cumsum(-1) - 1, last = places.slice(-1, -1);
+  const auto first_zero = [&](const Tensor& LU) {
+    return at::where(LU.diagonal(0, -2, -1).eq(0), places, last).amin(-1, /*keepdim=*/true);
+  };
+  const Tensor column = first_zero(saved.LU), is_exchanged = column.ne(last);
+  const Tensor order =
+      at::where(places.eq(column), last, at::where(places.eq(last), column, places));
+  const Tensor A = reordered(saved.A, order, saved);
+  const auto [LU, pivots, info] = at::linalg_lu_factor_ex(saved.transposed ? A.mT() : A);
+  const Tensor vanishes = is_exchanged & first_zero(LU).ne(last);
+  const Tensor identity = places.unsqueeze(-1).eq(places.unsqueeze(-2));
+  const Tensor finished = at::where(vanishes.unsqueeze(-1), identity, LU);
+  saved.LU = at::where(is_exchanged.unsqueeze(-1), finished, saved.LU);
+  saved.pivots = at::where(is_exchanged, pivots, saved.pivots);
+  return {order, at::where(vanishes, 0, at::where(is_exchanged, -1, 1)).squeeze(-1)};
+}
 
 // For a device, where choosing a route by the values would stall the stream. Cofactors are
 // polynomials, so a zero pivot may be moved by a rounding error. The smallest pivot then stays with
 // A^-1, and cancels there.
 Cofactors without_reading_values(SavedLU saved, const Tensor& det, double tiny, double epsilon) {
+  const auto [order, factor] = complete_factors(saved);
   const Tensor pivots = saved.LU.diagonal(0, -2, -1), zero = pivots.eq(0);
   const Tensor largest = saved.A.abs().amax({-2, -1}).unsqueeze(-1);
   const Tensor nudge = at::where(zero, largest, pivots.abs()).amin(-1, true) * epsilon;
@@ -34,14 +68,11 @@ Cofactors without_reading_values(SavedLU saved, const Tensor& det, double tiny, 
   const Tensor smallest = moved.abs().argmin(-1, /*keepdim=*/true);
   const Tensor unswapped = at::ones_like(saved.pivots).cumsum(-1);
   const Tensor signs = at::where(saved.pivots.eq(unswapped), 1, -1);
-  const Tensor rest = moved.scatter(-1, smallest, 1).mul(signs).prod(-1);
+  const Tensor rest = moved.scatter(-1, smallest, 1).mul(signs).prod(-1) * factor;
   const Tensor size = det.abs(), split = (size.ge(tiny) & size.isfinite()).logical_not();
   saved.LU = saved.LU.diagonal_scatter(moved, 0, -2, -1);
-  return {saved, at::where(split, moved.gather(-1, smallest).squeeze(-1), det), {}, split, rest};
-}
-
-Tensor for_each_matrix(const Tensor& factor) {
-  return factor.unsqueeze(-1).unsqueeze(-1);
+  const Tensor kept = at::where(split, moved.gather(-1, smallest).squeeze(-1), det);
+  return {saved, kept, {}, split, rest, order};
 }
 
 // The value of det(A) A^-1 needs only a determinant that is in range and not zero, but its
@@ -120,7 +151,8 @@ Tensor cofactor_matrix(const Tensor& A) {
 Tensor det_jvp(const SavedLU& saved, const Tensor& dA, const Tensor& det) {
   const Cofactors c = cofactors_of(saved, det, !saved.serves_forward());
   if (c.split.defined()) {
-    const Tensor solved = c.saved.solve_forward(dA * for_each_matrix(at::where(c.split, c.det, 1)));
+    const Tensor scaled = dA * for_each_matrix(at::where(c.split, c.det, 1));
+    const Tensor solved = c.saved.solve_forward(reordered(scaled, c.order, saved));
     return solved.diagonal(0, -2, -1).sum(-1) * at::where(c.split, c.rest, c.det);
   }
   return sum_of(
@@ -138,7 +170,8 @@ Tensor det_vjp(const SavedLU& saved, const Tensor& grad, const Tensor& det) {
       ? c.saved.solve_backward(scaled_identity(grad * c.det.conj(), saved.A))
       : Tensor();
   if (c.split.defined()) {
-    return solved * for_each_matrix(at::where(c.split, c.rest, 1).conj());
+    return reordered(solved, c.order, saved) *
+        for_each_matrix(at::where(c.split, c.rest, 1).conj());
   }
   return sum_of(solved, c.others.defined() ? c.others.conj() * for_each_matrix(grad) : Tensor());
 }

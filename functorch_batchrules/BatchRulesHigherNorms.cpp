@@ -31,6 +31,14 @@ Tensor power_unless(const Tensor& x, double p, const Tensor& is_flat, double val
   return at::where(is_flat, value, at::where(is_flat, 1, x).pow(p));
 }
 
+// size to the power p. At zero its slope counts as zero. Below order 2 it has no curvature there,
+// and eager gives NaN; the power 1.5 has just that slope and curvature.
+Tensor power_of_size(const Tensor& size, double p) {
+  const Tensor is_zero = size.eq(0);
+  const Tensor powers = power_unless(size, p, is_zero, p > 0 ? 0 : INFINITY);
+  return p > 0 && p < 2 ? powers + power_unless(size, 1.5, is_zero.logical_not(), 0) : powers;
+}
+
 Tensor root(const Tensor& sum, double p) {
   return power_unless(sum, 1 / p, p > 0 ? sum.eq(0) : sum.isinf(), 0);
 }
@@ -44,9 +52,8 @@ Tensor spelled_out(const Tensor& x, double p, OptionalIntArrayRef dim, bool keep
   const Tensor wide = x.to(toOpMathType(x.scalar_type()));
   const Tensor squares = at::real(wide * wide.conj());
   // An even power is smooth at zero, where abs is not.
-  const Tensor powers = p > 0 && std::fmod(p, 2) == 0
-      ? squares.pow(p / 2)
-      : power_unless(wide.abs(), p, wide.eq(0), p > 0 ? 0 : INFINITY);
+  const Tensor powers =
+      p > 0 && std::fmod(p, 2) == 0 ? squares.pow(p / 2) : power_of_size(wide.abs(), p);
   return root(powers.sum(dim, keepdim), p).to(toRealValueType(x.scalar_type()));
 }
 

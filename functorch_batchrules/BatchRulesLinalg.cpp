@@ -1,6 +1,7 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/functorch/BatchRulesHelperLinalg.h>
+#include <ATen/native/Differentiation.h>
 
 // Linear algebra that has no file of its own: factorisations, what takes their results, composites.
 
@@ -16,9 +17,29 @@ void check_rank(const MatrixOperand& operand, const char* op, const char* name) 
       " dimensions, but it has ", operand.batch_rank() + operand.core, " dimensions instead");
 }
 
+// cuBLAS, which factors a batch, stops at a zero pivot. The kernel for one matrix goes on.
+bool may_be_unfinished(const Tensor& U) {
+  return !U.is_cpu() && native::read_any(U.diagonal(0, -2, -1).slice(-1, 0, -1).eq(0)) == true;
+}
+
+std::tuple<Tensor, Tensor, Tensor> lu_one_by_one(const Tensor& A) {
+  std::array<std::vector<Tensor>, 3> factors;
+  for (const Tensor& matrix : A.unbind(0)) {
+    const auto [P, L, U] = at::linalg_lu(matrix);
+    factors[0].push_back(P);
+    factors[1].push_back(L);
+    factors[2].push_back(U);
+  }
+  return {at::stack(factors[0]), at::stack(factors[1]), at::stack(factors[2])};
+}
+
 ThreeResults lu_batch_rule(const Tensor& A, BatchDim A_bdim, bool pivot) {
   check_rank({A, A_bdim, 2}, "linalg.lu", "A");
-  const auto [P, L, U] = at::linalg_lu(moveBatchDimToFront(A, A_bdim), pivot);
+  const Tensor all = moveBatchDimToFront(A, A_bdim);
+  auto [P, L, U] = at::linalg_lu(all, pivot);
+  if (pivot && may_be_unfinished(U)) {
+    std::tie(P, L, U) = lu_one_by_one(all);
+  }
   // Without pivoting P is an empty vector, the same for all samples.
   return {P, pivot ? BatchDim(0) : std::nullopt, L, 0, U, 0};
 }

@@ -49,9 +49,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--pretend-device", action="store_true", help="make all tensors on a pretended accelerator"
     )
+    parser.addoption("--all-on-gpu", action="store_true", help="make all tensors on the GPU")
 
 
 def pytest_configure(config):
+    if config.getoption("all_on_gpu"):
+        config.pluginmanager.import_plugin("helpers.gpu_plugin")
     if config.getoption("pretend_device"):
         config.pluginmanager.import_plugin("helpers.pretended_device.plugin")
 

@@ -70,8 +70,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name : {"cudnn_batch_norm", "miopen_batch_norm", "native_batch_norm"}) {
     m.impl(name, before_rule<batch_norm>());
   }
-  m.impl("grid_sampler_2d", before_rule<grid_sampler>());
-  m.impl("grid_sampler_3d", before_rule<grid_sampler>());
+  for (const char* name : {"cudnn_grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}) {
+    m.impl(name, before_rule<grid_sampler>());
+  }
   m.impl("lu_unpack", before_rule<lu_unpack>());
   m.impl("roll", before_rule<roll>());
   m.impl("tril", before_rule<of_matrices>());

@@ -252,8 +252,10 @@ TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "mixtral", "vit", "resnet"])
-def test_models_of_transformers(device, kind, precision):
+def test_models_of_transformers(device, kind, precision, monkeypatch):
     transformers = pytest.importorskip("transformers")
+    # By default a convolution rounds to TF32, which can move the maximum of a pooling window.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     if kind in ("vit", "resnet"):
         sizes = {"image_size": 32, "depths": [1, 1], "hidden_sizes": [32, 64], "hidden_act": "silu"}

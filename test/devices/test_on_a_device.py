@@ -1,6 +1,8 @@
 """Transforms on the device against plain autograd on the CPU, and what only a GPU would show."""
 
 import contextlib
+import functools
+import itertools
 
 import pytest
 import torch
@@ -8,12 +10,12 @@ import torch.nn.functional as F
 from torch import linalg, nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.func import functional_call, vmap
+from torch.func import functional_call, grad, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from helpers.linalg_cases import leibniz, regular
-from helpers.oracles import Case, OperatorLog, assert_close, normal, plain_grad, plain_jvp
+from helpers.oracles import Case, OperatorLog, assert_close, loop, normal, plain_grad, plain_jvp
 from helpers.rnn_cases import CELLS, LAYERS, module_case, weights
 
 STACKS = ["vmap", "vmap vjp", "vjp vmap", "vmap jvp", "jvp vjp", "vmap vjp vjp"]
@@ -66,6 +68,28 @@ OPERATORS = {
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators(device, name, stack):
     moved(device, OPERATORS[name]).under(stack).check(1e-8)
+
+
+@pytest.mark.parametrize("dims", [(0, 1), (2, 0), (1, 3)])
+def test_grid_sample_along_different_dimensions(device, dims):
+    """With align_corners, a GPU uses cuDNN's operator."""
+    sample = functools.partial(F.grid_sample, align_corners=True)
+    x, grid = normal(3, 2, 2, 4, 4)().movedim(0, dims[0]), normal(3, 2, 4, 5, 2)()
+    grid = grid.movedim(0, dims[1])
+    got = vmap(sample, dims)(x.to(device), grid.to(device))
+    assert_close(got.cpu(), loop(sample, dims)(x, grid))
+
+
+@pytest.mark.parametrize("lengths", [list, torch.tensor])
+def test_per_sample_gradients_of_ctc_loss(device, lengths):
+    """On a GPU, it first asks whether cuDNN or MIOpen can serve it."""
+
+    def loss(x, labels):
+        return F.ctc_loss(x.log_softmax(2), labels + 1, lengths([6, 5]), lengths([2, 1]))
+
+    x, labels = normal(3, 6, 2, 5)(), positions(3, 2, 2)()
+    got = vmap(grad(loss))(x.to(device), labels.to(device))
+    assert_close(got.cpu(), loop(plain_grad(loss))(x, labels))
 
 
 def unpool(x, indices):
@@ -136,6 +160,65 @@ def test_the_derivatives_of_det_read_no_value(device, n, dtype):
     tolerance, size = 200 * torch.finfo(dtype).eps, scale ** (n - 1)
     assert_close(gradient.cpu() / size, want, tolerance)
     assert_close(tangent.cpu() / size.flatten(), (want.conj() * v.cpu()).sum((1, 2)), tolerance)
+
+
+def with_dependent_lines(n, dtype):
+    """Matrices with one or two zero columns at every place, one with a repeated one, and each .T"""
+    places = list(itertools.combinations_with_replacement(range(n), 2))
+    A = torch.randn(len(places) + 2, n, n, dtype=dtype)
+    for matrix, columns in zip(A, places, strict=False):
+        matrix[:, list(columns)] = 0
+    A[-1, :, :2] = 2.0 ** torch.arange(n)[:, None]
+    return torch.cat([A, A.mT])
+
+
+def lu_up_to_a_zero_pivot(matrix):
+    LU, pivots = matrix.clone(), torch.arange(1, len(matrix) + 1, dtype=torch.int32)
+    for k in range(len(LU)):
+        row = k + int(LU[k:, k].abs().argmax())
+        if LU[row, k] == 0:
+            break
+        LU[[k, row]], pivots[k] = LU[[row, k]], row + 1
+        LU[k + 1 :, k] /= LU[k, k].clone()
+        LU[k + 1 :, k + 1 :] -= LU[k + 1 :, k].outer(LU[k, k + 1 :])
+    return LU, pivots
+
+
+class FactoringLikeCublas(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results, A = func(*args, **(kwargs or {})), args[0]
+        if func is torch.ops.aten._linalg_det.default:
+            is_transposed = A.is_contiguous() and not A.is_complex()
+            LU, pivots = loop(lu_up_to_a_zero_pivot)(A.mT if is_transposed else A)
+            signs = torch.where(pivots == torch.arange(1, A.shape[-1] + 1), 1, -1)
+            return (LU.diagonal(0, 1, 2) * signs).prod(1), LU, pivots
+        if func is torch.ops.aten.linalg_lu_factor_ex.default:
+            return *loop(lu_up_to_a_zero_pivot)(A), results[2]
+        return results
+
+
+@pytest.mark.parametrize("n", [2, 3, 5])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_the_derivatives_of_det_after_a_zero_pivot(device, n, by_columns, dtype):
+    A = with_dependent_lines(n, dtype)
+    v, want = torch.randn_like(A), loop(plain_grad(lambda a: leibniz(a).real))(A)
+    A = (A.mT.contiguous().mT if by_columns else A).to(device).requires_grad_()
+    with FactoringLikeCublas() if device == "cpu" else contextlib.nullcontext():
+        (gradient,) = torch.autograd.grad(linalg.det(A).real.sum(), A)
+        with forward_ad.dual_level():
+            det = linalg.det(forward_ad.make_dual(A.detach(), v.to(device)))
+            tangent = forward_ad.unpack_dual(det).tangent
+    assert_close(gradient.cpu(), want)
+    assert_close(tangent.cpu(), (want.conj() * v).sum((1, 2)))
+    assert_close(vmap(grad(lambda a: linalg.det(a).real))(A).cpu(), want)
+
+
+def test_lu_of_singular_samples(device):
+    A = with_dependent_lines(4, torch.float64).to(device)
+    for mapped, shape in (vmap(linalg.lu), (-1,)), (vmap(vmap(linalg.lu)), (2, -1)):
+        P, L, U = mapped(A.unflatten(0, shape))
+        assert_close(P @ L @ U, A.unflatten(0, shape))
 
 
 @pytest.mark.parametrize("kind", LAYERS)

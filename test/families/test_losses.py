@@ -35,6 +35,16 @@ test_table = table(
         *(normal(7, 2, 4), integers(3, 2, 3)),
     ),
     gradients(
+        "ctc's mean with lengths in tuples",
+        lambda x, y: F.ctc_loss(x.log_softmax(-1), y + 1, (7, 6), (3, 0)),
+        *(normal(7, 2, 4), integers(3, 2, 3)),
+    ),
+    gradients(
+        "ctc's mean of one sequence",
+        lambda x, y: F.ctc_loss(x.log_softmax(-1), y + 1, (7,), (3,)),
+        *(normal(7, 4), integers(3, 3)),
+    ),
+    gradients(
         "multi_margin",
         lambda x, y: F.multi_margin_loss(x, y, 2, weight=torch.arange(4.0).double()),
         *(normal(3, 4), integers(4, 3)),

@@ -27,6 +27,8 @@ NEED_A_GPU = {
     "_thnn_fused_lstm_cell_backward_impl",
     "_use_cudnn_ctc_loss",
     "_use_cudnn_ctc_loss.Tensor",
+    "_use_miopen_ctc_loss",
+    "_use_miopen_ctc_loss.Tensor",
     "cudnn_batch_norm",
     "cudnn_batch_norm_backward",
     "miopen_batch_norm",

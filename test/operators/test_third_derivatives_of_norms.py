@@ -65,6 +65,19 @@ def test_the_derivatives_at_a_norm_of_zero_are_zero():
     assert derivative(["reverse", "forward", "forward"], torch.norm, v)(x) == 0
 
 
+@pytest.mark.parametrize("order", [0.5, 1.5])
+@pytest.mark.parametrize("inner", ["forward", "reverse"])
+def test_an_order_below_two_has_a_slope_but_no_curvature_at_zero(order, inner):
+    def f(x):
+        return torch.linalg.vector_norm(x, order)
+
+    # With a tensor that requires grad, a third derivative is possible.
+    x, v = torch.tensor([0.0, 1.0, -2.0], requires_grad=True), torch.ones(3)
+    slope, curvature = jvp(derivative([inner], f, v), (x,), (v,))
+    assert_close(slope, derivative(["plain"], f, v)(x), 1e-5)
+    assert curvature.isnan() and derivative(["plain"] * 2, f, v)(x).isnan()
+
+
 def test_a_bad_dim_gets_eagers_error():
     third = derivative(["reverse", "forward", "forward"], lambda x: x.norm(dim=2), torch.ones(3))
     with pytest.raises(IndexError, match="Dimension out of range"):

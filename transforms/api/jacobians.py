@@ -65,7 +65,7 @@ def _rejoined(jacobian: PyTree) -> PyTree:
     if kind is dict:
         return {key: _rejoined(x) for key, x in jacobian.items()}
     if kind is tuple or kind is list:
-        return kind([_rejoined(x) for x in jacobian])
+        return kind(map(_rejoined, jacobian))
     return internals.tree_map(
         lambda x: _rejoined(x) if type(x) is _Parts else x,
         jacobian,
@@ -75,9 +75,9 @@ def _rejoined(jacobian: PyTree) -> PyTree:
 
 def _with_real_results(func: Function, has_aux: bool) -> Function:
     def real(*args: object) -> object:
-        result = func(*args)
         if not has_aux:
-            return _split(result)
+            return _split(func(*args))
+        result = func(*args)
         # torch says what is wrong with any other result.
         is_pair = isinstance(result, tuple) and len(result) == 2
         return (_split(result[0]), result[1]) if is_pair else result

@@ -107,6 +107,12 @@ Tensor grouped_mm(
   return with_batch_dim(in_a_row, a, b, ends);
 }
 
+// On any GPU, ctc_loss asks whether to use MIOpen's kernel, which has no rule.
+void never_miopen(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  torch::jit::drop(*stack, op.schema().arguments().size());
+  stack->emplace_back(false);
+}
+
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
@@ -115,6 +121,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
   m.impl("linalg__powsum", like_eager(reduction));
   m.impl("_upsample_lanczos2d_aa", like_eager(upsample));
   m.impl("_upsample_lanczos2d_aa_backward", like_eager(upsample));
+  for (const char* name : {"_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<never_miopen>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {

@@ -14,8 +14,14 @@ from ..common import ROOT, Command, Refusal, capture, cores, locked, run
 from . import junit
 from .stages import parse_with_stages, run_stages
 
-STAGES = ("build", "tests", "sanitizer", "benchmarks", "jobs")
+STAGES = ("build", "tests", "rules", "sanitizer", "benchmarks", "jobs")
 TESTS = ("test/devices", "test/rnn/test_cudnn.py", "test/rnn/test_fused_cells.py")
+#: Written for the CPU, and run with the GPU as torch's default device.
+RULE_TESTS = (
+    "test/families",
+    "test/linalg",
+    *(f"test/rnn/test_{name}.py" for name in ("dropout", "outside_graphs", "transforms")),
+)
 KERNEL_TESTS = ("test/devices/test_rnn_steps.py", "-k", "test_against_the_fused_kernels")
 WORKLOADS = ("W1", "W2", "W3", "W4", "W8")
 #: Jobs for clipped_grad, scan, laplacian and sparse_jacobian, few enough for ten minutes.
@@ -35,6 +41,11 @@ def _require(program: str) -> str:
     if not (found := shutil.which(program, path=path)):
         raise Refusal(f"{program} is not on the PATH")
     return found
+
+
+def _workers() -> list[str]:
+    has_xdist = importlib.util.find_spec("xdist")
+    return ["-n", str(min(cores(), 14)), "--dist=worksteal"] if has_xdist else []
 
 
 class Check:
@@ -66,8 +77,11 @@ class Check:
         return junit.summarize_run([*command, *options], report, self.environment() | variables)
 
     def tests(self) -> str:
-        workers = ["-n", str(min(cores(), 8))] if importlib.util.find_spec("xdist") else []
-        return self.pytest("tests", [], *TESTS, *workers)
+        return self.pytest("tests", [], *TESTS, *_workers())
+
+    def rules(self) -> str:
+        on_the_gpu = ["--all-on-gpu"] if self.device == "cuda" else []
+        return self.pytest("rules", [], *RULE_TESTS, *on_the_gpu, *_workers())
 
     def sanitizer(self) -> str:
         if self.device == "cpu":

@@ -32,8 +32,12 @@ class Measure(NamedTuple):
     #: How much can have been lost because a square has underflowed.
     underflow: Tensor
 
-    def plus(self, other: "Measure") -> "Measure":
-        return Measure(*(a + b.to(a.device) for a, b in zip(self, other, strict=True)))
+
+def sum_of(measures: Sequence[Measure]) -> Measure:
+    """Adds them on the device of the first, in two kernels however many there are."""
+    device = measures[0].squares.device
+    parts = torch.stack([part.to(device) for measure in measures for part in measure])
+    return Measure(*parts.unflatten(0, (len(measures), len(Measure._fields))).sum(0))
 
 
 def squared_norms(x: Tensor) -> Tensor:

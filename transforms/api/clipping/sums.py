@@ -4,7 +4,6 @@ A norm from factors is used only where it is known to be accurate. Any other sam
 so that the very numbers that are added are also the ones that were measured.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from ...core import logs
 from .bounds import Bound, Bounds
-from .gradients import Gradients, Measure, squared_norms
+from .gradients import Gradients, Measure, squared_norms, sum_of
 from .problem import scale_for
 
 #: How many times a Measure's magnitude and its worst case may exceed the squared norm. In float32,
@@ -68,9 +67,10 @@ def add_clipped(
 ) -> Tensor:
     """Adds the samples for which `counts` is true. Returns the norms, as [groups, samples]."""
     nothing = Measure(*[counts.new_zeros(len(counts), dtype=torch.float64)] * 4)
-    measures = [nothing] * len(bounds.values)
+    by_group = [[nothing] for _ in bounds.values]
     for weight, group in zip(weights, bounds.groups, strict=True):
-        measures[group] = functools.reduce(Measure.plus, weight.measures(), measures[group])
+        by_group[group] += weight.measures()
+    measures = [sum_of(group) for group in by_group]
     pairs = list(zip(measures, bounds.values, strict=True))
     is_accurate = torch.stack([_is_accurate(measure, bound) for measure, bound in pairs]).all(0)
     norms = torch.stack([measure.squares for measure in measures]).sqrt()

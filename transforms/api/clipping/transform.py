@@ -151,6 +151,12 @@ def _run_while_compiling(options: _Options, problem: Problem) -> Any:
     return _result(options, problem, clipped, ranks, problem.weights)
 
 
+def _is_captured(problem: Problem) -> bool:
+    """Whether a CUDA graph records the call. `eager.clip` reads values, which a graph cannot."""
+    is_on_a_gpu = any(weight.is_cuda for weight in internals.tree_leaves(problem.weights))
+    return is_on_a_gpu and torch.cuda.is_current_stream_capturing()
+
+
 def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
     weights, loss = problem.weights, problem.loss
     bounds.check_values(problem.bounds)
@@ -165,7 +171,7 @@ def _clip_eagerly(problem: Problem, ranks: processes.Ranks) -> Clipped:
     problem = changed(problem, weights=internals.tree_map(ranks.whole, weights), guard=guard)
     if levels.depth() or internals.has_dual_level():
         clipped = traced.clip(changed(problem, loss=guarded))
-    elif tracing.is_traced() or subclasses.occur_in(problem.weights):
+    elif tracing.is_traced() or _is_captured(problem) or subclasses.occur_in(problem.weights):
         with torch.no_grad():
             clipped = traced.clip(changed(problem, loss=guarded))
     else:
