@@ -14,6 +14,12 @@ namespace {
 
 thread_local int64_t runs_in_ways = 0;
 
+// What a vjp has saved, or a function has kept, is still in the wrapper of a grad that has ended.
+const BatchedTensorImpl* batched_impl(const Tensor& tensor) {
+  const auto* wrapper = maybeGetTensorWrapper(tensor);
+  return maybeGetBatchedImpl(wrapper && !wrapper->is_alive() ? wrapper->value() : tensor);
+}
+
 // For use outside the run's level: the mask of members, shaped to broadcast against a batch.
 Tensor members_beside(Run& run, const Tensor& batch, int64_t batch_dim) {
   auto& riders = *run.riders;
@@ -96,7 +102,7 @@ Tensor like_the_leader(Run& run, const Tensor& batch, int64_t batch_dim) {
 }
 
 Tensor like_the_leader(Run& run, const Tensor& tensor) {
-  const auto* batched = maybeGetBatchedImpl(tensor);
+  const auto* batched = batched_impl(tensor);
   if (!run.riders || !batched || batched->level() != run.level || !is_strided(tensor)) {
     return tensor;
   }
@@ -148,13 +154,13 @@ bool is_from_outside_the_way(const Run& run, const Tensor& tensor) {
 }
 
 void overwrite_riders(Run& run, const Tensor& target) {
-  const auto* batched = maybeGetBatchedImpl(target);
+  const auto* batched = batched_impl(target);
   const Outside outside(run.level);
   batched->value().copy_(like_the_leader(run, batched->value(), batched->bdim()));
 }
 
 RidersRows::RidersRows(Run& run, const Tensor& target) : level_(run.level) {
-  const auto* batched = maybeGetBatchedImpl(target);
+  const auto* batched = batched_impl(target);
   const Outside outside(level_);
   batch_ = batched->value();
   // A norm updates its running statistics without changing their version, which autograd has saved.

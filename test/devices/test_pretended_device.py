@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import grad, jacrev, vjp, vmap
+from torch.utils.checkpoint import checkpoint
 
 from helpers.gpu_attention import by_hand
 from helpers.loops import check_compiled
@@ -60,6 +61,16 @@ def test_the_jacobian_of_half_attention():
     q, k, v = torch.randn(3, 1, 2, 4, 8).half()
     want = plain_jacobian(by_hand)(*widen((q, k, v)))
     assert_close(jacrev(F.scaled_dot_product_attention)(q, k, v), want, 1e-2)
+
+
+@on_the_device
+def test_the_jacobian_of_a_checkpoint_has_the_dropout_mask_of_its_result():
+    def twice(x):
+        y = checkpoint(lambda x: F.dropout(x * 3), x, use_reentrant=False)
+        return y, y
+
+    jacobian, result = jacrev(twice, has_aux=True)(torch.ones(40))
+    assert_close(jacobian, result.diag())
 
 
 @on_the_device

@@ -26,6 +26,9 @@ _ONLY_ON_THE_CPU = {
     "where an index repeats, CUDA's threads race in eager too": [
         r"test_table\[(scatter|max_unpool.d)-opinfo-\w+\]",
     ],
+    "eager's fused dropout draws another mask than the one that vmap shares": [
+        r"test_same_gives_every_sample_eagers_mask\[\w+\]",
+    ],
     "CUDA's weight_norm rounds a double to about 1e-7": [r"\[weight_norm.*\]"],
     "CUDA's det of one matrix with a NaN can be 0": [r"test_neighbours_do_not_matter\[nan-.*\]"],
     "in eager, CUDA's embedding_bag does not leave out the padding's weight": [

@@ -240,6 +240,10 @@ class Tape(TorchFunctionMode):
         written = [x for x, stamp in zip(tensors, stamps, strict=True) if stamp != _stamp(x)]
         if any(y.device not in states for y in made if not y.is_meta) or not (made or written):
             return result
+        # A GPU has fused kernels that draw other numbers from the same state. Which kernel runs
+        # depends on the transforms around the call, and those differ in a replay.
+        if generators.has_drawn({d: state for d, state in states.items() if d.type != "cpu"}):
+            return result
         for x in written:
             self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)
         drawn = None

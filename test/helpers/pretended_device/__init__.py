@@ -81,9 +81,9 @@ class _DeviceModule:
 
 
 def _native_dropout(x, p, train):
-    """The CPU's kernel has no argument for a generator, and would draw from the CPU's."""
+    """As on a GPU, its mask is not the one that bernoulli_(1 - p) draws from the same state."""
     p = 0 if train is False else p
-    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(p).logical_not()
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 

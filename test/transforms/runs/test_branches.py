@@ -180,6 +180,26 @@ def test_shapes_that_depend_on_values(f, stack):
         check(stack, lambda x: (f(x),), normal(3, 2))
 
 
+def test_a_pullback_does_not_see_the_masks_of_another_group():
+    def squares(x):
+        selected, pull_back = torch.func.vjp(lambda x: x.masked_select(x > 0), x)
+        return pull_back(selected)[0]
+
+    x = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
+    assert_close(vmap(squares)(x), x.relu())
+
+
+def test_a_way_writes_into_a_tensor_that_was_kept_from_a_grad():
+    def f(x):
+        kept = []
+        torch.func.grad(lambda x: kept.append(x.detach() * 2) or x.sum())(x)
+        torch.cond(x.sum() > 0, lambda: kept[0].add_(1) * 1, lambda: kept[0] * 1)
+        return kept[0] * 1
+
+    x = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
+    assert_close(vmap(f)(x), 2 * x + torch.tensor([[0.0], [1.0]]))
+
+
 UNSPLIT = {
     "scalar under a mask": lambda x, n: put(x, x > 0, 2.0),
     "tensor under a mask": lambda x, n: put(x, x > 0, x.sum()),

@@ -148,7 +148,7 @@ def _can_transpose(step: Step) -> bool:
     if step.args.get("scale_grad_by_freq"):
         return False
     # These have no derivative in older releases, and Dynamo could not go back to reverse mode.
-    if (name := rules.name_of(step.op)).startswith(("grid_sampler", "_cdist_backward")):
+    if "grid_sampler" in (name := rules.name_of(step.op)) or name == "_cdist_backward":
         return False
     return are_dense and bool(name) and rules.may_be_linear(step.op) and not step.is_unrecorded
 

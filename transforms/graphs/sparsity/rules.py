@@ -328,10 +328,10 @@ def _nll_loss_backward(call: Call) -> Tensor | None:
     return cotangent.unsqueeze(1) if is_for_each else call.sets.whole(cotangent)
 
 
-@_rule("grid_sampler_2d_backward grid_sampler_3d_backward")
+@_rule("cudnn_grid_sampler_backward grid_sampler_2d_backward grid_sampler_3d_backward")
 def _grid_sample_backward(call: Call) -> list[Tensor] | None:
-    cotangent, *others = call.operands()
-    if any(x.any() for x in others):
+    cotangent = call.args["grad_output"]
+    if any(x.any() for x in call.operands() if x is not cotangent):
         return None
     to_image = call.sets.along(cotangent, range(2, cotangent.dim()))
     to_grid = call.sets.along(cotangent, [1]).movedim(1, -1)
