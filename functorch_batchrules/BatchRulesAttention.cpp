@@ -41,7 +41,8 @@ bool can_join_queries(
     const Tensor& key,
     const Tensor& value,
     const Tensor& mask) {
-  if (is_mapped(key) || is_mapped(value)) {
+  // No samples would make no queries, and the kernel divides by their number.
+  if (is_mapped(key) || is_mapped(value) || Samples({query, mask}).size().maybe_as_int() == 0) {
     return false;
   }
   if (!mask.defined()) {

@@ -15,7 +15,13 @@ from helpers import clipping, loops, sparsity
 from helpers.compiling import compiled, without_inductor
 from helpers.laplacians import dense_laplacian
 from helpers.oracles import assert_close, loop, plain_grad
-from torch_batchrules import clipped_grad, laplacian, sparse_hessian, sparse_jacobian
+from torch_batchrules import (
+    clipped_grad,
+    laplacian,
+    laplacian_grad_and_value,
+    sparse_hessian,
+    sparse_jacobian,
+)
 from torch_batchrules.transforms.core.modes import without_function_modes
 from torch_batchrules.transforms.graphs.loops import lowering
 
@@ -110,6 +116,21 @@ def test_laplacians(device, name):
 
     want = loop(plain_grad(lambda w, x: energy(w, x, dense_laplacian)), (None, 0))(w, x)
     assert_close(vmap(grad(energy), (None, 0))(*moved((w, x), device)).cpu(), want, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x * x * 1e5).sum(),
+        lambda x: ((x * 1e5 * x).sin() / 1e-1).square().sum(),
+        lambda x: ((x / 7e4 * 9e4) @ x.outer(x * 1e3) * 3).tanh().sum(),
+    ],
+)
+def test_laplacians_in_float16_beside_numbers_beyond_its_range(device, f):
+    x = torch.tensor([[1e-3, 2e-3], [3e-3, -1e-3]]).half()
+    mapped = vmap(laplacian_grad_and_value(lambda x: f(x) * 1e-3))
+    want = loop(plain_grad(lambda x: f(x) * 1e-3))(x.double())
+    assert_close(mapped(x.to(device))[1].cpu(), want, 5e-2)
 
 
 def test_a_laplacian_of_many_walkers(device, maybe_compiled):

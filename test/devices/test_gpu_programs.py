@@ -175,7 +175,7 @@ def call_of(name, device):
     transform, _, model = name.partition(" of ")
     if transform == "laplacian":
         w = torch.randn(3, 4, device=device)
-        f = slater if model == "slater" else lambda x, w: (x @ w).tanh().square().sum()
+        f = slater if model == "slater" else lambda x, w: (x @ w * 0.7 / 3).tanh().square().sum()
         return vmap(laplacian(lambda x: f(x, w))), torch.randn(5, 4, 3, device=device)
     if transform == "sparse jacobian":
         jacobian = sparse_jacobian(sparsity.chain)

@@ -67,6 +67,15 @@ def test_a_masked_key_has_no_part_in_attention(causal, wild):
     assert_close(tangent(f, k, t), want)
 
 
+def test_queries_of_no_samples_or_of_another_type_end_no_process():
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    q, k = torch.randn(3, 2, 2, 3, 4, device="cpu"), torch.randn(2, 2, 5, 4, device="cpu")
+    mapped = vmap(lambda q: fused(q, k, k)[0])
+    assert mapped(q[:0]).shape == (0, 2, 2, 3, 4)
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        mapped(q.bfloat16())
+
+
 STACKS = ["vmap", "vmap vmap", "vmap vjp", "vjp vmap", "vmap jvp", "jvp vjp", "vjp vjp", "jvp jvp"]
 
 

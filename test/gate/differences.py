@@ -183,9 +183,15 @@ _OF_EAGER = [
         "Near zero stock's gradient cancels, and ours is a series.",
     ),
     Difference(
-        Calls("*batch_norm* instance_norm _weight_norm_interface", r"^eager; \w+ \+ "),
+        Calls("*batch_norm* instance_norm layer_norm _weight_norm_interface", r"^eager; \w+ \+ "),
         "(values|gradients) have",
         "The offset cancels, and what is left depends on which products are fused with a sum.",
+        ON_THE_WHEEL,
+    ),
+    Difference(
+        Calls("dist", "^eager; 0-d .* among float32"),
+        r"gradients have (\S+) at .*, not \1$",
+        "The gradient is a double, but its sum was rounded in float32, in another order.",
         ON_THE_WHEEL,
     ),
 ]
@@ -193,10 +199,24 @@ _OF_EAGER = [
 _OF_VALUES = [
     Difference(
         Calls(
-            "_pack_padded_sequence argwhere bincount unique_dim_consecutive where", "over 0 samples"
+            "_pack_padded_sequence argwhere bincount masked_select nonzero nonzero_numpy one_hot "
+            "tensor_split.tensor_indices_or_sections unique_consecutive unique_dim* where",
+            "over 0 samples",
         ),
         r"gives (\S+)\[0, .*, not \1\[0, ",
         "With no sample there is nothing to take a data-dependent length from. Stock raises.",
+    ),
+    Difference(
+        Calls("addbmm_", r"over 0 samples: addbmm_\(self=\w+\[1\],"),
+        r"gives \S+\[0, 1\], not",
+        "Eager's kernel resizes such a target, which an empty vmap does not see. Stock raises.",
+        BEFORE_2_13,
+    ),
+    Difference(
+        Calls("_batch_norm_impl_index", r"^vmap; input \+ -1e\+10"),
+        _WRONG_NUMBER,
+        "The offset cancels, and what is left depends on which products are fused with a sum.",
+        ON_THE_WHEEL,
     ),
     Difference(
         Calls("_cdist_forward", r"^\S*(forward ad|jvp).*among float32.*\[0, "),
@@ -312,6 +332,21 @@ _OF_ERRORS = [
         ON_THE_WHEEL,
     ),
     Difference(
+        Calls(
+            "cosine_embedding_loss hypot pairwise_distance rms_norm slice_scatter",
+            r"^(vmap\(vjp\)|jvp\(vmap\)); sparse .*sparse_csr",
+        ),
+        f"raises NotImplementedError.*, but eager |{_ACCEPTS}(unsupported tensor|sparse_mask)",
+        "A transform converts a CSR operand to COO, for which eager lacks other kernels.",
+        BEFORE_2_13,
+    ),
+    Difference(
+        Calls(_RECURRENT, r"^vmap\(vjp\); sparse params"),
+        r"raises RuntimeError: permute\(sparse_coo\)",
+        "Under vmap a recurrent layer takes no sparse operand. docs/limits.md says so.",
+        BEFORE_2_13,
+    ),
+    Difference(
         Calls("_grouped_mm", "; non-contiguous;"),
         _ACCEPTS + "Invalid strides",
         "The rule copies its operands into the layout that the kernel wants.",
@@ -394,6 +429,19 @@ _OF_MEMORY = [
         r"holds [0-5]\.\d copies",
         "If only the state is mapped, the sequence is copied for each. docs/limits.md says so. "
         "A wide w_ih comes with as wide a sequence.",
+    ),
+    Difference(
+        Calls("_rnn_scan", _SHARED + r"vmap.*mapped \S*w_ih.*large input: \S+input=\w+\[[2-9],"),
+        r"holds 1\.\d copies",
+        "An inner vmap has given it several sequences. They are copied for each sample of an outer "
+        "one that maps the weights. docs/limits.md says so.",
+        BEFORE_2_13,
+    ),
+    Difference(
+        Calls("grid_sampler_?d", _SHARED + r"vmap\(vjp\);.*differentiated grid; large input"),
+        r"holds 1\.\d copies.*\(stock RuntimeError",
+        "Stock's rule copies a shared image. In older releases it then raises for the grid alone.",
+        BEFORE_2_13,
     ),
     Difference(
         Calls("_cdist_gradient", _SHARED + r"(backward\(vmap\)|vmap\(vjp\));.*large x[12]:"),

@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import os
 import re
-import signal
 import sys
 from types import SimpleNamespace
 
@@ -12,11 +10,12 @@ import pytest
 import torch
 
 from .builds import Build
-from .calls import Call, bind
+from .calls import bind
 from .differences import Calls, Difference, is_deliberate, is_unsafe
 from .harvest import Samples
 from .judge import faults
 from .plan import plan
+from .planted_calls import Fatal, NamesItsProcess
 from .probes import RIGHT, Grade, Outcome, Probe
 from .test_gate import fires
 from .worker import answer
@@ -201,11 +200,6 @@ def test_only_the_documented_copies_of_recurrent_operators_are_excused(
     assert is_deliberate(fault) == is_documented
 
 
-class Fatal(Call):
-    def in_place(self, *operands):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
 def test_a_crash_is_blamed_on_its_probe_and_the_rest_still_run():
     fine = bind("neg", torch.ones(2))
     probes = [
@@ -214,11 +208,6 @@ def test_a_crash_is_blamed_on_its_probe_and_the_rest_still_run():
     with contextlib.closing(Build(sys.executable, "stock")) as build:
         grades = [outcome.grade for outcome in build.run(probes)]
     assert grades == [Grade.RIGHT, Grade.CRASHES, Grade.RIGHT]
-
-
-class NamesItsProcess(Call):
-    def in_place(self, *operands):
-        return (torch.tensor(os.getpid()),)
 
 
 def unsafe_probe(kind, check):

@@ -39,7 +39,7 @@ _ONLY_ON_THE_CPU = {
 
 _LACKING = {
     "`driver` other than `gels` is not supported on CUDA": "its driver of lstsq is only on the CPU",
-    "_cuda\" not implemented for": "CUDA's kernel does not take this type",
+    '_cuda" not implemented for': "CUDA's kernel does not take this type",
     "while checking arguments for cudnn_batch_norm": "eager refuses these strides",
     "to call a super() attribute": "Dynamo cannot trace unflatten under a default device",
 }

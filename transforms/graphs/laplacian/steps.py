@@ -145,10 +145,12 @@ class Step:
         """Returns a saved operand in the dtype of the result."""
         x, (_, dtype, device) = self.tensor(name), self.results[0]
         if not x.dim() and dtype.itemsize < min(4, x.dtype.itemsize):
-            # The kernels of half precision keep a scalar in float32, where 1e5 is finite.
-            dtype = torch.float32
-        if not x.dim() and internals.dispatch_mode_count():
+            # The kernels of half precision keep a scalar in float32, where 1e5 is finite. Those of
+            # a GPU do so only if it is on the CPU.
+            dtype, device = torch.float32, x.device
+        if not x.dim() and (internals.dispatch_mode_count() or (x.is_cpu and device.type != "cpu")):
             # If it wraps a Python number, a mode is given that number, which few operators take.
+            # A copy from the CPU would wait for the device, and a CUDA graph could not capture it.
             x = torch.ones((), dtype=dtype, device=device) * x
         return x if x.dtype == dtype and x.device == device else x.to(device, dtype)
 
