@@ -122,7 +122,7 @@ def test_laplacians(device, name):
     "f",
     [
         lambda x: (x * x * 1e5).sum(),
-        lambda x: ((x * 1e5 * x).sin() / 1e-1).square().sum(),
+        lambda x: ((x * 1e5 * x).sin() / 3).square().sum(),
         lambda x: ((x / 7e4 * 9e4) @ x.outer(x * 1e3) * 3).tanh().sum(),
     ],
 )

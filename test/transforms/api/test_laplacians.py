@@ -113,7 +113,7 @@ def test_arguments_of_different_dtypes():
         (torch.sin, (torch.ones(2) * 1j,), {}, "real floating point tensors, got torch.complex"),
         (math.sin, (1.0,), {}, "got <class 'float'>"),
         (torch.sin, ([],), {}, "at least one tensor"),
-        (torch.sin, (torch.eye(2).to_sparse(),), {}, "only dense tensors"),
+        (torch.sin, (torch.eye(2, device="cpu").to_sparse(),), {}, "only dense tensors"),
         (torch.argmax, (torch.ones(2),), {}, "the result of func .* got torch.int64"),
         (torch.sin, (torch.ones(2),), {"argnums": 1}, "Got argnum=1"),
         (torch.sin, (torch.ones(2),), {"argnums": (0, -1)}, "must be unique"),
@@ -304,7 +304,7 @@ def with_module_hook(x):
     return layer(x.sin()).exp().prod()
 
 
-SPARSE = torch.tensor([[1, 0, 2], [0, 0, 3]], dtype=torch.float64).to_sparse()
+MATRIX = torch.tensor([[1, 0, 2], [0, 0, 3]], dtype=torch.float64)
 PROGRAMS = {
     "writes": written_to,
     "no_grad": partly_constant,
@@ -319,7 +319,7 @@ PROGRAMS = {
         (y := x.relu()).xlogy(y) + y ** (1.5 + x.sigmoid()) + (y + 0j).sqrt().real
     ),
     "deviation of zeros": lambda x: (x.relu()[:, None] * torch.arange(3)).std(1).square(),
-    "constant sparse matrix": lambda x: (SPARSE @ x.sin()).tanh(),
+    "constant sparse matrix": lambda x: (MATRIX.to_sparse() @ x.sin()).tanh(),
     "argument from another": lambda x: (y := x.view(1, 1, 3, 1)).atan2(
         F.scaled_dot_product_attention(y, y, y)
     ),
