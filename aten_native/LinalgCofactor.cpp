@@ -34,6 +34,11 @@ Tensor scalars(const Tensor& per_matrix) {
   return per_matrix.unsqueeze(-1).unsqueeze(-1);
 }
 
+// The type in which to compute. Other accelerators than CUDA's may have no double precision.
+ScalarType widest_type(const Tensor& A) {
+  return A.is_cpu() || A.is_cuda() ? promoteTypes(A.scalar_type(), kDouble) : A.scalar_type();
+}
+
 Tensor largest_entry(const Tensor& A) {
   return A.abs().amax({-2, -1});
 }
@@ -207,7 +212,7 @@ Tensor cofactor_by_svd(const Tensor& A, const Tensor& directions) {
     return A.new_zeros_symint(sizes);
   }
   const NoTF32Guard disable_tf32;
-  const auto wide = A.is_cpu() ? promoteTypes(A.scalar_type(), kDouble) : A.scalar_type();
+  const auto wide = widest_type(A);
   const auto each = order > 0 ? directions.to(wide).unbind(-3) : std::vector<Tensor>();
   return from_svd(A.to(wide), each).to(A.scalar_type()).expand_symint(sizes).contiguous();
 }
@@ -245,10 +250,9 @@ Tensor _linalg_cofactor(const Tensor& matrices, const Tensor& stacked_directions
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const NoTF32Guard disable_tf32;
-  // On a CPU double precision is much cheaper than the SVDs that it spares. Cofactors seldom need
-  // either, so they are first tried as they are.
-  const auto wide =
-      matrices.is_cpu() ? promoteTypes(matrices.scalar_type(), kDouble) : matrices.scalar_type();
+  // Double precision is much cheaper than the SVDs that it spares. Cofactors seldom need either, so
+  // they are first tried as they are.
+  const auto wide = widest_type(matrices);
   const auto dtype = order == 0 ? matrices.scalar_type() : wide;
   const Tensor A = matrices.to(dtype);
   const auto directions = stacked_directions.to(dtype).unbind(-3);

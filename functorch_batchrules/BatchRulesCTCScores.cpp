@@ -18,37 +18,22 @@ constexpr const char* kNotNormalized =
     "ctc_loss: torch.func cannot differentiate scores that are not log-probabilities, because the "
     "backward of ctc_loss assumes that a log_softmax has made them. Apply log_softmax last.";
 
-Tensor as_tensor(const IValue& lengths, const TensorOptions& options) {
-  if (lengths.isTensor()) {
-    return lengths.toTensor().flatten().to(options);
-  }
-  // at::tensor writes through a pointer, which a transform's wrapper does not have.
-  std::vector<Tensor> pieces{at::empty({0}, options)};
-  for (const auto length : lengths.toIntVector()) {
-    pieces.push_back(at::full({1}, length, options));
-  }
-  return at::cat(pieces);
-}
-
 // Whether each frame lies within its sequence. Undefined if the lengths do not fit the scores.
 Tensor frames_in_use(const Tensor& scores, const IValue& input_lengths) {
   const auto whole = scores.options().dtype(kLong);
-  const Tensor lengths = as_tensor(input_lengths, whole);
+  Tensor lengths;
+  if (input_lengths.isTensor()) {
+    lengths = input_lengths.toTensor().flatten().to(whole);
+  } else {
+    // at::tensor writes through a pointer, which a transform's wrapper does not have.
+    std::vector<Tensor> pieces{at::empty({0}, whole)};
+    for (const auto length : input_lengths.toIntVector()) {
+      pieces.push_back(at::full({1}, length, whole));
+    }
+    lengths = at::cat(pieces);
+  }
   const bool fits = lengths.sym_size(0) == scores.sym_size(1);
   return fits ? at::arange(scores.sym_size(0), whole).unsqueeze(1).lt(lengths) : Tensor();
-}
-
-// For the mean, the operator would give a list of target lengths to at::tensor.
-void run_operator(const RuleCall& call) {
-  const IValue lengths = *call.find("target_lengths");
-  IValue& reduction = *call.find("reduction");
-  if (lengths.isTensor() || reduction.toInt() != Reduction::Mean) {
-    return dynamicLayerFrontFallback(call.op, call.stack);
-  }
-  reduction = static_cast<int64_t>(Reduction::None);
-  dynamicLayerFrontFallback(call.op, call.stack);
-  const Tensor losses = call.stack->back().toTensor();
-  call.stack->back() = (losses / as_tensor(lengths, losses.options()).clamp_min(1)).mean();
 }
 
 } // namespace
@@ -66,7 +51,7 @@ void front_mode::ctc_loss(const c10::OperatorHandle& op, torch::jit::Stack* stac
   // The operator itself refuses the other shapes and types.
   if (native::transform_order(given) == 0 || (given.dim() != 2 && given.dim() != 3) ||
       !given.is_floating_point()) {
-    return run_operator(call);
+    return dynamicLayerFrontFallback(op, stack);
   }
   const auto scores = given.dim() == 2 ? given.detach().unsqueeze(1) : given.detach();
   const auto is_off = scores.to(kFloat).logsumexp(2).abs().gt(kTolerance);
@@ -87,7 +72,7 @@ void front_mode::ctc_loss(const c10::OperatorHandle& op, torch::jit::Stack* stac
       }
     }
   }
-  run_operator(call);
+  dynamicLayerFrontFallback(op, stack);
 }
 
 } // namespace at::functorch

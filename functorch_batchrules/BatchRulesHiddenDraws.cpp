@@ -76,6 +76,16 @@ void native_dropout_with_one_mask(const c10::OperatorHandle& op, torch::jit::Sta
   torch::jit::push(*stack, output, mask);
 }
 
+// The rule of bernoulli_ is the kernel for FuncTorchVmapMode. Other rules exclude that key, and reach
+// it through this kernel. The rule's own call also comes here, if an outer vmap maps the tensor.
+void bernoulli_in_a_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (is_mapped(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor())) {
+    return op.callBoxedForDispatchKey(DispatchKey::FuncTorchVmapMode, *stack);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard to_the_outer_vmap(DispatchKey::FuncTorchBatched);
+  op.callBoxed(stack);
+}
+
 } // namespace
 
 void follow_randomness(RuleCall& call) {
@@ -111,6 +121,10 @@ torch::CppFunction draws_by_parts() {
 TORCH_LIBRARY_IMPL(aten, FuncTorchDynamicLayerFrontMode, m) {
   m.impl(
       "native_dropout", torch::CppFunction::makeFromBoxedFunction<&native_dropout_with_one_mask>());
+}
+
+TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
+  m.impl("bernoulli_.float", torch::CppFunction::makeFromBoxedFunction<&bernoulli_in_a_rule>());
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {

@@ -31,8 +31,9 @@ Tensor power_unless(const Tensor& x, double p, const Tensor& is_flat, double val
   return at::where(is_flat, value, at::where(is_flat, 1, x).pow(p));
 }
 
-// size to the power p. At zero its slope counts as zero. Below order 2 it has no curvature there,
-// and eager gives NaN; the power 1.5 has just that slope and curvature.
+// size to the power p, whose slope at zero counts as zero. For 0 < p < 2 no second derivative exists
+// there, and eager gives NaN. So this adds size^1.5 at the zeros: its value and its slope are zero,
+// and its second derivative is NaN.
 Tensor power_of_size(const Tensor& size, double p) {
   const Tensor is_zero = size.eq(0);
   const Tensor powers = power_unless(size, p, is_zero, p > 0 ? 0 : INFINITY);
@@ -48,13 +49,25 @@ bool is_power(double p) {
   return std::isfinite(p) && p != 0 && p != 1;
 }
 
+// A constant power of two near `size`, or 1. A root's higher derivatives are high negative powers
+// of its argument, and stay in range only if the elements are first divided by this.
+Tensor unit_near(const Tensor& size) {
+  return size.detach().log2().floor().nan_to_num(0, 0, 0).exp2();
+}
+
 Tensor spelled_out(const Tensor& x, double p, OptionalIntArrayRef dim, bool keepdim) {
-  const Tensor wide = x.to(toOpMathType(x.scalar_type()));
+  const Tensor given = x.to(toOpMathType(x.scalar_type()));
+  // The largest element rules a norm of positive order, and the smallest one of negative order.
+  const double ruling = x.sym_numel() == 0 ? p : std::copysign(INFINITY, p);
+  const Tensor unit =
+      unit_near(at::linalg_vector_norm(given.detach(), ruling, dim, /*keepdim=*/true));
+  const Tensor wide = given / unit;
   const Tensor squares = at::real(wide * wide.conj());
   // An even power is smooth at zero, where abs is not.
   const Tensor powers =
       p > 0 && std::fmod(p, 2) == 0 ? squares.pow(p / 2) : power_of_size(wide.abs(), p);
-  return root(powers.sum(dim, keepdim), p).to(toRealValueType(x.scalar_type()));
+  const Tensor norms = root(powers.sum(dim, keepdim), p);
+  return (norms * unit.reshape_as(norms)).to(toRealValueType(x.scalar_type()));
 }
 
 // Runs the operator on detached arguments, so that bad ones raise eager's error.
@@ -161,12 +174,16 @@ void deviation(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return dynamicLayerFrontFallback(op, stack);
   }
   const auto dims = dims_of(get("dim"));
-  const auto [variance, mean] = at::var_mean(
-      self, dims.empty() ? OptionalIntArrayRef() : OptionalIntArrayRef(dims),
-      get("correction").toOptional<Scalar>(), get("keepdim").toBool());
-  replace_arguments(op, stack, root(variance, 2));
+  const auto over = dims.empty() ? OptionalIntArrayRef() : OptionalIntArrayRef(dims);
+  const auto correction = get("correction").toOptional<Scalar>();
+  const Tensor wide = self.to(toOpMathType(self.scalar_type()));
+  const Tensor kept_unit = unit_near(at::std(wide.detach(), over, correction, /*keepdim=*/true));
+  const auto [variance, mean] =
+      at::var_mean(wide / kept_unit, over, correction, get("keepdim").toBool());
+  const Tensor unit = kept_unit.reshape_as(mean);
+  replace_arguments(op, stack, (root(variance, 2) * unit).to(toRealValueType(self.scalar_type())));
   if (op.schema().returns().size() == 2) {
-    stack->emplace_back(mean);
+    stack->emplace_back((mean * unit).to(self.scalar_type()));
   }
 }
 

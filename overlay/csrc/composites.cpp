@@ -1,5 +1,6 @@
-// Stands in for the series' edit to a composite operator, around the stock one.
+// Stands in for the series' edits to composite operators, around the stock ones.
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
 
 namespace at::functorch {
@@ -24,6 +25,30 @@ Tensor poisson_loss(
                                       : loss;
 }
 
+// For the mean, stock writes the lengths into a new tensor through a pointer. A transform's wrapper
+// has none, and a tracer does not see the write.
+Tensor ctc_loss_with_lists(
+    const Tensor& scores,
+    const Tensor& targets,
+    IntArrayRef input_lengths,
+    IntArrayRef target_lengths,
+    int64_t blank,
+    int64_t reduction,
+    bool zero_infinity) {
+  const bool divides_here = reduction == Reduction::Mean && isTensorSubclassLike(scores);
+  const Tensor losses = native::ctc_loss(
+      scores, targets, input_lengths, target_lengths, blank,
+      divides_here ? Reduction::None : reduction, zero_infinity);
+  if (!divides_here) {
+    return losses;
+  }
+  std::vector<Tensor> divisors{at::empty({0}, losses.options())};
+  for (const auto length : target_lengths) {
+    divisors.push_back(at::full({1}, std::max<int64_t>(length, 1), losses.options()));
+  }
+  return (losses / at::cat(divisors)).mean();
+}
+
 // Stock's rule calls the stock function directly.
 void composite(const RuleCall& call) {
   run_composite(call.op, call.stack);
@@ -32,6 +57,7 @@ void composite(const RuleCall& call) {
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, CompositeImplicitAutograd, m) {
+  m.impl("ctc_loss.IntList", ctc_loss_with_lists);
   m.impl("poisson_nll_loss", poisson_loss);
 }
 

@@ -64,6 +64,22 @@ void roll(const RuleCall& call) {
   }
 }
 
+// The rule rounds a Python number to the type of samples that have no dimensions. In half precision
+// the kernels keep it in float32.
+void with_a_number(const RuleCall& call) {
+  for (const auto i : c10::irange(2)) {
+    const Tensor& samples = call[i].toTensor();
+    if (isReducedFloatingType(samples.scalar_type()) && samples.dim() == 0 &&
+        call[1 - i].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+      call[i] = samples.unsqueeze(0);
+      call.run_rule();
+      call.stack->back() = call.stack->back().toTensor().squeeze(0);
+      return;
+    }
+  }
+  call.run_rule();
+}
+
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
@@ -73,6 +89,8 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name : {"cudnn_grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}) {
     m.impl(name, before_rule<grid_sampler>());
   }
+  m.impl("div.Tensor", before_rule<with_a_number>());
+  m.impl("mul.Tensor", before_rule<with_a_number>());
   m.impl("lu_unpack", before_rule<lu_unpack>());
   m.impl("roll", before_rule<roll>());
   m.impl("tril", before_rule<of_matrices>());

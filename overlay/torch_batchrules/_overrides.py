@@ -260,6 +260,12 @@ _FORMULAS = [
 
 _RULES = [
     Replacement(
+        "bernoulli_.float",
+        "It takes a tensor of an outer vmap for its own, and raises or recurses without end.",
+        "each = lambda f: vmap(f, randomness='different')\n"
+        "each(each(lambda x: op(x.clone(), 0.5)))(rand(2, 3, 4))",
+    ),
+    Replacement(
         "_cdist_forward",
         "It takes the operands for pointwise ones, and so a mapped vector for a matrix.",
         "maps(lambda x, y: op(x, y, 3, None), rand(2, 3), rand(2, 4, 3))",
@@ -338,6 +344,11 @@ _RULES = [
 ]
 
 _COMPOSITES = [
+    Replacement(
+        "ctc_loss.IntList",
+        "Its mean writes the lengths through a pointer, which a transform's wrapper lacks.",
+        "torch.func.grad(lambda x: op(x.log_softmax(2), ids([1]), [3], [1]))(rand(3, 1, 2))",
+    ),
     Replacement(
         "poisson_nll_loss",
         "A masked logarithm makes the target's gradient NaN at zero.",

@@ -95,3 +95,11 @@ def test_a_python_number_does_not_widen_a_tangent(f, slope, dtype):
     mapped = vmap(lambda t: jvp(f, (x,), (t,))[1])(t[None])
     assert got.dtype == eager.dtype == mapped.dtype == y.dtype
     assert got.item() == eager.item() == mapped.item() == slope
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("f", [lambda a: a * 1.5e5, lambda a: a / 7e4 * 0.3])
+def test_a_python_number_is_not_rounded_beside_half_samples_without_dimensions(f, dtype):
+    x = torch.linspace(1e-3, 0.4, 24).to(dtype)
+    assert torch.func.vmap(f)(x).equal(torch.stack([f(a) for a in x]))
+    assert torch.func.vmap(torch.func.vmap(f))(x.view(4, 6)).flatten().equal(f(x))

@@ -90,3 +90,12 @@ def test_poisson_nll_loss_at_zero_targets():
 def test_the_linear_part_of_huber_loss_has_no_curvature(wild):
     slope = grad(lambda x: F.huber_loss(x, torch.zeros_like(x), reduction="sum"))
     assert_close(tangent(slope, f64(0.5, 7), f64(2, wild)), f64(2, 0))
+
+
+def test_linearize_of_ctcs_mean_with_lengths_in_lists():
+    def f(x):
+        return F.ctc_loss(x.log_softmax(2), torch.tensor([[1, 2, 3], [2, 1, 1]]), [6, 5], [3, 2])
+
+    x, v = normal(2, 6, 2, 4)()
+    want = (f(x + 1e-6 * v) - f(x - 1e-6 * v)) / 2e-6
+    assert_close(torch.func.linearize(f, x)[1](v), want, 1e-6)

@@ -18,6 +18,11 @@ _ON_NO_ACCELERATOR = {
     "a rule that has raised tries the samples one by one only on the CPU": [
         r"test_what_a_rule_cannot_take_loops_with_a_warning",
     ],
+    "it mixes NumPy's memory with the device's": [
+        r"test_what_is_no_tensor_argument\[with_borrowed_memory-\w+\]",
+        r"test_a_body_that_cannot_be_mapped_loops\[.*\]",
+        r"test_a_backward_that_detaches_still_gives_a_tangent",
+    ],
     "only on the CPU does the rule refuse the mixes of types that the CPU's kernels refuse": [
         r"test_parameters_of_two_types_are_refused_as_in_eager\[\w+\]",
     ],

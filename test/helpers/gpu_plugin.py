@@ -20,9 +20,6 @@ _ONLY_ON_THE_CPU = {
         r"test_histograms.py::test_table\[histogram.*\]",
         r"test_histograms.py::test_(a_constant_sample|values_on_the_edges)\[.*\]",
     ],
-    "in float32, a third derivative through cuSOLVER's SVD is right to only 1e-3": [
-        r"test_det.py::test_every_mix_of_modes_to_third_order\[dtype2-0.0001-rank 1\]",
-    ],
     "where an index repeats, CUDA's threads race in eager too": [
         r"test_table\[(scatter|max_unpool.d)-opinfo-\w+\]",
     ],
@@ -40,6 +37,7 @@ _ONLY_ON_THE_CPU = {
 _LACKING = {
     "`driver` other than `gels` is not supported on CUDA": "its driver of lstsq is only on the CPU",
     '_cuda" not implemented for': "CUDA's kernel does not take this type",
+    "device type tensor to numpy": "NumPy cannot share a device's memory",
     "while checking arguments for cudnn_batch_norm": "eager refuses these strides",
     "to call a super() attribute": "Dynamo cannot trace unflatten under a default device",
 }

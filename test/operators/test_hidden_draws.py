@@ -99,3 +99,13 @@ def test_a_fused_kernel_with_no_rule():
         assert distinct(vmap(f, randomness="same")(torch.ones(3))) == 1
         with pytest.raises(RuntimeError, match="randomness"):
             vmap(f)(torch.ones(3))
+
+
+@pytest.mark.parametrize("inner", ["different", "same"])
+def test_bernoulli_in_place_on_a_tensor_that_an_outer_vmap_maps(inner):
+    def draw(x):
+        fill = torch.func.vmap(lambda s: s * torch.empty_like(x).bernoulli_(0.5), randomness=inner)
+        return fill(torch.ones(2))
+
+    masks = torch.func.vmap(draw, randomness="different")(torch.ones(3, 64))
+    assert len(masks.flatten(0, 1).unique(dim=0)) == (6 if inner == "different" else 3)

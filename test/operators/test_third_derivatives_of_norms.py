@@ -78,6 +78,18 @@ def test_an_order_below_two_has_a_slope_but_no_curvature_at_zero(order, inner):
     assert curvature.isnan() and derivative(["plain"] * 2, f, v)(x).isnan()
 
 
+@pytest.mark.parametrize("scale", [1e-14, 1e-3, 1e3, 1e14])
+@pytest.mark.parametrize("name", ["order -1.5", "order 2", "order 4", "std", "std_mean"])
+def test_a_hessian_in_float32_at_any_scale(name, scale):
+    def f(x):
+        return NORMS[name](x).sum()
+
+    x = (OTHER * scale).float().requires_grad_()
+    want = torch.autograd.functional.hessian(f, x.detach().double())
+    size = want.abs().max()
+    assert_close(torch.func.hessian(f)(x) / size, want / size, 1e-5)
+
+
 def test_a_bad_dim_gets_eagers_error():
     third = derivative(["reverse", "forward", "forward"], lambda x: x.norm(dim=2), torch.ones(3))
     with pytest.raises(IndexError, match="Dimension out of range"):

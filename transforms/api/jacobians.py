@@ -100,19 +100,19 @@ def beside_complex_constants(jacobian: Callable[..., Function]) -> Callable[...,
         real = _with_real_results(func, has_aux)
         usual = jacobian(real, argnums, *options, **keywords)
 
-        def run(*args: object) -> object:
-            found: PyTree
-            if any(map(_is_complex, tree_leaves(args))):
-                chosen = _chosen(argnums, args)
-
-                def of_chosen(*given: object) -> object:
-                    return real(*[given[i] if i in chosen else x for i, x in enumerate(args)])
-
-                given = [x if i in chosen else None for i, x in enumerate(args)]
-                found = jacobian(of_chosen, argnums, *options, **keywords)(*given)
-            else:
-                found = usual(*args)
+        def whole(found: PyTree) -> PyTree:
             return (_rejoined(found[0]), found[1]) if has_aux else _rejoined(found)
+
+        def run(*args: object) -> object:
+            if not any(map(_is_complex, tree_leaves(args))):
+                return whole(usual(*args))
+            chosen = _chosen(argnums, args)
+
+            def of_chosen(*given: object) -> object:
+                return real(*[given[i] if i in chosen else x for i, x in enumerate(args)])
+
+            given = [x if i in chosen else None for i, x in enumerate(args)]
+            return whole(jacobian(of_chosen, argnums, *options, **keywords)(*given))
 
         return named_like(func, run)
 

@@ -39,6 +39,12 @@ _SPOIL_THE_TAPE = {
     *("__set__", "backward", "grad", "register_hook", "requires_grad_", "retain_grad"),
     *("data", "data_ptr"),
 }
+#: A replay has other transforms around it than the first run, and under those an operator may get
+#: another kernel, which draws other numbers from the same state. On the CPU these do not.
+_REPEAT_THEIR_DRAWS = {
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("multi_head_attention_forward", "scaled_dot_product_attention"),
+}
 
 
 Stamp = tuple[int, int]
@@ -240,15 +246,12 @@ class Tape(TorchFunctionMode):
         written = [x for x, stamp in zip(tensors, stamps, strict=True) if stamp != _stamp(x)]
         if any(y.device not in states for y in made if not y.is_meta) or not (made or written):
             return result
-        # A GPU has fused kernels that draw other numbers from the same state. Which kernel runs
-        # depends on the transforms around the call, and those differ in a replay.
-        if generators.has_drawn({d: state for d, state in states.items() if d.type != "cpu"}):
+        has_drawn = generators.has_drawn(states)
+        if has_drawn and not (_name(f) in _REPEAT_THEIR_DRAWS and all(x.is_cpu for x in tensors)):
             return result
         for x in written:
             self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)
-        drawn = None
-        if generators.has_drawn(states):
-            drawn = states, self._read((made or written)[0].new_zeros(()))
+        drawn = (states, self._read((made or written)[0].new_zeros(()))) if has_drawn else None
         kinds = {"cpu", *(x.device.type for x in tensors)}
         devices = filter(torch.amp.is_autocast_available, kinds)
         autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}

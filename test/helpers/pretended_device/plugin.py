@@ -4,11 +4,6 @@ from helpers import pretended_device
 from helpers.default_device import Skips, use_as_default
 
 _ONLY_ON_THE_CPU = {
-    "it mixes NumPy's memory with the device's": [
-        r"test_what_is_no_tensor_argument\[with_borrowed_memory-\w+\]",
-        r"test_a_body_that_cannot_be_mapped_loops\[.*\]",
-        r"test_a_backward_that_detaches_still_gives_a_tangent",
-    ],
     "the device has no sparse tensors": [r"test_sparse.py::.*"],
     "a default device turns off the fast path of TransformerEncoder": [
         r"test_what_a_padded_position_holds_reaches_no_other",

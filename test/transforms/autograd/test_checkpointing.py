@@ -151,6 +151,40 @@ def test_dropout_has_the_same_mask_again(transform):
     assert_close(run(checkpoint), run(directly))
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: F.rrelu(-x, training=True),
+        lambda x: torch.native_dropout(x.T, 0.5, True)[0].T,
+        lambda x: F.dropout(x.T, 0.5).T,
+        lambda x: F.dropout1d(x.T, 0.5).T,
+        lambda x: x * torch.rand_like(x.T).T,
+    ],
+)
+def test_a_jacobian_has_the_draws_of_its_result(draw):
+    def twice(x):
+        y = checkpoint(lambda x: draw(x * 3), x, use_reentrant=False)
+        return y, y
+
+    jacobian, result = jacrev(twice, has_aux=True)(torch.ones(4, 5))
+    assert_close(jacobian.view(20, 20), result.flatten().diag())
+
+
+@pytest.mark.parametrize("randomness", ["different", "same"])
+def test_per_sample_jacobians_of_attention_with_dropout(randomness):
+    def attend(v, q):
+        return F.scaled_dot_product_attention(q, q, v * 1, dropout_p=0.5)
+
+    def twice(v, q):
+        y = checkpoint(attend, v, q, use_reentrant=False)
+        return y, y
+
+    q, v = torch.randn(2, 3, 1, 4, 2)
+    jacobian, result = vmap(jacrev(twice, has_aux=True), randomness=randomness)(v, q)
+    # The result is linear in the values.
+    assert_close((jacobian.view(3, 8, 8) @ v.view(3, 8, 1)).view_as(result), result)
+
+
 def test_running_statistics_are_updated_once():
     net = Blocks(mlp(nn.BatchNorm1d(4)))
     twin, x = net.plain(), torch.randn(5, 3)

@@ -20,6 +20,7 @@ TESTS = ("test/devices", "test/rnn/test_cudnn.py", "test/rnn/test_fused_cells.py
 RULE_TESTS = (
     "test/families",
     "test/linalg",
+    "test/transforms/autograd/test_checkpointing.py",
     *(f"test/rnn/test_{name}.py" for name in ("dropout", "outside_graphs", "transforms")),
 )
 KERNEL_TESTS = ("test/devices/test_rnn_steps.py", "-k", "test_against_the_fused_kernels")

@@ -310,7 +310,7 @@ def clipped_grad(
     def clip_chunk(
         weights: PyTree, kwargs: dict[str, Any], batch: tuple[PyTree, ...], mask: Tensor | None
     ) -> Clipped | None:
-        # As in `clipped`, the try block is there for Dynamo, and the `del` only fills it.
+        # As in `clipped`, the try block makes Dynamo leave the whole frame after a graph break.
         try:
             if not torch.compiler.is_dynamo_compiling():
                 return None
