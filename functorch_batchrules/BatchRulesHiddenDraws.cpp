@@ -76,8 +76,9 @@ void native_dropout_with_one_mask(const c10::OperatorHandle& op, torch::jit::Sta
   torch::jit::push(*stack, output, mask);
 }
 
-// The rule of bernoulli_ is the kernel for FuncTorchVmapMode. Other rules exclude that key, and reach
-// it through this kernel. The rule's own call also comes here, if an outer vmap maps the tensor.
+// The rule of bernoulli_ is the kernel for FuncTorchVmapMode. Other rules exclude that key, and
+// reach it through this kernel. The rule's own call also comes here, if an outer vmap maps the
+// tensor.
 void bernoulli_in_a_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (is_mapped(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor())) {
     return op.callBoxedForDispatchKey(DispatchKey::FuncTorchVmapMode, *stack);

@@ -31,9 +31,9 @@ Tensor power_unless(const Tensor& x, double p, const Tensor& is_flat, double val
   return at::where(is_flat, value, at::where(is_flat, 1, x).pow(p));
 }
 
-// size to the power p, whose slope at zero counts as zero. For 0 < p < 2 no second derivative exists
-// there, and eager gives NaN. So this adds size^1.5 at the zeros: its value and its slope are zero,
-// and its second derivative is NaN.
+// size to the power p, whose slope at zero counts as zero. For 0 < p < 2 no second derivative
+// exists there, and eager gives NaN. So this adds size^1.5 at the zeros: its value and its slope
+// are zero, and its second derivative is NaN.
 Tensor power_of_size(const Tensor& size, double p) {
   const Tensor is_zero = size.eq(0);
   const Tensor powers = power_unless(size, p, is_zero, p > 0 ? 0 : INFINITY);
