@@ -102,6 +102,18 @@ def _dispatch_modes() -> list[object]:
     return [mode for mode in active if type(mode).__module__ != "torch.utils.checkpoint"]
 
 
+def _rate_of_fused_dropout(f: Function, args: Args, kwargs: Kwargs) -> float:
+    """Returns 0 unless the call is one of F.dropout, for which an accelerator has a fused kernel."""
+    if f is not torch.nn.functional.dropout or args[0].is_cpu or not args[0].numel():
+        return 0
+    is_fused = kwargs["training"] and not kwargs["inplace"] and 0 < kwargs["p"] < 1
+    return float(kwargs["p"]) if is_fused and args[0].is_floating_point() else 0
+
+
+def _dropped(x: Tensor, mask: Tensor, rate: float) -> Tensor:
+    return x * mask * (1 / (1 - rate))
+
+
 @contextlib.contextmanager
 def _drawing_as_before(states: generators.States, result: Tensor) -> Iterator[None]:
     """Makes a replayed call draw the random numbers that it drew at first.
@@ -238,6 +250,10 @@ class Tape(TorchFunctionMode):
         leaves, spec = tree_flatten((args, kwargs))
         if not self._can_repeat(leaves):
             return f(*args, **kwargs)
+        if rate := _rate_of_fused_dropout(f, args, kwargs):
+            # Its mask is kept, which is smaller than its result.
+            mask = torch.native_dropout(args[0].detach(), rate, True)[1]
+            return self._step(_dropped, (args[0], mask, rate), {})
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         leaves = [Place(self._read(x)) if isinstance(x, Tensor) else x for x in leaves]
         stamps, states = list(map(_stamp, tensors)), generators.default_states(tensors)

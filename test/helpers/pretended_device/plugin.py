@@ -4,7 +4,11 @@ from helpers import pretended_device
 from helpers.default_device import Skips, use_as_default
 
 _ONLY_ON_THE_CPU = {
-    "the device has no sparse tensors": [r"test_sparse.py::.*"],
+    "the device has no sparse tensors": [
+        r"test_sparse.py::.*",
+        r"test_a_sparse_tensor_that_depends_on_the_inputs_is_refused",
+        r"test_vmap_returns_a_batch_with_one_pattern",
+    ],
     "a default device turns off the fast path of TransformerEncoder": [
         r"test_what_a_padded_position_holds_reaches_no_other",
     ],
@@ -13,6 +17,11 @@ _ONLY_ON_THE_CPU = {
     ],
     "its backward makes a tensor, and a backward pass has no default device": [
         r"test_a_change_is_followed\[list\]",
+        r"test_a_custom_backward\[ThroughList\]",
+        r"test_a_backward_that_hides_only_a_part\[<lambda>1\]",
+    ],
+    "in inference mode the device cannot view an ordinary tensor, with or without a transform": [
+        r"clipping/test_options.py::test_with_gradients_switched_off\[inference_mode\]",
     ],
     "its Function asks for the CPU's autocast": [r"test_custom_fwd_casts_under_autocast"],
     "one_hot checks its classes only on the CPU": [r"test_branches.py::test_bad_indices_raise"],
@@ -23,6 +32,8 @@ _ONLY_ON_THE_CPU = {
 
 _LACKING = {
     "The pretended device has only dense tensors": "the device has no sparse tensors",
+    "Expected storage != nullptr": "a sparse Jacobian needs sparse tensors, and lazy copies",
+    "Inductor cannot compile a loop": "Inductor generates no code for the device",
     "device type tensor to numpy": "NumPy cannot share a device's memory",
     "Unknown device type pretend for Dlpack": "DLPack knows its devices by name",
     "FlexAttention is only supported on": "flex_attention knows its devices by name",

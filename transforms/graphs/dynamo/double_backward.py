@@ -35,8 +35,8 @@ _MESSAGE = (
 _PIECEWISE_LINEAR = {
     *("abs", "add", "amax", "amin", "cat", "clamp", "clone", "contiguous", "expand", "flatten"),
     *("float", "gather", "getitem", "l1_loss", "leaky_relu", "max", "maximum", "mean", "min"),
-    *("minimum", "neg", "permute", "relu", "reshape", "squeeze", "stack", "sub", "sum", "t", "to"),
-    *("transpose", "unsqueeze", "view", "where"),
+    *("minimum", "neg", "permute", "relu", "reshape", "rsub", "squeeze", "stack", "sub", "sum"),
+    *("t", "to", "transpose", "unsqueeze", "view", "where"),
 }
 #: These are linear as long as only one operand needs a gradient.
 _PRODUCTS = {"bmm", "conv1d", "conv2d", "dot", "einsum", "linear", "matmul", "mm", "mul", "mv"}
