@@ -21,6 +21,7 @@ _ON_NO_ACCELERATOR = {
     "it mixes NumPy's memory with the device's": [
         r"test_what_is_no_tensor_argument\[with_borrowed_memory-\w+\]",
         r"test_the_users_backward_is_the_derivative\[OwnVmap-.*jvp.*\]",
+        r"test_numpy_gets_each_sample",
         r"test_a_body_that_cannot_be_mapped_loops\[.*\]",
         r"test_a_backward_that_detaches_still_gives_a_tangent",
     ],

@@ -39,6 +39,7 @@ _LACKING = {
     '_cuda" not implemented for': "CUDA's kernel does not take this type",
     "device type tensor to numpy": "NumPy cannot share a device's memory",
     "while checking arguments for cudnn_batch_norm": "eager refuses these strides",
+    "has_fw_view() INTERNAL ASSERT": "stock's complex SVD takes no nested forward mode on CUDA",
     "to call a super() attribute": "Dynamo cannot trace unflatten under a default device",
 }
 

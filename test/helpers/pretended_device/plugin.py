@@ -11,6 +11,18 @@ _ONLY_ON_THE_CPU = {
     ],
     "a default device turns off the fast path of TransformerEncoder": [
         r"test_what_a_padded_position_holds_reaches_no_other",
+        r"test_transformer_layers.py::test_(a_|an_)?(compiled|exported)_.*",
+        r"test_parts_of_a_layer_that_the_fast_path_does_not_call\[.*-dropout\]",
+    ],
+    "another thread, and a checkpoint that Dynamo traces, have no default device": [
+        r"test_no_number_comes_twice_in_any_thread\[\w+-None\]",
+        r"test_equal_loops_draw_apart_and_a_checkpoint_repeats_them",
+    ],
+    "a trace with symbolic shapes does not use the fused dropout, and so draws another mask": [
+        r"test_dropout_draws_what_eager_vmap_draws\[dropout-False-different\]",
+    ],
+    "a Laplacian finds sparsity in the values of indices only on the CPU": [
+        r"test_the_slots_of_a_layer\[(indexed pairs|pdist|messages)\]",
     ],
     "Dynamo cannot trace jacfwd's unflatten under a default device": [
         r"test_subclasses.py::test_under_the_compiler\[jacfwd\]",
@@ -34,6 +46,8 @@ _LACKING = {
     "The pretended device has only dense tensors": "the device has no sparse tensors",
     "Expected storage != nullptr": "a sparse Jacobian needs sparse tensors, and lazy copies",
     "Inductor cannot compile a loop": "Inductor generates no code for the device",
+    "implement `getNewGenerator`": "the device has only its default generator",
+    "No backend type associated with device": "torch.distributed has no back end for the device",
     "device type tensor to numpy": "NumPy cannot share a device's memory",
     "Unknown device type pretend for Dlpack": "DLPack knows its devices by name",
     "FlexAttention is only supported on": "flex_attention knows its devices by name",

@@ -312,6 +312,15 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
     return run
 
 
+def _mentions_requires_grad(tx: Translator) -> bool:
+    """Whether the function that is being traced is the user's, and has that name in its code."""
+    # With a default device, each call of torch passes through frames of these modules.
+    while tx.f_globals.get("__name__") in ("torch._tensor", "torch.utils._device") and tx.parent:
+        tx = tx.parent
+    is_users = not tx.f_globals.get("__name__", "").startswith("torch.")
+    return is_users and "requires_grad" in tx.f_code.co_names
+
+
 def with_loop_counters(get_fake_value: Callable[..., object]) -> Callable[..., object]:
     """Decorates Dynamo's get_fake_value, which runs each new node of a graph on fake tensors."""
 
@@ -324,10 +333,7 @@ def with_loop_counters(get_fake_value: Callable[..., object]) -> Callable[..., o
             True,
             any(map(loop_counters.is_number, node.all_input_nodes)),
         )
-        if in_loop and "requires_grad" in tx.f_code.co_names:
-            frame.may_read_requires_grad |= not tx.f_globals.get("__name__", "").startswith(
-                "torch."
-            )
+        frame.may_read_requires_grad |= in_loop and _mentions_requires_grad(tx)
         if loop_counters.has_window(node):
             raise _refusal(_NO_VALUE)
         is_number = loop_counters.adjust(node, in_loop)

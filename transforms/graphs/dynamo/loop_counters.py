@@ -30,6 +30,14 @@ _IS_GATHER = "stands_for_a_view"
 _BUILT_IN = abs, torch.abs, torch.clamp, torch.maximum, torch.minimum
 _LOGICAL = operator.and_, operator.or_, operator.xor
 _ARITHMETIC = {"add", "div", "mul", "pow", "sub", "truediv"}
+#: Under a torch function mode, such as a default device, Python's operators reach the graph as these
+#: methods and functions.
+_OPERATORS = {
+    **{name: name for name in ["add", "sub", "mul", "pow", "neg", "lt", "le", "gt", "ge", "eq", "ne"]},
+    **{f"__{name}__": name for name in ["eq", "ne", "invert", "lshift", "rshift", "xor"]},
+    **{"__and__": "and_", "__or__": "or_", "div": "truediv", "floor_divide": "floordiv"},
+    **{"positive": "pos", "remainder": "mod"},
+}
 _MATH = "acos asin atan cos cosh erf exp expm1 log log10 log1p log2 sin sinh sqrt tan tanh"
 
 _get_item, _set_item = as_target(mapped_indices.gather), as_target(mapped_indices.scatter)
@@ -141,9 +149,29 @@ def _select_as_index(node: fx.Node) -> None:
         node.op, node.target, node.args = "call_function", operator.getitem, (node.args[0], entries)
 
 
+def _method_as_operator(node: fx.Node) -> None:
+    """Undoes what a torch function mode has made of an operator with a number among its operands."""
+    if node.kwargs or len(node.args) > 2 or not any(map(is_number, node.args)):
+        return
+    is_torchs = getattr(torch, function_name(node), None) is node.target
+    if node.op != "call_method" and not is_torchs:
+        return
+    name = function_name(node) or str(node.target)
+    if is_number(node.args[0]) and not name.startswith("__"):
+        # `i += 1` makes a new int.
+        name = name.removesuffix("_")
+    if name == "rsub":
+        name, node.args = "sub", node.args[::-1]
+    elif name == "reciprocal":
+        name, node.args = "div", (1, *node.args)
+    if name in _OPERATORS:
+        node.op, node.target = "call_function", getattr(operator, _OPERATORS[name])
+
+
 def adjust(node: fx.Node, is_in_loop: bool) -> bool:
     """Changes a new node of Dynamo's graph before it first runs. Returns whether it is a number."""
     _select_as_index(node)
+    _method_as_operator(node)
     if node.target not in (operator.getitem, operator.setitem):
         return _follow_numbers(node)
     entries = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:2]

@@ -1,5 +1,6 @@
 """scan, while_loop, cond and map under compiled transforms, up to the generation of code."""
 
+import contextlib
 import functools
 import math
 
@@ -143,6 +144,14 @@ def test_a_backward_pass_outside(program, stack):
     check_compiled(program, stack, seed=5, backward=True)
 
 
+@pytest.fixture(params=[False, True], ids=["", "with a default device"])
+def maybe_under_a_mode(request):
+    """A default device is a torch function mode, under which Dynamo records other calls."""
+    with torch.get_default_device() if request.param else contextlib.nullcontext():
+        yield
+
+
+@pytest.mark.usefixtures("maybe_under_a_mode")
 def test_a_counter_is_not_rounded_to_the_default_dtype():
     torch.set_default_dtype(torch.float32)
 
@@ -162,6 +171,7 @@ COUNTING = {
     ),
     "built-in functions": lambda f, i, x: x * min(1.0, i / 3) + 2**-i + math.sqrt(i) + float(i > 2),
     "other dtypes": lambda f, i, x: (x * (0.1j * i)).imag + (x.half() / (4e4 * i)).double() * 1e4,
+    "reflected": lambda f, i, x: x * (7 / i + (1 - i) / 3 + 7 // i / 9 + 7 % i / 9 + (i // 2) / 3),
     "as an index": lambda f, i, x: one_hot(i - 1) * x.select(0, i - 1) + x,
 }
 
@@ -173,6 +183,7 @@ def one_hot(i):
 
 
 @pytest.mark.parametrize("name", COUNTING)
+@pytest.mark.usefixtures("maybe_under_a_mode")
 def test_a_counter_computes_as_an_int_does(name):
     torch.set_default_dtype(torch.float32)
 
@@ -382,6 +393,7 @@ def test_a_pullback_from_outside_is_refused_and_runs_eagerly():
     assert_close(compiled(vmap(series), fullgraph=False)(x), x * x.cos() ** 3)
 
 
+@pytest.mark.usefixtures("maybe_under_a_mode")
 def test_a_body_that_asks_for_requires_grad_is_refused():
     def step(h, x):
         return (h.sin() if h.requires_grad else h) + x, None
