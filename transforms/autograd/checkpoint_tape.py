@@ -103,7 +103,7 @@ def _dispatch_modes() -> list[object]:
 
 
 def _rate_of_fused_dropout(f: Function, args: Args, kwargs: Kwargs) -> float:
-    """Returns 0 unless the call is one of F.dropout, for which an accelerator has a fused kernel."""
+    """Returns 0 unless this is a call of F.dropout that an accelerator's fused kernel takes."""
     if f is not torch.nn.functional.dropout or args[0].is_cpu or not args[0].numel():
         return 0
     is_fused = kwargs["training"] and not kwargs["inplace"] and 0 < kwargs["p"] < 1

@@ -30,10 +30,13 @@ _IS_GATHER = "stands_for_a_view"
 _BUILT_IN = abs, torch.abs, torch.clamp, torch.maximum, torch.minimum
 _LOGICAL = operator.and_, operator.or_, operator.xor
 _ARITHMETIC = {"add", "div", "mul", "pow", "sub", "truediv"}
-#: Under a torch function mode, such as a default device, Python's operators reach the graph as these
-#: methods and functions.
+#: Under a torch function mode, such as a default device, Python's operators reach the graph as
+#: these methods and functions.
 _OPERATORS = {
-    **{name: name for name in ["add", "sub", "mul", "pow", "neg", "lt", "le", "gt", "ge", "eq", "ne"]},
+    **{
+        name: name
+        for name in ["add", "sub", "mul", "pow", "neg", "lt", "le", "gt", "ge", "eq", "ne"]
+    },
     **{f"__{name}__": name for name in ["eq", "ne", "invert", "lshift", "rshift", "xor"]},
     **{"__and__": "and_", "__or__": "or_", "div": "truediv", "floor_divide": "floordiv"},
     **{"positive": "pos", "remainder": "mod"},
@@ -150,7 +153,7 @@ def _select_as_index(node: fx.Node) -> None:
 
 
 def _method_as_operator(node: fx.Node) -> None:
-    """Undoes what a torch function mode has made of an operator with a number among its operands."""
+    """Undoes what a torch function mode has made of an operator that is given a number."""
     if node.kwargs or len(node.args) > 2 or not any(map(is_number, node.args)):
         return
     is_torchs = getattr(torch, function_name(node), None) is node.target
