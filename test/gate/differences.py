@@ -31,6 +31,7 @@ NEED_A_GPU = {
     "_use_miopen_ctc_loss.Tensor",
     "cudnn_batch_norm",
     "cudnn_batch_norm_backward",
+    "cudnn_grid_sampler",
     "miopen_batch_norm",
     "miopen_batch_norm_backward",
 }
