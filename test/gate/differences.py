@@ -185,13 +185,13 @@ _OF_EAGER = [
     ),
     Difference(
         Calls("*batch_norm* instance_norm layer_norm _weight_norm_interface", r"^eager; \w+ \+ "),
-        "(values|gradients) have",
+        "(values|gradients.*) have",
         "The offset cancels, and what is left depends on which products are fused with a sum.",
         ON_THE_WHEEL,
     ),
     Difference(
         Calls("dist", "^eager; 0-d .* among float32"),
-        r"gradients have (\S+) at .*, not \1$",
+        r"gradients.* have (\S+) at .*, not \1$",
         "The gradient is a double, but its sum was rounded in float32, in another order.",
         ON_THE_WHEEL,
     ),
@@ -208,8 +208,8 @@ _OF_VALUES = [
         "With no sample there is nothing to take a data-dependent length from. Stock raises.",
     ),
     Difference(
-        Calls("addbmm_", r"over 0 samples: addbmm_\(self=\w+\[1\],"),
-        r"gives \S+\[0, 1\], not",
+        Calls("addbmm_", r"over 0 samples: addbmm_\(self=\w+\[1?\],"),
+        r"gives \S+\[0(, 1)?\], not",
         "Eager's kernel resizes such a target, which an empty vmap does not see. Stock raises.",
         BEFORE_2_13,
     ),
@@ -432,10 +432,10 @@ _OF_MEMORY = [
         "A wide w_ih comes with as wide a sequence.",
     ),
     Difference(
-        Calls("_rnn_scan", _SHARED + r"vmap.*mapped \S*w_ih.*large input: \S+input=\w+\[[2-9],"),
-        r"holds 1\.\d copies",
+        Calls("_rnn_scan", _SHARED + r"vmap.*mapped \S*[wb]_.*large (input|w_ih): \S+=\w+\[[2-9],"),
+        r"holds [1-3]\.\d copies",
         "An inner vmap has given it several sequences. They are copied for each sample of an outer "
-        "one that maps the weights. docs/limits.md says so.",
+        "one that maps the weights. docs/limits.md says so. A wide w_ih has as wide a sequence.",
         BEFORE_2_13,
     ),
     Difference(

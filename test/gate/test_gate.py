@@ -11,6 +11,7 @@ from helpers.stock_torch import IS_WHEEL, stock_python
 
 from . import registry
 from .builds import Build
+from .calls import overload
 from .differences import (
     CANNOT_BE_PROBED,
     DELIBERATE,
@@ -111,6 +112,8 @@ def test_each_unsafe_call_is_still_made(calls, ours, stock):
 
 @pytest.mark.parametrize("name", sorted(NEED_A_GPU))
 def test_what_is_left_out_cannot_run_here(name):
+    if overload(name) is None:
+        pytest.skip("this release lacks the operator")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     assert not any(has_kernel(f"aten::{name}", key) for key in ("CPU", "CompositeExplicitAutograd"))
 
