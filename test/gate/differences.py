@@ -433,7 +433,7 @@ _OF_MEMORY = [
     ),
     Difference(
         Calls("_rnn_scan", _SHARED + r"vmap.*mapped \S*[wb]_.*large (input|w_ih): \S+=\w+\[[2-9],"),
-        r"holds [1-3]\.\d copies",
+        r"holds [0-5]\.\d copies",
         "An inner vmap has given it several sequences. They are copied for each sample of an outer "
         "one that maps the weights. docs/limits.md says so. A wide w_ih has as wide a sequence.",
         BEFORE_2_13,

@@ -454,6 +454,8 @@ COMPILED = {
 def test_compiled(name):
     if name == "mask" and torch.__version__ < "2.13":
         pytest.skip("there Dynamo fails on a size that depends on data, under any transform")
+    if name in ("scan", "cond") and torch.__version__ < "2.13":
+        pytest.skip("older releases refuse a compiled loop under a transform")
     f = compiled(COMPILED[name])
     for args in weight_and_walkers(), weight_and_walkers():
         assert_close(f(*args), COMPILED[name](*args))
