@@ -56,8 +56,8 @@ void parts_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
 }
 
 // On an accelerator, dropout calls native_dropout. With randomness="same", stock's rule returns a
-// mask that is not boolean, and recurses without end if only an outer vmap maps the input. So these
-// calls draw their mask with bernoulli, as dropout does on the CPU.
+// mask that is not boolean. So these calls draw their mask with bernoulli, as dropout does on the
+// CPU.
 void native_dropout_with_one_mask(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& layers = getDynamicLayerStack();
   const bool shares = std::any_of(layers.begin(), layers.end(), [](const DynamicLayer& layer) {
@@ -76,9 +76,9 @@ void native_dropout_with_one_mask(const c10::OperatorHandle& op, torch::jit::Sta
   torch::jit::push(*stack, output, mask);
 }
 
-// The rule of bernoulli_ is the kernel for FuncTorchVmapMode. Other rules exclude that key, and
-// reach it through this kernel. The rule's own call also comes here, if an outer vmap maps the
-// tensor.
+// bernoulli_ has its batch rule at FuncTorchVmapMode, and that key is off while a rule runs. So a
+// call from inside a rule arrives here. If this vmap maps the tensor, it goes to that batch rule.
+// Otherwise only an outer vmap does, and calling the rule again would recurse without end.
 void bernoulli_in_a_rule(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (is_mapped(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor())) {
     return op.callBoxedForDispatchKey(DispatchKey::FuncTorchVmapMode, *stack);

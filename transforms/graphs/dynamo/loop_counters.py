@@ -31,13 +31,11 @@ _BUILT_IN = abs, torch.abs, torch.clamp, torch.maximum, torch.minimum
 _LOGICAL = operator.and_, operator.or_, operator.xor
 _ARITHMETIC = {"add", "div", "mul", "pow", "sub", "truediv"}
 #: Under a torch function mode, such as a default device, Python's operators reach the graph as
-#: these methods and functions.
+#: methods and functions of torch. These are their names, each with the one in `operator`.
 _OPERATORS = {
-    **{
-        name: name
-        for name in ["add", "sub", "mul", "pow", "neg", "lt", "le", "gt", "ge", "eq", "ne"]
-    },
-    **{f"__{name}__": name for name in ["eq", "ne", "invert", "lshift", "rshift", "xor"]},
+    **{name: name for name in ("add", "sub", "mul", "pow", "neg")},
+    **{name: name for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{f"__{name}__": name for name in ("eq", "ne", "invert", "lshift", "rshift", "xor")},
     **{"__and__": "and_", "__or__": "or_", "div": "truediv", "floor_divide": "floordiv"},
     **{"positive": "pos", "remainder": "mod"},
 }
