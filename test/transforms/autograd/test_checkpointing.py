@@ -154,7 +154,7 @@ def test_dropout_has_the_same_mask_again(transform):
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda x: F.rrelu(-x, training=True),
+        lambda x: F.rrelu(x * torch.linspace(1, -2, 5), training=True),
         lambda x: torch.native_dropout(x.T, 0.5, True)[0].T,
         lambda x: F.dropout(x.T, 0.5).T,
         lambda x: F.dropout1d(x.T, 0.5).T,
