@@ -91,6 +91,7 @@ def _modes():
         "transforms": torch._C._functorch.get_dynamic_layer_stack_depth(),
         "dual level": has_dual_level,
         "dual level in Python": torch.autograd.forward_ad._current_level,
+        "jvps in Python": torch._functorch.eager_transforms.JVP_NESTING,
         "forward mode": torch._C._is_fwd_grad_enabled(),
         "grad mode": torch.is_grad_enabled(),
     }

@@ -168,6 +168,7 @@ DECORATED: list[tuple[str, Decorator]] = [
         "torch._library.autograd:make_autograd_impl",
         custom_operators.making_it_for_every_mode,
     ),
+    ("torch._subclasses.fake_tensor:FakeTensorMode._cache_key", _stand_ins.unless_of_a_zero_tensor),
     ("torch._vmap_internals:_vmap", _stand_ins.for_batched_gradients),
     ("torch.autograd.functional:_jacfwd", batched_gradients.through_jacfwd),
     (

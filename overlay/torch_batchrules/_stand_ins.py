@@ -141,6 +141,21 @@ def _digest_of_sources() -> bytes:
     return digest.digest()
 
 
+def unless_of_a_zero_tensor(cache_key: Function) -> Function:
+    """Keeps a fake ZeroTensor's views out of FakeTensorMode's cache.
+
+    The key does not say that a tensor is a ZeroTensor, so an ordinary tensor's view would be found.
+    """
+
+    def run(mode: object, state: object, op: object, args: Sequence[Any], kwargs: object) -> object:
+        viewed = args if getattr(op, "is_view", False) else ()
+        if any(isinstance(x, Tensor) and x._is_zerotensor() for x in viewed):
+            raise torch._subclasses.fake_tensor._BypassDispatchCache("ZeroTensor")
+        return cache_key(mode, state, op, args, kwargs)
+
+    return run
+
+
 def with_our_sources(torch_key: Callable[[], bytes]) -> Callable[[], bytes]:
     """Adds the overlay to the hash of torch, by which the compilers key their caches on disk.
 

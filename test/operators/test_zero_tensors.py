@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from helpers.oracles import assert_close
 
@@ -50,3 +51,11 @@ def test_an_in_place_operator_after_a_tangent_of_zero(write):
     got = torch.func.jvp(lambda z: torch.func.jvp(f, (z,), (ones,))[1], (x,), (ones,))[1]
     slope = lambda z: torch.autograd.functional.jvp(f, z, ones, create_graph=True)[1]  # noqa: E731
     torch.testing.assert_close(got, torch.autograd.functional.jvp(slope, x, ones)[1])
+
+
+@pytest.mark.parametrize("view", [torch.t, torch.detach, lambda x: x[0], lambda x: x.expand(2, 3)])
+def test_a_fake_view_is_zero_whatever_was_traced_before(view):
+    FakeTensorMode.cache_clear()
+    with FakeTensorMode():
+        assert not view(torch.zeros(3))._is_zerotensor()
+        assert view(torch._efficientzerotensor(3))._is_zerotensor()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from ...core import internals, levels
+from .. import compiler_internals
 from ..nodes import as_target, function_name
 from . import draws, rules, tangents
 from .loop import Kind, Loop, Parts, Values
@@ -46,6 +47,7 @@ class Body:
             torch.set_grad_enabled(self.is_grad_enabled),
             internals.fwd_grad_mode(internals.is_fwd_grad_enabled()),
             tangents.dual_level() if self.has_jvp else contextlib.nullcontext(),
+            compiler_internals.unwinding_transforms(),
         ):
             return [x for x in self.module.forward(*args) if isinstance(x, Tensor)]
 

@@ -228,6 +228,19 @@ def test_other_back_ends(backend):
     check_compiled(search, "vmap jvp" if backend == "aot_eager" else "vmap vjp", 5, backend)
 
 
+def test_an_error_in_a_bodys_own_transform_leaves_forward_mode_working():
+    """The state has a tangent only from the second step on, and igamma takes none there."""
+
+    def f(w):
+        step = lambda h, x: (vmap(torch.igamma)(h, x) * w, None)  # noqa: E731
+        return scan(step, torch.ones(3), torch.ones(4, 3))[0]
+
+    w = torch.ones(3)
+    with pytest.raises(Exception, match="igamma"):
+        compiled(lambda w: jvp(f, (w,), (w,)))(w)
+    assert_close(jvp(torch.sin, (w,), (w,))[1], w.cos())
+
+
 def test_scan_along_another_dim_in_reverse():
     def f(xs):
         return scan(lambda c, x: (c + x, c * x), torch.ones(2), xs, dim=1, reverse=True)
