@@ -1,4 +1,5 @@
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/TensorOfList.h>
 
 // The samples join the minibatch, which is dimension 1 of log_probs and 0 of everything else.
 // Concatenated targets join in the same way.
@@ -11,13 +12,8 @@ Tensor as_lengths(const Tensor& lengths, const Tensor& log_probs) {
   return lengths.reshape(-1).to(log_probs.device());
 }
 
-// at::tensor writes through a pointer, which an outer grad does not have and a tracer does not see.
 Tensor as_lengths(IntArrayRef lengths, const Tensor& log_probs) {
-  std::vector<Tensor> pieces{at::empty({0}, kLong)};
-  for (const auto length : lengths) {
-    pieces.push_back(at::full({1}, length, kLong));
-  }
-  return at::cat(pieces).to(log_probs.device());
+  return tensor_of_list(lengths, kLong).to(log_probs.device());
 }
 
 // The kernel trusts these, and what lies past one sample's end is now another sample.

@@ -1,5 +1,6 @@
 #include <ATen/functorch/BatchRulesFrontMode.h>
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/TensorOfList.h>
 #include <ATen/native/Differentiation.h>
 
 // The backward of ctc_loss adds exp(log_probs) to the true gradient, since the backward of a
@@ -21,17 +22,9 @@ constexpr const char* kNotNormalized =
 // Whether each frame lies within its sequence. Undefined if the lengths do not fit the scores.
 Tensor frames_in_use(const Tensor& scores, const IValue& input_lengths) {
   const auto whole = scores.options().dtype(kLong);
-  Tensor lengths;
-  if (input_lengths.isTensor()) {
-    lengths = input_lengths.toTensor().flatten().to(whole);
-  } else {
-    // at::tensor writes through a pointer, which a transform's wrapper does not have.
-    std::vector<Tensor> pieces{at::empty({0}, whole)};
-    for (const auto length : input_lengths.toIntVector()) {
-      pieces.push_back(at::full({1}, length, whole));
-    }
-    lengths = at::cat(pieces);
-  }
+  const Tensor lengths = input_lengths.isTensor()
+      ? input_lengths.toTensor().flatten().to(whole)
+      : tensor_of_list(input_lengths.toIntVector(), whole);
   const bool fits = lengths.sym_size(0) == scores.sym_size(1);
   return fits ? at::arange(scores.sym_size(0), whole).unsqueeze(1).lt(lengths) : Tensor();
 }

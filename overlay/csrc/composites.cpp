@@ -2,6 +2,7 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/functorch/TensorOfList.h>
 
 namespace at::functorch {
 namespace {
@@ -42,11 +43,7 @@ Tensor ctc_loss_with_lists(
   if (!divides_here) {
     return losses;
   }
-  std::vector<Tensor> divisors{at::empty({0}, losses.options())};
-  for (const auto length : target_lengths) {
-    divisors.push_back(at::full({1}, std::max<int64_t>(length, 1), losses.options()));
-  }
-  return (losses / at::cat(divisors)).mean();
+  return (losses / tensor_of_list(target_lengths, losses.options()).clamp_min(1)).mean();
 }
 
 // Stock's rule calls the stock function directly.
