@@ -49,10 +49,10 @@ bool is_power(double p) {
   return std::isfinite(p) && p != 0 && p != 1;
 }
 
-// A constant power of two near `size`, or 1. A root's higher derivatives are high negative powers
-// of its argument, and stay in range only if the elements are first divided by this.
-Tensor unit_near(const Tensor& size) {
-  return size.detach().log2().floor().nan_to_num(0, 0, 0).exp2();
+// The size, or 1 where it is zero or not finite. The derivatives of a root are high
+// negative powers of its argument, which stay in range if the elements are first divided by this.
+Tensor as_unit(const Tensor& size) {
+  return at::where(size.gt(0) & size.isfinite(), size, 1);
 }
 
 Tensor spelled_out(const Tensor& x, double p, OptionalIntArrayRef dim, bool keepdim) {
@@ -60,7 +60,7 @@ Tensor spelled_out(const Tensor& x, double p, OptionalIntArrayRef dim, bool keep
   // The largest element rules a norm of positive order, and the smallest one of negative order.
   const double ruling = x.sym_numel() == 0 ? p : std::copysign(INFINITY, p);
   const Tensor unit =
-      unit_near(at::linalg_vector_norm(given.detach(), ruling, dim, /*keepdim=*/true));
+      as_unit(at::linalg_vector_norm(given.detach(), ruling, dim, /*keepdim=*/true));
   const Tensor wide = given / unit;
   const Tensor squares = at::real(wide * wide.conj());
   // An even power is smooth at zero, where abs is not.
@@ -177,7 +177,9 @@ void deviation(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto over = dims.empty() ? OptionalIntArrayRef() : OptionalIntArrayRef(dims);
   const auto correction = get("correction").toOptional<Scalar>();
   const Tensor wide = self.to(toOpMathType(self.scalar_type()));
-  const Tensor kept_unit = unit_near(at::std(wide.detach(), over, correction, /*keepdim=*/true));
+  const Tensor size = at::std(wide.detach(), over, correction, /*keepdim=*/true);
+  // Dividing by a power of two is exact, so the differences from a large mean keep their digits.
+  const Tensor kept_unit = as_unit(size.log2().floor().exp2());
   const auto [variance, mean] =
       at::var_mean(wide / kept_unit, over, correction, get("keepdim").toBool());
   const Tensor unit = kept_unit.reshape_as(mean);

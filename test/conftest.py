@@ -92,6 +92,7 @@ def _modes():
         "dual level": has_dual_level,
         "dual level in Python": torch.autograd.forward_ad._current_level,
         "jvps in Python": torch._functorch.eager_transforms.JVP_NESTING,
+        "hooks for saved tensors": torch._C._autograd._saved_tensors_hooks_is_enabled(),
         "forward mode": torch._C._is_fwd_grad_enabled(),
         "grad mode": torch.is_grad_enabled(),
     }

@@ -1,6 +1,7 @@
 // Stands in for the series' short edits to stock rules, by giving those only what they get right.
 
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
+#include <ATen/native/TypeProperties.h>
 
 namespace at::functorch {
 namespace {
@@ -64,16 +65,34 @@ void roll(const RuleCall& call) {
   }
 }
 
-// The rule rounds a Python number to the type of samples that have no dimensions. In half precision
-// the kernels keep it in float32.
-void with_a_number(const RuleCall& call) {
+// Whether the result has the half type of `samples`, and `scalar` is a scalar of another type.
+bool would_round(const Tensor& samples, const Tensor& scalar) {
+  const auto type = samples.scalar_type();
+  return isReducedFloatingType(type) && scalar.dim() == 0 && scalar.scalar_type() != type &&
+      native::result_type(native::update_result_type_state(
+          scalar, native::update_result_type_state(samples, {}))) == type;
+}
+
+// In half precision the kernels keep a scalar in float32. The rule rounds it if it is mapped, or if
+// the samples have no dimensions.
+void with_a_scalar(const RuleCall& call) {
   for (const auto i : c10::irange(2)) {
-    const Tensor& samples = call[i].toTensor();
-    if (isReducedFloatingType(samples.scalar_type()) && samples.dim() == 0 &&
-        call[1 - i].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+    const Tensor samples = call[i].toTensor();
+    const Tensor& scalar = call[1 - i].toTensor();
+    if (!would_round(samples, scalar)) {
+      continue;
+    }
+    if (!is_mapped(scalar) && samples.dim() == 0) {
       call[i] = samples.unsqueeze(0);
       call.run_rule();
       call.stack->back() = call.stack->back().toTensor().squeeze(0);
+      return;
+    }
+    // Only the CPU keeps a tensor's value so, and bfloat16 has the range for it anyway.
+    if (i == 0 && is_mapped(scalar) && samples.is_cpu() && samples.scalar_type() == kHalf) {
+      call[i] = samples.to(kFloat);
+      call.run_rule();
+      call.stack->back() = call.stack->back().toTensor().to(kHalf);
       return;
     }
   }
@@ -89,8 +108,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   for (const char* name : {"cudnn_grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}) {
     m.impl(name, before_rule<grid_sampler>());
   }
-  m.impl("div.Tensor", before_rule<with_a_number>());
-  m.impl("mul.Tensor", before_rule<with_a_number>());
+  for (const char* name : {"div.Tensor", "div.Tensor_mode", "mul.Tensor"}) {
+    m.impl(name, before_rule<with_a_scalar>());
+  }
   m.impl("lu_unpack", before_rule<lu_unpack>());
   m.impl("roll", before_rule<roll>());
   m.impl("tril", before_rule<of_matrices>());

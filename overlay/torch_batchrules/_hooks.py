@@ -28,6 +28,7 @@ from .transforms.graphs.dynamo import (
     double_backward,
     dual_inputs,
     escaping_pullbacks,
+    failed_graphs,
     mapped_jvps,
     mapped_writes,
     recurrent_layers,
@@ -116,6 +117,7 @@ DECORATED: list[tuple[str, Decorator]] = [
     (_CALL_BACKEND, autograd_functions.refusing_lost_derivatives),
     (_CALL_BACKEND, dual_inputs.eager_for_duals),
     (_CALL_BACKEND, escaping_pullbacks.eager_for_pullbacks),
+    (_CALL_BACKEND, failed_graphs.unwinding_after_errors),
     (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
         traced_control_flow.rolling_loops,

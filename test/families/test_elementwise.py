@@ -103,3 +103,15 @@ def test_a_python_number_is_not_rounded_beside_half_samples_without_dimensions(f
     x = torch.linspace(1e-3, 0.4, 24).to(dtype)
     assert torch.func.vmap(f)(x).equal(torch.stack([f(a) for a in x]))
     assert torch.func.vmap(torch.func.vmap(f))(x.view(4, 6)).flatten().equal(f(x))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("count_dim", [None, 0])
+@pytest.mark.parametrize("f", [torch.mul, torch.div, lambda a, n: a.div(n, rounding_mode=None)])
+def test_a_count_beyond_the_range_of_float16(f, count_dim, shape):
+    x, counts = torch.rand(4, *shape).half() / 2, torch.arange(100_000, 100_004)
+    if not x.is_cpu:
+        pytest.skip("eager rounds a scalar that is on a device")
+    want = torch.stack([f(x[i], counts[0 if count_dim is None else i]) for i in range(4)])
+    got = torch.vmap(f, (0, count_dim))(x, counts[0] if count_dim is None else counts)
+    assert got.dtype == torch.float16 and got.equal(want) and want.isfinite().all()

@@ -90,6 +90,15 @@ def test_a_hessian_in_float32_at_any_scale(name, scale):
     assert_close(torch.func.hessian(f)(x) / size, want / size, 1e-5)
 
 
+@pytest.mark.parametrize("order", [-200, 50, 101, 200])
+@pytest.mark.parametrize("scale", [0.999, 1.001])
+def test_a_high_order_in_float32(order, scale):
+    x, v = torch.tensor([1, 0.99, 0.98]) * scale, torch.tensor([1, -1, 0.5])
+    want = derivative(["plain"] * 3, lambda x: x.norm(order), v.double())(x.double())
+    got = derivative(["forward"] * 3, lambda x: x.norm(order), v)(x)
+    assert_close(got / want, torch.ones(()), 1e-3)
+
+
 def test_a_bad_dim_gets_eagers_error():
     third = derivative(["reverse", "forward", "forward"], lambda x: x.norm(dim=2), torch.ones(3))
     with pytest.raises(IndexError, match="Dimension out of range"):

@@ -178,6 +178,16 @@ class _Step:
         values.update(zip(self.results, found, strict=True))
 
 
+def _repeats_its_draws(
+    f: Function, operands: list[Tensor], mapping: set[int], results: list[Tensor]
+) -> bool:
+    """`mapping` has the vmaps that mapped the first operand before the call."""
+    if _name(f) not in _REPEAT_THEIR_DRAWS or not all(x.is_cpu for x in operands):
+        return False
+    # A draw in place maps a shared tensor, which a replay after the vmap's end cannot do.
+    return all(wrappers.mapping_levels(y) <= mapping for y in results)
+
+
 class Tape(TorchFunctionMode):
     """A torch function mode that records calls. Each tensor gets a number, called its place."""
 
@@ -257,13 +267,14 @@ class Tape(TorchFunctionMode):
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         leaves = [Place(self._read(x)) if isinstance(x, Tensor) else x for x in leaves]
         stamps, states = list(map(_stamp, tensors)), generators.default_states(tensors)
+        mapping = wrappers.mapping_levels(tensors[0]) if tensors else set()
         result = f(*args, **kwargs)
         made = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
         written = [x for x, stamp in zip(tensors, stamps, strict=True) if stamp != _stamp(x)]
         if any(y.device not in states for y in made if not y.is_meta) or not (made or written):
             return result
         has_drawn = generators.has_drawn(states)
-        if has_drawn and not (_name(f) in _REPEAT_THEIR_DRAWS and all(x.is_cpu for x in tensors)):
+        if has_drawn and not _repeats_its_draws(f, tensors, mapping, made):
             return result
         for x in written:
             self.seen[id(x)] = *self.seen[id(x)][:2], _stamp(x)

@@ -58,6 +58,9 @@ def become_mapped(tensor: Tensor, level: levels.Level) -> bool:
         return False
 
     def keep_last(old: Tensor, new: Tensor) -> None:
+        if any(number > level.number for number in wrappers.mapping_levels(old)):
+            # An inner vmap mapped it too, and has ended, so nothing can read it any more.
+            return
         inner, dim = internals.unwrap_batched(wrappers.without_dead(new), level.number)
         with modes.without_derivatives():
             old.copy_(inner if dim is None else inner.select(dim, -1))

@@ -236,10 +236,11 @@ def run_node(tx: Translator, node: fx.Node, args: object, kwargs: object) -> Any
 
 @contextmanager
 def unwinding_transforms() -> Iterator[None]:
-    """After an error, ends the transforms that the nodes of a graph have begun inside it."""
-    functorch = torch._C._functorch
-    depth = functorch.get_dynamic_layer_stack_depth()
-    had_dual_level = internals.has_dual_level()
+    """After an error, ends the transforms and modes that a graph's nodes have begun inside it."""
+    functorch, autograd = torch._C._functorch, cast(Any, torch._C._autograd)
+    depth, had_dual_level = functorch.get_dynamic_layer_stack_depth(), internals.has_dual_level()
+    had_hooks = autograd._saved_tensors_hooks_is_enabled()
+    had_grad, had_tangents = torch.is_grad_enabled(), internals.is_fwd_grad_enabled()
     try:
         yield
     except BaseException:
@@ -247,6 +248,10 @@ def unwinding_transforms() -> Iterator[None]:
         if not had_dual_level:
             with suppress(RuntimeError):
                 torch._C._exit_dual_level(level=0)
+        if had_hooks:
+            autograd._saved_tensors_hooks_enable()
+        torch._C._set_grad_enabled(had_grad)
+        torch._C._set_fwd_grad_enabled(had_tangents)
         raise
 
 

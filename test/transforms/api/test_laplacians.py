@@ -101,6 +101,16 @@ def test_a_scalar_beyond_the_range_of_float16():
     assert_close(gradient, 2e5 * x.float(), rtol=1e-2, atol=0, check_dtype=False)
 
 
+@pytest.mark.parametrize("first", [lambda x: x * 0.01, lambda x: x.sum() * 0.004])
+def test_factors_whose_product_is_beyond_the_range_of_float16(first):
+    def f(x):
+        return (first(x).sin() * 1e5 * 1e-3).sin().sum()
+
+    x = torch.tensor([[0.3, 0.5]], dtype=torch.float16)
+    want = torch.autograd.functional.hessian(f, x[0].double()).trace()
+    assert_close(torch.vmap(laplacian(f))(x)[0], want, rtol=2e-2, atol=0, check_dtype=False)
+
+
 def test_arguments_of_different_dtypes():
     x, y = torch.randn(3), torch.randn(3, dtype=torch.float32)
     check(lambda x, y: ((x * y).sin(), y.cos() * x.float()), x, y, tolerance=1e-5)

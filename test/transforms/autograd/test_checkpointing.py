@@ -427,6 +427,20 @@ def test_samples_that_run_apart_keep_their_own_draws():
     assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda q: F.dropout(q.clone(), inplace=True),
+        lambda q: F.scaled_dot_product_attention(q, q, q, dropout_p=0.5),
+    ],
+)
+def test_each_samples_own_draw_from_shared_operands(draw):
+    q, x = torch.rand(1, 1, 4, 4), torch.randn(3, 1, 1, 4, 4, requires_grad=True)
+    block = lambda x: checkpoint(lambda x: x * draw(q), x, use_reentrant=False)  # noqa: E731
+    y = vmap(block, randomness="different")(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+
+
 def test_shared_running_statistics_under_vmap():
     net = Blocks(mlp(nn.BatchNorm1d(4)))
     twin, x = net.plain(), torch.randn(2, 5, 3)

@@ -135,3 +135,15 @@ def test_a_tensor_with_views():
 
     noise = vmap(draw, randomness="different")(torch.zeros(3))
     assert len(noise[:, 0].unique()) == 6 and not noise[:, 1].any()
+
+
+def test_a_draw_in_place_into_a_tensor_that_outlives_two_vmaps():
+    kept = []
+
+    def draw(x):
+        kept.append(x * 1)
+        return kept[-1].normal_()
+
+    inner = vmap(draw, randomness="same")
+    y = vmap(lambda _: inner(torch.ones(3)), randomness="different")(torch.ones(2))
+    assert y.eq(y[:, :1]).all() and y[0, 0] != y[1, 0]

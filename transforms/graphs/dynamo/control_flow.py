@@ -313,7 +313,10 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
 
 
 def _mentions_requires_grad(tx: Translator) -> bool:
-    """Whether the function that is being traced is the user's, and has that name in its code."""
+    """Whether the function that is being traced is the user's, and has that name in its code.
+
+    Dynamo reads `x.requires_grad` without adding a node, so the name is the only sign of a read.
+    """
     # With a default device, each call of torch passes through frames of these modules.
     while tx.f_globals.get("__name__") in ("torch._tensor", "torch.utils._device") and tx.parent:
         tx = tx.parent

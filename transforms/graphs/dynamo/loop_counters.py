@@ -23,8 +23,8 @@ from .mapped_writes import WRITES, is_write, storage_of, wrap_call
 
 #: An attribute of a fake tensor, which stays the same object in the graph of a nested body.
 _IS_NUMBER = "stands_for_a_number"
-#: A key in a node's `meta`.
-_IS_GATHER = "stands_for_a_view"
+#: Keys in a node's `meta`.
+_IS_GATHER, _RECIPROCAL_OF = "stands_for_a_view", "reciprocal_of"
 
 #: What Dynamo makes of min, max and abs.
 _BUILT_IN = abs, torch.abs, torch.clamp, torch.maximum, torch.minimum
@@ -82,7 +82,8 @@ def _as_python_does(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     else:
         dtype = torch.int64
     args, kwargs = internals.tree_map_only(Tensor, lambda x: x.to(dtype), (args, kwargs))
-    return function(*args, **kwargs)
+    # With a tensor on its right only, `/` multiplies by the reciprocal, so 98 / 49 is below 2.
+    return (torch.div if function is operator.truediv else function)(*args, **kwargs)
 
 
 def _beside_tensors(
@@ -117,7 +118,7 @@ def _follow_numbers(node: fx.Node) -> bool:
     if not any(map(is_number, tensors)):
         return False
     if getattr(node.target, "__module__", None) == "__main__":
-        # This is one of our own calls, such as a loop, and takes a number as it is.
+        # `as_target` gives our own calls, such as a loop, that module. They take a number as it is.
         return False
     name = function_name(node)
     is_operator = getattr(operator, name, None) is node.target and not name.endswith("item")
@@ -154,6 +155,11 @@ def _method_as_operator(node: fx.Node) -> None:
     """Undoes what a torch function mode has made of an operator that is given a number."""
     if node.kwargs or len(node.args) > 2 or not any(map(is_number, node.args)):
         return
+    divisor = getattr(node.args[0], "meta", {}).get(_RECIPROCAL_OF)
+    if divisor and (function_name(node) or node.target) == "mul":
+        # `2 / i` arrives as `i.reciprocal() * 2`.
+        node.op, node.target, node.args = "call_function", operator.truediv, (node.args[1], divisor)
+        return
     is_torchs = getattr(torch, function_name(node), None) is node.target
     if node.op != "call_method" and not is_torchs:
         return
@@ -164,6 +170,7 @@ def _method_as_operator(node: fx.Node) -> None:
     if name == "rsub":
         name, node.args = "sub", node.args[::-1]
     elif name == "reciprocal":
+        node.meta[_RECIPROCAL_OF] = node.args[0]
         name, node.args = "div", (1, *node.args)
     if name in _OPERATORS:
         node.op, node.target = "call_function", getattr(operator, _OPERATORS[name])

@@ -121,10 +121,10 @@ class Jacobian:
     def scaled(self, factor: Factor, rescales: bool = False) -> "Jacobian":
         if _is_one(factor):
             return self
-        if not _is_one(self.factor):
-            # In half precision, the CPU's kernel keeps the range of a scalar only on the right.
-            is_scalar = not isinstance(factor, Tensor) or not factor.dim()
-            factor = self.factor * factor if is_scalar else factor * self.factor
+        if self.base.rows.dtype == torch.float16:
+            # A product of factors soon leaves that type's range, though the Jacobian does not.
+            return Jacobian(self.multiplied().times(factor))
+        factor = factor if _is_one(self.factor) else self.factor * factor
         return Jacobian(self.base, factor, self.rescales or rescales)
 
     def in_slots(self, table: Table) -> Tensor | None:

@@ -172,6 +172,7 @@ COUNTING = {
     "built-in functions": lambda f, i, x: x * min(1.0, i / 3) + 2**-i + math.sqrt(i) + float(i > 2),
     "other dtypes": lambda f, i, x: (x * (0.1j * i)).imag + (x.half() / (4e4 * i)).double() * 1e4,
     "reflected": lambda f, i, x: x * (7 / i + (1 - i) / 3 + 7 // i / 9 + 7 % i / 9 + (i // 2) / 3),
+    "a whole quotient": lambda f, i, x: x * (98 / (49 * i) // (2 / i)),
     "as an index": lambda f, i, x: one_hot(i - 1) * x.select(0, i - 1) + x,
 }
 
@@ -228,17 +229,19 @@ def test_other_back_ends(backend):
     check_compiled(search, "vmap jvp" if backend == "aot_eager" else "vmap vjp", 5, backend)
 
 
-def test_an_error_in_a_bodys_own_transform_leaves_forward_mode_working():
+@pytest.mark.parametrize("inner", [vmap, lambda f: grad(lambda *args: f(*args).sum(), 1)])
+def test_an_error_in_a_bodys_own_transform_leaves_autograd_working(inner):
     """The state has a tangent only from the second step on, and igamma takes none there."""
 
     def f(w):
-        step = lambda h, x: (vmap(torch.igamma)(h, x) * w, None)  # noqa: E731
+        step = lambda h, x: (inner(torch.igamma)(h, x) * w, None)  # noqa: E731
         return scan(step, torch.ones(3), torch.ones(4, 3))[0]
 
     w = torch.ones(3)
     with pytest.raises(Exception, match="igamma"):
         compiled(lambda w: jvp(f, (w,), (w,)))(w)
     assert_close(jvp(torch.sin, (w,), (w,))[1], w.cos())
+    assert_close(plain_grad(lambda w: checkpoint(torch.sum, w, use_reentrant=False))(w), w)
 
 
 def test_scan_along_another_dim_in_reverse():

@@ -1,0 +1,31 @@
+"""An error in a graph that runs uncompiled leaves autograd as it was."""
+
+import pytest
+import torch
+from torch.func import grad, hessian, jacfwd, jvp, vjp
+from torch.utils.checkpoint import checkpoint
+
+from helpers.compiling import compiled, without_inductor
+from helpers.oracles import assert_close, plain_grad
+
+
+def with_a_pullback(f):
+    """No back end gets a graph whose pullback leaves it."""
+    return lambda x, index: vjp(lambda x: f(x, index), x)
+
+
+@pytest.mark.parametrize(
+    "transform, backend",
+    [(grad, "eager"), (jacfwd, "eager"), (hessian, "eager"), (with_a_pullback, without_inductor)],
+)
+def test_a_bad_index(transform, backend):
+    def f(x, index):
+        with torch.no_grad():
+            scale = x.gather(0, index)
+        return (x.sin() * scale).sum()
+
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(transform(f), backend)(x, torch.tensor([7]))
+    assert_close(jvp(torch.sin, (x,), (x,))[1], x.cos())
+    assert_close(plain_grad(lambda x: checkpoint(torch.sum, x, use_reentrant=False))(x), x)
