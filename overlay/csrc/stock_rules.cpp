@@ -2,6 +2,7 @@
 
 #include <ATen/functorch/BatchRulesHelperBatchDim.h>
 #include <ATen/native/TypeProperties.h>
+#include "differences.h"
 
 namespace at::functorch {
 namespace {
@@ -65,6 +66,18 @@ void roll(const RuleCall& call) {
   }
 }
 
+// In older releases the rule raises unless the input's gradient is wanted too.
+void grid_sampler_backward(const RuleCall& call) {
+  auto wanted = call.find("output_mask")->toBoolList().copy();
+  const bool wants_input = wanted[0];
+  wanted[0] = true;
+  *call.find("output_mask") = wanted;
+  call.run_rule();
+  if (!wants_input) {
+    torch::jit::peek(*call.stack, 0, 2) = Tensor();
+  }
+}
+
 // Whether the result has the half type of `samples`, and `scalar` is a scalar of another type.
 bool would_round(const Tensor& samples, const Tensor& scalar) {
   const auto type = samples.scalar_type();
@@ -107,6 +120,10 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   }
   for (const char* name : {"cudnn_grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}) {
     m.impl(name, before_rule<grid_sampler>());
+  }
+  if (torch_batchrules::releases::kGridSamplerNeedsBothGradients) {
+    m.impl("grid_sampler_2d_backward", before_rule<grid_sampler_backward>());
+    m.impl("grid_sampler_3d_backward", before_rule<grid_sampler_backward>());
   }
   for (const char* name : {"div.Tensor", "div.Tensor_mode", "mul.Tensor"}) {
     m.impl(name, before_rule<with_a_scalar>());

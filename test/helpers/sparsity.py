@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 
 from helpers.oracles import assert_close
-from helpers.stock_torch import IS_WHEEL
 
 
 def dense_jacobian(f, x):
@@ -97,6 +96,3 @@ PROGRAMS = {
     "wide": lambda x: (1j * x).exp().view(2, 12).sum(1),
     "masked": lambda x: torch.where(torch.eye(24).roll(1, 0) > 0, x[:, None] * x, 0).sum(1),
 }
-if torch.__version__ < "2.7" and not IS_WHEEL:
-    # That release's rule for grid_sample raises if only the grid needs a gradient.
-    del PROGRAMS["samples"]

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.func import grad, vmap
+from torchrl.objectives.value import GAE
 
 from helpers.oracles import assert_close, loop, plain_grad
 
@@ -82,3 +84,28 @@ def test_through_samples_that_disagree(dim):
     assert got.batch_size == want.batch_size
     torch.testing.assert_close(got.to_dict(), want.to_dict())
     torch.testing.assert_close(given.to_dict(), twin.to_dict())
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(3, 8, batch_first=True), nn.Linear(8, 1)
+
+    def forward(self, observations):
+        return self.head(self.lstm(observations)[0])
+
+
+def test_torchrl_estimates_advantages_with_a_stock_lstm_critic():
+    """GAE evaluates the critic on this and the next observations in one vmap."""
+    critic = Critic().double()
+    now, following = torch.randn(2, 4, 7, 3).double()
+    reward, done = torch.randn(4, 7, 1).double(), torch.zeros(4, 7, 1, dtype=torch.bool)
+    after = {"observation": following, "reward": reward, "done": done, "terminated": done}
+    rollout = TensorDict({"observation": now, "next": after}, [4, 7])
+    network = TensorDictModule(critic, ["observation"], ["state_value"])
+    GAE(gamma=0.5, lmbda=0.25, value_network=network, average_gae=False)(rollout)
+
+    want = (reward + 0.5 * critic(following) - critic(now)).detach()
+    for t in reversed(range(6)):
+        want[:, t] += 0.125 * want[:, t + 1]
+    assert_close(rollout["advantage"], want)

@@ -146,6 +146,7 @@ def distribute():
     dist.destroy_process_group()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its DTensor lacks these operators")
 @pytest.mark.parametrize("name", ["det", "slogdet", "solve", "inv", "lu", "gru cell"])
 def test_a_dtensor(distribute, name):
     x, f = normal(4, 3, 3)(), FUNCTIONS[name]
@@ -153,10 +154,6 @@ def test_a_dtensor(distribute, name):
     def loss(a):
         return f(a).sin().sum()
 
-    try:
-        linalg.svd(distribute(x))
-    except NotImplementedError:
-        pytest.skip("this release's DTensor has no linear algebra")
     want = loop(plain_grad(loss))(x)
     assert_close(vmap(f)(distribute(x)).full_tensor(), loop(f)(x))
     assert_close(vmap(grad(loss))(distribute(x)).full_tensor(), want)
@@ -236,6 +233,7 @@ def test_an_exported_hessian_of_det_is_right_at_singular_matrices_and_any_batch_
     assert_close(program.module()(x), loop(plain_jacobian(plain_grad(leibniz)))(x), 1e-7)
 
 
+@pytest.mark.skipif("2.7" <= torch.__version__ < "2.13", reason="it cannot save a vmap's nodes")
 def test_a_program_that_was_not_decomposed_still_loads(tmp_path):
     x = normal(4, 3, 3)()
     torch.export.save(exported(vmap(FUNCTIONS["solve"]), x), tmp_path / "program.pt2")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..core import internals, modes, wrappers
-from ..core.internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from ..core.eager_modes import EagerMode
+from ..core.internals import OpOverload, tree_leaves, tree_map_only
 from ..core.memory import aliased_arguments, memory_of
 from ..core.type_names import Args, Function, Kwargs
 
@@ -46,7 +47,7 @@ def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [x for x, is_written in aliased if is_written and isinstance(x, Tensor)]
 
 
-class Probing(TorchDispatchMode):
+class Probing(EagerMode):
     """Keeps, for each storage that depends on the gradients, what it would hold for each probe."""
 
     def __init__(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter
 
-from . import internals, levels, wrappers
+from . import internals, levels, tracing, wrappers
 from .quick_trees import map_leaves
 from .type_names import Args, Function, Kwargs, PyTree
 
@@ -22,12 +22,18 @@ from .type_names import Args, Function, Kwargs, PyTree
 ORDINARY = Tensor, Parameter
 
 
+# Dynamo in torch 2.11 would take this comparison for false.
+@tracing.run_while_tracing
+def _dispatches_as_a_tensor(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def is_subclass(x: object) -> bool:
     """Whether `x` is a tensor whose class its wrappers must be given."""
     kind: Any = type(x)
     if kind is Tensor or kind is Parameter or not isinstance(x, Tensor):
         return False
-    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return _dispatches_as_a_tensor(kind)
 
 
 def occur_in(tree: PyTree) -> bool:

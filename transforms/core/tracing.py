@@ -6,12 +6,15 @@ by a constant. All other code asks here.
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from . import internals
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_being_compiled() -> bool:
@@ -37,6 +40,12 @@ def has_values(tensor: Tensor) -> bool:
     while internals.is_batchedtensor(tensor) or internals.is_gradtrackingtensor(tensor):
         tensor = internals.get_unwrapped(tensor)
     return not (tensor.is_meta or is_traced() or internals.is_fake(tensor))
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """Does what torch.compiler.assume_constant_result does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 @contextlib.contextmanager

@@ -47,12 +47,6 @@ def without_dynamo(function: Callable[P, T]) -> Callable[P, T]:
     return cast("Callable[P, T]", _disable_dynamo(function))
 
 
-def run_while_tracing(function: Callable[P, T]) -> Callable[P, T]:
-    """Does what torch.compiler.assume_constant_result does, without importing Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def current_translator() -> Translator | None:
     """Returns the translator of the frame that Dynamo is compiling on this thread, if any."""
     return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
@@ -234,6 +228,9 @@ def run_node(tx: Translator, node: fx.Node, args: object, kwargs: object) -> Any
     return torch._dynamo.utils.run_node(tx.output, node, args, kwargs, module)
 
 
+_LEVEL_PREFIXES = {"Functionalize": "func", "Grad": "grad", "Jvp": "jvp", "Vmap": "vmap"}
+
+
 @contextmanager
 def unwinding_transforms() -> Iterator[None]:
     """After an error, ends the transforms and modes that a graph's nodes have begun inside it."""
@@ -244,7 +241,10 @@ def unwinding_transforms() -> Iterator[None]:
     try:
         yield
     except BaseException:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        # Before 2.13, pop_dynamic_layer_stack_and_undo_to_depth pops each level twice.
+        while functorch.get_dynamic_layer_stack_depth() > depth:
+            kind = cast(Any, internals.peek_interpreter_stack()).key().name
+            getattr(functorch, f"_{_LEVEL_PREFIXES[kind]}_decrement_nesting")()
         if not had_dual_level:
             with suppress(RuntimeError):
                 torch._C._exit_dual_level(level=0)

@@ -1,12 +1,17 @@
 #pragma once
 
 #include <ATen/functorch/BatchRulesHelper.h>
+#include <torch/version.h>
 
 namespace torch_batchrules::releases {
 
 // Some releases take the tensor by value.
 using TensorToMove = c10::guts::typelist::head_t<
     c10::guts::function_traits<decltype(at::functorch::moveBatchDimToFront)>::parameter_types>;
+
+// Whether vmap's rule for grid_sample's backward raises if only the grid needs a gradient.
+constexpr bool kGridSamplerNeedsBothGradients =
+    TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13;
 
 // Older releases do not refresh their dispatch table for a late kernel under this alias.
 inline c10::DispatchKey runtime_key(c10::DispatchKey key) {

@@ -115,7 +115,7 @@ def test_the_hessian_of_a_complex_result(outer, inner):
 
 @pytest.mark.parametrize("transform", [jacrev, jacfwd])
 def test_compiled_in_chunks_with_a_complex_result(transform):
-    if transform is jacrev and torch.__version__ < "2.7":
+    if transform is jacrev and torch.__version__ < "2.13":
         pytest.skip("there Dynamo cannot trace jacrev's chunks of several results, as on stock")
 
     def f(a, response):

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import logging
 import random
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -188,6 +189,22 @@ def test_a_constant_that_the_function_caches(monkeypatch):
     jacobian = sparse_jacobian(Counted(lambda x: weights() * x.sin()))
     for x in torch.randn(5, 6):
         check(jacobian(x), (torch.linspace(1, 2, 6) * x.cos()).diag())
+
+
+def test_calls_that_overlap_on_two_threads_leave_the_compiler_on():
+    """The first call to begin is also the first to end."""
+    first_began, second_began = threading.Event(), threading.Event()
+
+    def first(x):
+        first_began.set()
+        assert second_began.wait(60)
+        return x.sin()
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(sparse_jacobian(first), torch.ones(2))
+        assert first_began.wait(60)
+        sparse_jacobian(lambda x: second_began.set() or x * call.result(60).values())(torch.ones(2))
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 def test_threads_share_a_function(monkeypatch):

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...core import levels
+from ...core import levels, tracing
 from ...core.type_names import Function
-from .. import compiler_internals
 
 if TYPE_CHECKING:
     from torch import fx
@@ -28,7 +27,7 @@ class _LatestJvp:
     is_of_jacfwd = False
 
 
-@compiler_internals.run_while_tracing
+@tracing.run_while_tracing
 def _note(is_of_jacfwd: bool) -> None:
     levels.state(levels.depth()).part(_LatestJvp).is_of_jacfwd = is_of_jacfwd
 

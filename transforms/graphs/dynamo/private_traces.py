@@ -6,7 +6,7 @@ as in eager. A graph that has been traced once needs no guard when it runs.
 
 import weakref
 
-from ...core import levels, wrappers
+from ...core import levels, tracing, wrappers
 from ...runs import private_calls
 from .. import compiler_internals
 
@@ -26,12 +26,12 @@ class _TracedCall(private_calls.PrivateCall):
         return private_calls.Layer(*found) if found else None
 
 
-@compiler_internals.run_while_tracing
+@tracing.run_while_tracing
 def begin() -> None:
     private_calls.set_current(_TracedCall())
 
 
-@compiler_internals.run_while_tracing
+@tracing.run_while_tracing
 def end() -> None:
     """Breaks the graph if the loss has stored a mapped tensor. Eager code knows what to do then."""
     private_calls.set_current(None)

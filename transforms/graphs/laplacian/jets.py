@@ -72,7 +72,11 @@ class Slots:
 
     def times(self, factor: Factor) -> "Slots":
         fits = not isinstance(factor, Tensor) or factor.dim() < self.rows.dim()
-        return Slots(self.table, (self.rows if fits else self.values) * factor)
+        return Slots(self.table, self.narrowed((self.rows if fits else self.values) * factor))
+
+    def narrowed(self, product: Tensor) -> Tensor:
+        """Rounds a product with a factor, which for float16 rows is kept in float32."""
+        return product.half() if self.rows.dtype == torch.float16 else product
 
     def squares(self) -> Tensor:
         """Returns the sum over the slots of their squares."""
@@ -121,9 +125,9 @@ class Jacobian:
     def scaled(self, factor: Factor, rescales: bool = False) -> "Jacobian":
         if _is_one(factor):
             return self
-        if self.base.rows.dtype == torch.float16:
+        if isinstance(factor, Tensor) and self.base.rows.dtype == torch.float16:
             # A product of factors soon leaves that type's range, though the Jacobian does not.
-            return Jacobian(self.multiplied().times(factor))
+            factor = factor.float()
         factor = factor if _is_one(self.factor) else self.factor * factor
         return Jacobian(self.base, factor, self.rescales or rescales)
 
@@ -192,7 +196,8 @@ def dot(a: Jacobian, b: Jacobian, weight: Factor = 1) -> Tensor | None:
     """Returns for each element the sum, over the inputs, of the product of the two derivatives."""
     if a.base is b.base and not (a.rescales or b.rescales):
         # In this order a huge factor meets a tiny weight before it meets the other factor.
-        return times(times(a.base.squares(), a.scaled(weight).factor), b.factor)
+        found = times(times(a.base.squares(), a.scaled(weight).factor), b.factor)
+        return None if found is None else a.base.narrowed(found)
     if a.multiplied() is b.multiplied():
         return times(a.multiplied().squares(), weight)
     if a.table.slots > b.table.slots:
@@ -275,7 +280,8 @@ def _added(a: Jacobian, b: Jacobian) -> Jacobian:
         return Jacobian(a.base, a.factor + b.factor, a.rescales or b.rescales)
     table = tables.union((a.table, b.table))
     if b.table is table and b.is_pending and isinstance(b.factor, Tensor):
-        return Jacobian.of(table, in_slots(a, table).addcmul(b.base.values, b.factor))
+        found = in_slots(a, table).addcmul(b.base.values, b.factor)
+        return Jacobian.of(table, b.base.narrowed(found))
     return Jacobian.of(table, in_slots(a, table) + in_slots(b, table))
 
 

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...autograd import nested_passes
 from ...core import internals, memory, stock_functions, wrappers
+from ...core.eager_modes import EagerMode
 from ...core.type_names import Function
 from .. import compiler_internals
 from . import planning, plans
@@ -287,7 +288,7 @@ def _indices(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in inputs if not wrappers.is_inexact(x)]
 
 
-class _Tracer(internals.TorchDispatchMode):
+class _Tracer(EagerMode):
     """Builds the graph of the ATen calls inside it. make_fx would disturb the other threads."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...core import internals, logs, wrappers
+from ...core.eager_modes import EagerMode
 from . import rules
 
 
@@ -151,7 +152,7 @@ def _coordinates(matrix: Tensor) -> Tensor | None:
     return internals.coo_indices(matrix.detach().to_sparse_coo())
 
 
-class Recorder(internals.TorchDispatchMode):
+class Recorder(EagerMode):
     """Makes the tape of the backward pass that runs between `begin` and `end`.
 
     Before that it watches the function itself, to learn which tensors depend on the point.
