@@ -11,7 +11,7 @@ from typing import Any
 from . import internals
 
 _lock = threading.Lock()
-_holder: Any = internals.TorchDispatchMode()  # type: ignore[no-untyped-call]
+_holder: Any = internals.TorchDispatchMode()
 
 
 class EagerMode(internals.TorchDispatchMode):
