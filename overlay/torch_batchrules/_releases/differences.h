@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/functorch/BatchRulesHelper.h>
-#include <torch/version.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 namespace torch_batchrules::releases {
 
