@@ -16,21 +16,21 @@ _holder: Any = internals.TorchDispatchMode()
 
 class EagerMode(internals.TorchDispatchMode):
     #: How many are running, on all threads.
-    _running = 0
+    running = 0
 
     def __enter__(self) -> Any:
         with _lock:
-            if not EagerMode._running:
+            if not EagerMode.running:
                 _holder.__enter__()
                 internals.pop_dispatch_mode()
-            EagerMode._running += 1
+            EagerMode.running += 1
         internals.push_dispatch_mode(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         internals.pop_dispatch_mode()
         with _lock:
-            EagerMode._running -= 1
-            if not EagerMode._running:
+            EagerMode.running -= 1
+            if not EagerMode.running:
                 internals.push_dispatch_mode(_holder)
                 _holder.__exit__(*error)
