@@ -49,8 +49,8 @@ bool is_power(double p) {
   return std::isfinite(p) && p != 0 && p != 1;
 }
 
-// The size, or 1 where it is zero or not finite. The derivatives of a root are high
-// negative powers of its argument, which stay in range if the elements are first divided by this.
+// The size, or 1 where it is zero or not finite. The derivatives of a root are high negative
+// powers of its argument, which stay in range if the elements are first divided by this.
 Tensor as_unit(const Tensor& size) {
   return at::where(size.gt(0) & size.isfinite(), size, 1);
 }
