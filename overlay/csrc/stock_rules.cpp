@@ -78,6 +78,17 @@ void grid_sampler_backward(const RuleCall& call) {
   }
 }
 
+// In newer releases the rule asks for its operands' storage, which an outer transform's lack.
+void fill_in_place(const RuleCall& call) {
+  const Tensor value = call[1].toTensor();
+  if (!is_mapped(call[0].toTensor()) || !is_mapped(value) || value.dim() != 0) {
+    return call.run_rule();
+  }
+  // The value may be one of the elements that it fills.
+  call[0].toTensor().copy_(value.clone());
+  call.stack->pop_back();
+}
+
 // Whether the result has the half type of `samples`, and `scalar` is a scalar of another type.
 bool would_round(const Tensor& samples, const Tensor& scalar) {
   const auto type = samples.scalar_type();
@@ -120,6 +131,9 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
   }
   for (const char* name : {"cudnn_grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}) {
     m.impl(name, before_rule<grid_sampler>());
+  }
+  if (torch_batchrules::releases::kFillReadsStorage) {
+    m.impl("fill_.Tensor", before_rule<fill_in_place>());
   }
   if (torch_batchrules::releases::kGridSamplerNeedsBothGradients) {
     m.impl("grid_sampler_2d_backward", before_rule<grid_sampler_backward>());

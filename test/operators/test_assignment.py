@@ -92,3 +92,14 @@ def test_data_is_not_a_wrapper_that_has_escaped():
     grad(lambda x: escaped.append(2 * x) or x.sum())(torch.ones(3))
     with pytest.raises(RuntimeError, match="mutating directly"):
         weight.data = escaped[0]
+
+
+@pytest.mark.parametrize("stack", ["vmap vmap", "vjp vmap", "jvp vmap"])
+@pytest.mark.parametrize("value", [lambda y, number: number, lambda y, number: y[1]])
+def test_filling_with_a_mapped_number_inside_another_transform(value, stack):
+    def f(x, number):
+        y = x * number
+        return y.fill_(value(y, number)) * x
+
+    for seed in range(3):
+        Case.of(f, normal(3), normal()).under(stack, seed).check()

@@ -31,6 +31,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.usefixtures("one_rank")
 def test_the_weights_get_the_plain_models_gradients(name):
+    if name == "grad" and torch.__version__ < "2.13":
+        pytest.skip("there DDP's second forward pass spoils the first one's buffers, as on stock")
     net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3)).eval()
     replica = nn.parallel.DistributedDataParallel(copy.deepcopy(net))
     for x in torch.randn(3, 5, 3):
