@@ -97,28 +97,44 @@ bool would_round(const Tensor& samples, const Tensor& scalar) {
           scalar, native::update_result_type_state(samples, {}))) == type;
 }
 
-// In half precision the kernels keep a scalar in float32. The rule rounds it if it is mapped, or if
-// the samples have no dimensions.
-void with_a_scalar(const RuleCall& call) {
+// In half precision the kernels keep an unmapped scalar in float32. The rule rounds it if the
+// samples have no dimensions.
+void with_a_shared_scalar(const RuleCall& call) {
   for (const auto i : c10::irange(2)) {
     const Tensor samples = call[i].toTensor();
     const Tensor& scalar = call[1 - i].toTensor();
-    if (!would_round(samples, scalar)) {
-      continue;
-    }
-    if (!is_mapped(scalar) && samples.dim() == 0) {
+    if (would_round(samples, scalar) && !is_mapped(scalar) && samples.dim() == 0) {
       call[i] = samples.unsqueeze(0);
       call.run_rule();
       call.stack->back() = call.stack->back().toTensor().squeeze(0);
       return;
     }
-    // Only the CPU keeps a tensor's value so, and bfloat16 has the range for it anyway.
-    if (i == 0 && is_mapped(scalar) && samples.is_cpu() && samples.scalar_type() == kHalf) {
-      call[i] = samples.to(kFloat);
-      call.run_rule();
-      call.stack->back() = call.stack->back().toTensor().to(kHalf);
-      return;
-    }
+  }
+  call.run_rule();
+}
+
+// For a single sample the CPU's kernels keep a scalar in float32 too, if it is the second operand.
+bool rounds_a_mapped_scalar(const RuleCall& call) {
+  const Tensor &samples = call[0].toTensor(), &scalar = call[1].toTensor();
+  return would_round(samples, scalar) && samples.is_cpu() && is_mapped(scalar);
+}
+
+// bfloat16 has the scalar's range, so it is widened only for a quotient that `kIsWhole`.
+template <bool kIsWhole>
+void with_a_scalar(const RuleCall& call) {
+  const auto type = call[0].toTensor().scalar_type();
+  if (!(kIsWhole || type == kHalf) || !rounds_a_mapped_scalar(call)) {
+    return with_a_shared_scalar(call);
+  }
+  call[0] = call[0].toTensor().to(kFloat);
+  call.run_rule();
+  call.stack->back() = call.stack->back().toTensor().to(type);
+}
+
+// In place, an operand in float32 makes the kernel compute in that type.
+void with_a_scalar_in_place(const RuleCall& call) {
+  if (rounds_a_mapped_scalar(call)) {
+    call[1] = call[1].toTensor().to(kFloat);
   }
   call.run_rule();
 }
@@ -139,8 +155,14 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
     m.impl("grid_sampler_2d_backward", before_rule<grid_sampler_backward>());
     m.impl("grid_sampler_3d_backward", before_rule<grid_sampler_backward>());
   }
-  for (const char* name : {"div.Tensor", "div.Tensor_mode", "mul.Tensor"}) {
-    m.impl(name, before_rule<with_a_scalar>());
+  for (const char* name : {"div.Tensor", "mul.Tensor"}) {
+    m.impl(name, before_rule<with_a_scalar<false>>());
+  }
+  for (const char* name : {"div.Tensor_mode", "floor_divide"}) {
+    m.impl(name, before_rule<with_a_scalar<true>>());
+  }
+  for (const char* name : {"div_.Tensor", "div_.Tensor_mode", "mul_.Tensor"}) {
+    m.impl(name, before_rule<with_a_scalar_in_place>());
   }
   m.impl("lu_unpack", before_rule<lu_unpack>());
   m.impl("roll", before_rule<roll>());

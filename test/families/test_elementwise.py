@@ -107,7 +107,13 @@ def test_a_python_number_is_not_rounded_beside_half_samples_without_dimensions(f
 
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.parametrize("count_dim", [None, 0])
-@pytest.mark.parametrize("f", [torch.mul, torch.div, lambda a, n: a.div(n, rounding_mode=None)])
+@pytest.mark.parametrize(
+    "f",
+    [
+        *(torch.mul, torch.div, lambda a, n: a.div(n, rounding_mode=None)),
+        *(lambda a, n: a.clone().mul_(n), lambda a, n: a.clone().div_(n)),
+    ],
+)
 def test_a_count_beyond_the_range_of_float16(f, count_dim, shape):
     x, counts = torch.rand(4, *shape).half() / 2, torch.arange(100_000, 100_004)
     if not x.is_cpu:
@@ -115,3 +121,13 @@ def test_a_count_beyond_the_range_of_float16(f, count_dim, shape):
     want = torch.stack([f(x[i], counts[0 if count_dim is None else i]) for i in range(4)])
     got = torch.vmap(f, (0, count_dim))(x, counts[0] if count_dim is None else counts)
     assert got.dtype == torch.float16 and got.equal(want) and want.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("f", [torch.floor_divide, lambda a, s: a.div(s, rounding_mode="trunc")])
+def test_a_whole_quotient_by_a_scalar_that_half_precision_would_round(f, dtype):
+    x, scales = torch.full((2, 3), 300, dtype=dtype), torch.full((2,), 3.0009)
+    if not x.is_cpu:
+        pytest.skip("eager rounds a scalar that is on a device")
+    assert torch.vmap(f)(x, scales).eq(99).all() and f(x[0], scales[0]).eq(99).all()
+    assert torch.vmap(lambda a: f(a, 3.0009))(x[0]).eq(99).all()

@@ -181,7 +181,10 @@ class _Step:
 def _repeats_its_draws(
     f: Function, operands: list[Tensor], mapping: set[int], results: list[Tensor]
 ) -> bool:
-    """`mapping` has the vmaps that mapped the first operand before the call."""
+    """Whether a replay of a call that has drawn would draw the same numbers.
+
+    Dropout's mask is shaped like the first operand, which the vmaps in `mapping` had mapped.
+    """
     if _name(f) not in _REPEAT_THEIR_DRAWS or not all(x.is_cpu for x in operands):
         return False
     # A draw in place maps a shared tensor, which a replay after the vmap's end cannot do.

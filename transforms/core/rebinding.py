@@ -59,7 +59,7 @@ def become_mapped(tensor: Tensor, level: levels.Level) -> bool:
 
     def keep_last(old: Tensor, new: Tensor) -> None:
         if any(number > level.number for number in wrappers.mapping_levels(old)):
-            # An inner vmap mapped it too, and has ended, so nothing can read it any more.
+            # `old` has values for the samples of an inner vmap, which has ended, so it is unusable.
             return
         inner, dim = internals.unwrap_batched(wrappers.without_dead(new), level.number)
         with modes.without_derivatives():

@@ -22,7 +22,7 @@ from .type_names import Args, Function, Kwargs, PyTree
 ORDINARY = Tensor, Parameter
 
 
-# Dynamo in torch 2.11 would take this comparison for false.
+# Dynamo in torch 2.11 does not look these attributes up, and takes them for different objects.
 @tracing.run_while_tracing
 def _dispatches_as_a_tensor(kind: Any) -> bool:
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__

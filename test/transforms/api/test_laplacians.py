@@ -111,6 +111,15 @@ def test_factors_whose_product_is_beyond_the_range_of_float16(first):
     assert_close(torch.vmap(laplacian(f))(x)[0], want, rtol=2e-2, atol=0, check_dtype=False)
 
 
+def test_a_sum_in_float16_with_a_term_whose_factor_is_tiny():
+    def f(x):
+        return ((x * 1e-4 + (x * 3e4).cumsum(0) * 2e-8) * 1e3).sin().sum()
+
+    x = torch.tensor([0.3, 0.5], dtype=torch.float16)
+    want = torch.autograd.functional.hessian(f, x.double()).trace()
+    assert_close(laplacian(f)(x), want, rtol=2e-2, atol=0, check_dtype=False)
+
+
 def test_arguments_of_different_dtypes():
     x, y = torch.randn(3), torch.randn(3, dtype=torch.float32)
     check(lambda x, y: ((x * y).sin(), y.cos() * x.float()), x, y, tolerance=1e-5)

@@ -12,7 +12,9 @@ from collections.abc import Callable
 from torch import fx
 
 from .. import compiler_internals
-from ..nodes import takes_derivative
+from ..nodes import function_name
+
+_ENTRIES = {"_enter_dual_level", *(f"_{x}_increment_nesting" for x in ("grad", "jvp", "vmap"))}
 
 
 def unwinding_after_errors(call_backend: Callable[..., object]) -> Callable[..., object]:
@@ -27,7 +29,7 @@ def unwinding_after_errors(call_backend: Callable[..., object]) -> Callable[...,
     ) -> object:
         compiled = call_backend(output, module, *args, **kwargs)
         is_uncompiled = getattr(compiled, "__self__", compiled) is module
-        if not is_uncompiled or not takes_derivative(module.graph.nodes):
+        if not is_uncompiled or _ENTRIES.isdisjoint(map(function_name, module.graph.nodes)):
             return compiled
 
         def run_graph(*inputs: object) -> object:

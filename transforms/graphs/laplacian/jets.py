@@ -279,9 +279,10 @@ def _added(a: Jacobian, b: Jacobian) -> Jacobian:
     if a.base is b.base:
         return Jacobian(a.base, a.factor + b.factor, a.rescales or b.rescales)
     table = tables.union((a.table, b.table))
-    if b.table is table and b.is_pending and isinstance(b.factor, Tensor):
-        found = in_slots(a, table).addcmul(b.base.values, b.factor)
-        return Jacobian.of(table, b.base.narrowed(found))
+    # addcmul would round the float32 factor of float16 rows.
+    may_fuse = b.table is table and b.is_pending and b.base.rows.dtype != torch.float16
+    if may_fuse and isinstance(b.factor, Tensor):
+        return Jacobian.of(table, in_slots(a, table).addcmul(b.base.values, b.factor))
     return Jacobian.of(table, in_slots(a, table) + in_slots(b, table))
 
 

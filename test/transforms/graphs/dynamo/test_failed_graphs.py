@@ -9,6 +9,10 @@ from helpers.compiling import compiled, without_inductor
 from helpers.oracles import assert_close, plain_grad
 
 
+def over_one_sample(f):
+    return lambda x, index: torch.vmap(f, (0, None))(x[None], index)
+
+
 def with_a_pullback(f):
     """No back end gets a graph whose pullback leaves it."""
     return lambda x, index: vjp(lambda x: f(x, index), x)
@@ -16,7 +20,10 @@ def with_a_pullback(f):
 
 @pytest.mark.parametrize(
     "transform, backend",
-    [(grad, "eager"), (jacfwd, "eager"), (hessian, "eager"), (with_a_pullback, without_inductor)],
+    [
+        *((transform, "eager") for transform in (grad, jacfwd, hessian, over_one_sample)),
+        (with_a_pullback, without_inductor),
+    ],
 )
 def test_a_bad_index(transform, backend):
     def f(x, index):
@@ -27,5 +34,6 @@ def test_a_bad_index(transform, backend):
     x = torch.ones(3)
     with pytest.raises(RuntimeError, match="out of bounds"):
         compiled(transform(f), backend)(x, torch.tensor([7]))
+    assert torch.is_grad_enabled()
     assert_close(jvp(torch.sin, (x,), (x,))[1], x.cos())
     assert_close(plain_grad(lambda x: checkpoint(torch.sum, x, use_reentrant=False))(x), x)
