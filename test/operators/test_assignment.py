@@ -95,11 +95,14 @@ def test_data_is_not_a_wrapper_that_has_escaped():
 
 
 @pytest.mark.parametrize("stack", ["vmap vmap", "vjp vmap", "jvp vmap"])
-@pytest.mark.parametrize("value", [lambda y, number: number, lambda y, number: y[1]])
-def test_filling_with_a_mapped_number_inside_another_transform(value, stack):
+@pytest.mark.parametrize("is_an_element", [False, True])
+def test_filling_with_a_mapped_number_inside_another_transform(is_an_element, stack):
+    if is_an_element and torch.__version__ < "2.14":
+        pytest.skip("there vmap refuses the overlap, as on stock")
+
     def f(x, number):
         y = x * number
-        return y.fill_(value(y, number)) * x
+        return y.fill_(y[1] if is_an_element else number) * x
 
     for seed in range(3):
         Case.of(f, normal(3), normal()).under(stack, seed).check()
