@@ -1,5 +1,7 @@
 """Rules and front-mode kernels give eager's types under autocast, on CUDA as well as on the CPU."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,7 +154,9 @@ def test_the_policy_of_another_librarys_operator(policy):
         kernel = product if policy == "parts" else torch.library.fallthrough_kernel
         library.impl(policy, kernel, "AutocastCPU")
         op = getattr(torch.ops.autocast_test, policy)
-        with torch.autocast("cpu", torch.bfloat16), fallback_on(quiet=True):
+        with torch.autocast("cpu", torch.bfloat16), fallback_on():
+            # vmap loops over another library's operator.
+            warnings.filterwarnings("ignore", "There is a performance drop")
             assert op(x).dtype == vjp(op, x)[0].dtype == vmap(op)(x).dtype == torch.bfloat16
 
 
