@@ -74,6 +74,19 @@ void in_place_without_derivative(const c10::OperatorHandle& op, torch::jit::Stac
   stack->back() = tensors[0].copy_(stack->back().toTensor());
 }
 
+// In half precision eager keeps a divisor of one element in float32, and so does the rule for
+// floor_divide. lined_up would round it, and the quotient could be off by 1.
+void floor_divide_in_place(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor self = torch::jit::peek(*stack, 0, 2).toTensor();
+  const Tensor divisor = torch::jit::peek(*stack, 1, 2).toTensor();
+  if (!isReducedFloatingType(self.scalar_type()) || !is_mapped(self) || !is_mapped(divisor) ||
+      divisor.dim() > self.dim()) {
+    return in_place_without_derivative(op, stack);
+  }
+  self.copy_(at::floor_divide(self, divisor));
+  stack->pop_back();
+}
+
 } // namespace
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
@@ -94,10 +107,10 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchBatched, m) {
         "xlogy_.Tensor"}) {
     m.impl(name, like_eager(pointwise_in_place));
   }
-  for (const char* name :
-       {"floor_divide_.Scalar", "floor_divide_.Tensor", "heaviside_", "nextafter_"}) {
+  for (const char* name : {"floor_divide_.Scalar", "heaviside_", "nextafter_"}) {
     m.impl(name, like_eager(in_place_without_derivative));
   }
+  m.impl("floor_divide_.Tensor", like_eager(floor_divide_in_place));
 }
 
 TORCH_LIBRARY_IMPL(aten, FuncTorchBatchedDecomposition, m) {

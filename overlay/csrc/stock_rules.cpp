@@ -78,63 +78,96 @@ void grid_sampler_backward(const RuleCall& call) {
   }
 }
 
-// In newer releases the rule asks for its operands' storage, which an outer transform's lack.
+// In newer releases the rules of fill and fill_ read their operands' storage. That raises inside
+// another transform, whose wrappers have none.
+bool fills_with_a_mapped_number(const RuleCall& call) {
+  const Tensor& value = call[1].toTensor();
+  return is_mapped(value) && value.dim() == 0;
+}
+
 void fill_in_place(const RuleCall& call) {
-  const Tensor value = call[1].toTensor();
-  if (!is_mapped(call[0].toTensor()) || !is_mapped(value) || value.dim() != 0) {
+  if (!is_mapped(call[0].toTensor()) || !fills_with_a_mapped_number(call)) {
     return call.run_rule();
   }
   // The value may be one of the elements that it fills.
-  call[0].toTensor().copy_(value.clone());
+  call[0].toTensor().copy_(call[1].toTensor().clone());
   call.stack->pop_back();
 }
 
-// Whether the result has the half type of `samples`, and `scalar` is a scalar of another type.
-bool would_round(const Tensor& samples, const Tensor& scalar) {
+void fill_out_of_place(const RuleCall& call) {
+  if (!fills_with_a_mapped_number(call)) {
+    return call.run_rule();
+  }
+  const Tensor value = torch::jit::pop(*call.stack).toTensor();
+  const Tensor self = torch::jit::pop(*call.stack).toTensor();
+  call.stack->emplace_back(
+      value.to(self.options()).expand_as(self).clone(MemoryFormat::Contiguous));
+}
+
+// NOTE [ Scalars beside half precision ]
+// In float16 and bfloat16, eager's mul and div convert an operand of one element, the scalar, to
+// float32. So x / 70000 is right, though 70000 is infinite in float16. The stock rules round the
+// scalar to the half type if the samples have no dimensions, or if the scalar is mapped.
+
+// Whether eager would treat `scalar` so.
+bool is_kept_in_float32(const Tensor& samples, const Tensor& scalar) {
   const auto type = samples.scalar_type();
-  return isReducedFloatingType(type) && scalar.dim() == 0 && scalar.scalar_type() != type &&
+  return isReducedFloatingType(type) && scalar.sym_numel().maybe_as_int() == 1 &&
       native::result_type(native::update_result_type_state(
           scalar, native::update_result_type_state(samples, {}))) == type;
 }
 
-// In half precision the kernels keep an unmapped scalar in float32. The rule rounds it if the
-// samples have no dimensions.
 void with_a_shared_scalar(const RuleCall& call) {
   for (const auto i : c10::irange(2)) {
-    const Tensor samples = call[i].toTensor();
-    const Tensor& scalar = call[1 - i].toTensor();
-    if (would_round(samples, scalar) && !is_mapped(scalar) && samples.dim() == 0) {
+    const Tensor samples = call[i].toTensor(), scalar = call[1 - i].toTensor();
+    if (samples.dim() == 0 && !is_mapped(scalar) && scalar.scalar_type() != samples.scalar_type() &&
+        is_kept_in_float32(samples, scalar)) {
       call[i] = samples.unsqueeze(0);
       call.run_rule();
-      call.stack->back() = call.stack->back().toTensor().squeeze(0);
+      if (scalar.dim() == 0) {
+        call.stack->back() = call.stack->back().toTensor().squeeze(0);
+      }
       return;
     }
   }
   call.run_rule();
 }
 
-// For a single sample the CPU's kernels keep a scalar in float32 too, if it is the second operand.
-bool rounds_a_mapped_scalar(const RuleCall& call) {
+// Whether to compute in float32 because the second operand is a mapped scalar. Only the CPU's
+// kernels keep a scalar that lies on their own device. Rounding matters where it can overflow, in
+// float16, and where the operator may round its quotient to a whole number, which can be off by 1.
+bool needs_float32(const RuleCall& call) {
   const Tensor &samples = call[0].toTensor(), &scalar = call[1].toTensor();
-  return would_round(samples, scalar) && samples.is_cpu() && is_mapped(scalar);
+  if (!is_kept_in_float32(samples, scalar) || !samples.is_cpu() || !is_mapped(scalar)) {
+    return false;
+  }
+  return (samples.scalar_type() == kHalf && scalar.scalar_type() != kHalf) ||
+      call.find("rounding_mode") || call.op.schema().name() == "aten::floor_divide";
 }
 
-// bfloat16 has the scalar's range, so it is widened only for a quotient that `kIsWhole`.
-template <bool kIsWhole>
 void with_a_scalar(const RuleCall& call) {
-  const auto type = call[0].toTensor().scalar_type();
-  if (!(kIsWhole || type == kHalf) || !rounds_a_mapped_scalar(call)) {
+  if (!needs_float32(call)) {
     return with_a_shared_scalar(call);
   }
-  call[0] = call[0].toTensor().to(kFloat);
+  const auto type = call[0].toTensor().scalar_type();
+  for (const auto i : c10::irange(2)) {
+    call[i] = call[i].toTensor().to(kFloat);
+  }
   call.run_rule();
   call.stack->back() = call.stack->back().toTensor().to(type);
 }
 
-// In place, an operand in float32 makes the kernel compute in that type.
+// An in-place kernel computes in the widest type among the operands that have dimensions.
 void with_a_scalar_in_place(const RuleCall& call) {
-  if (rounds_a_mapped_scalar(call)) {
-    call[1] = call[1].toTensor().to(kFloat);
+  const Tensor samples = call[0].toTensor(), scalar = call[1].toTensor();
+  if (needs_float32(call)) {
+    call[1] = scalar.to(kFloat);
+  } else if (
+      samples.dim() == 0 && scalar.dim() == 0 && samples.is_cpu() && is_mapped(samples) &&
+      isReducedFloatingType(samples.scalar_type()) && scalar.scalar_type() == kDouble &&
+      !scalar.unsafeGetTensorImpl()->is_wrapped_number()) {
+    // Eager computes in float64 here, and the stacked samples will have a dimension.
+    call[1] = scalar.unsqueeze(0);
   }
   call.run_rule();
 }
@@ -149,17 +182,15 @@ TORCH_LIBRARY_IMPL(aten, FuncTorchVmapMode, m) {
     m.impl(name, before_rule<grid_sampler>());
   }
   if (torch_batchrules::releases::kFillReadsStorage) {
+    m.impl("fill.Tensor", before_rule<fill_out_of_place>());
     m.impl("fill_.Tensor", before_rule<fill_in_place>());
   }
   if (torch_batchrules::releases::kGridSamplerNeedsBothGradients) {
     m.impl("grid_sampler_2d_backward", before_rule<grid_sampler_backward>());
     m.impl("grid_sampler_3d_backward", before_rule<grid_sampler_backward>());
   }
-  for (const char* name : {"div.Tensor", "mul.Tensor"}) {
-    m.impl(name, before_rule<with_a_scalar<false>>());
-  }
-  for (const char* name : {"div.Tensor_mode", "floor_divide"}) {
-    m.impl(name, before_rule<with_a_scalar<true>>());
+  for (const char* name : {"div.Tensor", "div.Tensor_mode", "floor_divide", "mul.Tensor"}) {
+    m.impl(name, before_rule<with_a_scalar>());
   }
   for (const char* name : {"div_.Tensor", "div_.Tensor_mode", "mul_.Tensor"}) {
     m.impl(name, before_rule<with_a_scalar_in_place>());

@@ -42,6 +42,7 @@ from .transforms.handlers import (
     control_flow,
     conversions,
     data_parallel,
+    dropped_tangents,
     flex_attention,
     foreach_rules,
     host_values,
@@ -198,6 +199,11 @@ DECORATED: list[tuple[str, Decorator]] = [
 ]
 
 _DRAWS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
+_CONTROL_FLOW_OPERATORS = _each(
+    "torch._higher_order_ops.",
+    "associative_scan:AssociativeScanOp.__call__ cond:CondOp.__call__ map:MapImpl.__call__ "
+    "scan:ScanOp.__call__ while_loop:WhileLoopOp.__call__",
+)
 
 #: Functions whose calls go to a handler while a transform runs, as `diversion.under_transforms`
 #: arranges in the series. The handlers of indexing differ: they are not given stock's function, see
@@ -216,6 +222,7 @@ DIVERTED: list[tuple[str, Handler]] = [
         "torch._functorch.autograd_function:generate_single_level_function",
         nested_tangents.with_outer_tangents,
     ),
+    (_CONTROL_FLOW_OPERATORS, dropped_tangents.refuse),
     ("torch._higher_order_ops.cond:cond", control_flow.cond),
     (f"torch._higher_order_ops.map:{_releases.MAP_FUNCTION}", control_flow.map_rows),
     ("torch._higher_order_ops.scan:scan", control_flow.scan),
@@ -248,6 +255,15 @@ DIVERTED: list[tuple[str, Handler]] = [
         "torch.utils.hooks:BackwardHook._apply_on_tensors",
         gradient_hooks.pass_through_hook,
     ),
+]
+
+#: The handlers that also get the calls in a `forward_ad.dual_level` outside all transforms.
+ALSO_IN_DUAL_LEVELS: list[Handler] = [
+    control_flow.cond,
+    control_flow.map_rows,
+    control_flow.scan,
+    control_flow.while_loop,
+    dropped_tangents.refuse,
 ]
 
 #: The handlers that Dynamo traces too. For all others it traces stock's function.

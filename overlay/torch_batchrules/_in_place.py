@@ -15,8 +15,6 @@ from inspect import Parameter, Signature
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
-
 from . import _hooked
 
 Function = Callable[..., Any]
@@ -79,13 +77,13 @@ def prepare(
     target: str,
     function: FunctionType,
     hook: Function,
-    outside: Function | None,
+    bypass: tuple[Callable[[], bool], Function] | None,
     options: dict[str, object],
 ) -> Callable[[], None]:
     """Returns the step that makes `function` call `hook`. Until that runs, torch is unchanged.
 
-    If `outside` is given, it gets the calls that are made outside any transform. `options` are the
-    keyword-only parameters that the hook adds, with their defaults.
+    `bypass` is a condition for calling the hook, and the function that gets the other calls.
+    `options` are the keyword-only parameters that the hook adds, with their defaults.
     """
     # A bare copy has no `__wrapped__` or `__signature__` to hide the parameters of the code.
     bare = copy_of(function)
@@ -99,9 +97,9 @@ def prepare(
         parameters[name] = Parameter(name, Parameter.POSITIONAL_ONLY)
 
     callee = _publish(target, "hook", hook)
-    if outside:
-        is_running = _publish("running", "is", torch._C._are_functorch_transforms_active)
-        callee = f"({callee} if {is_running}() else {_publish(target, 'stock', outside)})"
+    if bypass:
+        when, stock = _publish(target, "when", bypass[0]), _publish(target, "stock", bypass[1])
+        callee = f"({callee} if {when}() else {stock})"
     in_order = sorted(parameters.values(), key=lambda p: p.kind)
     code = _forwarding_code(function.__code__, in_order, callee)
 

@@ -21,6 +21,7 @@ from . import _C, _earlier_operators, _hooks, _imports, _in_place
 from ._hooks import Decorator, Function, Handler
 from ._releases import never_compile_frames_of
 from ._targets import Target
+from .transforms.core import diversion
 from .transforms.core.stock_functions import is_stock
 
 Step = Callable[[], object]
@@ -38,11 +39,18 @@ def _handled(handler: Handler, stock: Function) -> Function:
     return run
 
 
+def _when(handler: Handler) -> Callable[[], bool]:
+    """Returns the function that tells whether a call goes to the handler."""
+    takes_duals = handler in _hooks.ALSO_IN_DUAL_LEVELS
+    return diversion.in_transform_or_dual_level if takes_duals else diversion.in_transform
+
+
 def _under_transforms(handler: Handler, stock: Function) -> Function:
     """Returns a function that stands in for stock's at all times."""
+    when = _when(handler)
 
     def run(*args: object, **kwargs: object) -> object:
-        if torch.compiler.is_dynamo_compiling() or not torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_dynamo_compiling() or not when():
             return stock(*args, **kwargs)
         return handler(stock, *args, **kwargs)
 
@@ -71,7 +79,7 @@ class _FunctionHook:
         if self.handler and not self.decorators:
             # The function's new code asks whether a transform runs, which saves a call outside one.
             hook = _handled(self.handler, stock)
-            return _in_place.prepare(target.text, function, hook, stock, {})
+            return _in_place.prepare(target.text, function, hook, (_when(self.handler), stock), {})
         hook, options = self._around(stock)
         return _in_place.prepare(target.text, function, hook, None, options)
 

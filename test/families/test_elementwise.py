@@ -123,11 +123,52 @@ def test_a_count_beyond_the_range_of_float16(f, count_dim, shape):
     assert got.dtype == torch.float16 and got.equal(want) and want.isfinite().all()
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("count_dim", [None, 0])
+@pytest.mark.parametrize("f", [torch.mul, torch.div, lambda a, n: (a + 0 * n).div_(n)])
+def test_a_count_that_has_kept_its_dimension(f, count_dim, shape):
+    x, counts = torch.rand(4, *shape).half() / 2, torch.arange(100_000, 100_004).view(4, 1)
+    if not x.is_cpu:
+        pytest.skip("eager rounds a count that is on a device")
+    want = torch.stack([f(x[i], counts[0 if count_dim is None else i]) for i in range(4)])
+    got = torch.vmap(f, (0, count_dim))(x, counts[0] if count_dim is None else counts)
+    assert got.dtype == torch.float16 and got.equal(want) and want.isfinite().all()
+
+
+WHOLE_QUOTIENTS = [
+    torch.floor_divide,
+    lambda a, s: a.div(s, rounding_mode="trunc"),
+    lambda a, s: a.clone().floor_divide_(s),
+    lambda a, s: a.clone().div_(s, rounding_mode="floor"),
+]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("f", [torch.floor_divide, lambda a, s: a.div(s, rounding_mode="trunc")])
+@pytest.mark.parametrize("f", WHOLE_QUOTIENTS)
 def test_a_whole_quotient_by_a_scalar_that_half_precision_would_round(f, dtype):
     x, scales = torch.full((2, 3), 300, dtype=dtype), torch.full((2,), 3.0009)
     if not x.is_cpu:
         pytest.skip("eager rounds a scalar that is on a device")
     assert torch.vmap(f)(x, scales).eq(99).all() and f(x[0], scales[0]).eq(99).all()
     assert torch.vmap(lambda a: f(a, 3.0009))(x[0]).eq(99).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("f", WHOLE_QUOTIENTS)
+def test_a_whole_quotient_by_one_element_is_eagers(f, dtype):
+    x = torch.arange(2000.0).view(8, 250).to(dtype)
+    if not x.is_cpu:
+        pytest.skip("eager rounds a scalar that is on a device")
+    for divisors in torch.arange(257, 265), torch.linspace(0.1, 3.3, 8).to(dtype):
+        want = torch.stack(list(map(f, x, divisors[:, None])))
+        assert torch.vmap(f)(x, divisors[:, None]).equal(want)
+
+
+def test_a_whole_quotient_in_place_of_two_numbers_is_taken_in_the_wider_type():
+    def f(a, b):
+        return a.clone().div_(b, rounding_mode="floor")
+
+    x, divisors = torch.full((2, 2), 63.0).half(), torch.full((2,), 0.3, dtype=torch.float64)
+    want = f(x[0, 0], divisors[0])
+    assert torch.vmap(torch.vmap(f, (0, None)))(x, divisors).eq(want).all()
+    assert torch.vmap(f, (0, None))(x[0], divisors[0]).eq(want).all()

@@ -106,3 +106,10 @@ def test_filling_with_a_mapped_number_inside_another_transform(is_an_element, st
 
     for seed in range(3):
         Case.of(f, normal(3), normal()).under(stack, seed).check()
+
+
+@pytest.mark.parametrize("stack", ["vmap vmap", "vjp vmap", "jvp vmap"])
+def test_a_filled_copy_inside_another_transform(stack):
+    for seed in range(3):
+        case = Case.of(lambda x, number: torch.fill(x, number) * x, normal(3), normal())
+        case.under(stack, seed).check()

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core import errors, internals, modes, subclasses, wrappers
 from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from ..core.type_names import Function
+from ..handlers import dropped_tangents
 
 
 class _RefusingUnrecordedTangents(modes.Observer):
@@ -93,7 +94,7 @@ def _by_transposing(func: Function, primals: tuple[object, ...]) -> tuple[object
 
 
 def without_tracing(linearize: Function) -> Function:
-    """Decorates linearize, to avoid its tracer under a transform and on a tensor subclass."""
+    """Decorates linearize, to avoid its tracer under transforms, on subclasses and for loops."""
 
     @functools.wraps(linearize)
     def run(func: Function, *primals: object) -> object:
@@ -101,6 +102,8 @@ def without_tracing(linearize: Function) -> Function:
             internals.are_transforms_active() or subclasses.occur_in(primals)
         ):
             return _by_transposing(func, primals)
-        return linearize(func, *primals)
+        with dropped_tangents.left_at_control_flow():
+            return linearize(func, *primals)
+        return _by_transposing(func, primals)
 
     return run

@@ -19,8 +19,18 @@ def keep_signature(wrapper: Function, stock: Function) -> None:
     vars(wrapper)["__signature__"] = inspect.signature(stock)
 
 
-def under_transforms(handler: Function) -> Callable[[Function], Function]:
-    """Under a transform, the decorated function calls `handler(stock, *args, **kwargs)`.
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def in_transform_or_dual_level() -> bool:
+    """The `when` for a function that drops the tangents of torch.autograd.forward_ad too."""
+    return in_transform() or torch.autograd.forward_ad._current_level >= 0
+
+
+def under_transforms(
+    handler: Function, when: Callable[[], bool] = in_transform
+) -> Callable[[Function], Function]:
+    """While `when()` holds, the decorated function calls `handler(stock, *args, **kwargs)`.
 
     `stock` is the undecorated function. A file that torch imports too early for the handler's
     module passes a function that imports the handler and calls it.
@@ -30,10 +40,7 @@ def under_transforms(handler: Function) -> Callable[[Function], Function]:
         @functools.wraps(stock)
         def run(*args: Any, **kwargs: Any) -> Any:
             # Dynamo is asked first, or it would put the second call into its graph.
-            if (
-                torch.compiler.is_dynamo_compiling()
-                or not torch._C._are_functorch_transforms_active()
-            ):
+            if torch.compiler.is_dynamo_compiling() or not when():
                 return stock(*args, **kwargs)
             return handler(stock, *args, **kwargs)
 

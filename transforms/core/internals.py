@@ -189,6 +189,10 @@ def ignore_saved_tensor_hooks(ignore: bool) -> bool:
     return _C._autograd._saved_tensors_hooks_set_tracing(ignore)  # type: ignore[no-any-return]
 
 
+def is_below_autograd() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
+
+
 def has_dual_level() -> bool:
     """Whether a jvp or a forward_ad.dual_level is running, in Python or in a graph."""
     if torch.compiler.is_dynamo_compiling():

@@ -16,7 +16,7 @@ constexpr std::pair kRelease{TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR};
 // Whether vmap's rule for grid_sample's backward raises if only the grid needs a gradient.
 constexpr bool kGridSamplerNeedsBothGradients = kRelease < std::pair{2, 13};
 
-// Whether vmap's rule for fill_ raises inside another transform.
+// Whether vmap's rules for fill and fill_ raise inside another transform.
 constexpr bool kFillReadsStorage = kRelease >= std::pair{2, 14};
 
 // Older releases do not refresh their dispatch table for a late kernel under this alias.

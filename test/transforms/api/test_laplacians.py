@@ -120,6 +120,28 @@ def test_a_sum_in_float16_with_a_term_whose_factor_is_tiny():
     assert_close(laplacian(f)(x), want, rtol=2e-2, atol=0, check_dtype=False)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x.tanh() * 300).logsumexp(0),
+        lambda x: (x * 300).tanh().sum() + x.sin().sum(),
+        lambda x: nn.functional.layer_norm(x * 300, (4,))[:3].sum(),
+        lambda x: nn.functional.layer_norm(x * 1e-3, (4,))[:3].sum(),
+        lambda x: nn.functional.softplus(x * 400).sum() / 400 + x.square().sum(),
+        lambda x: torch.cat([x * 400, x.new_ones(1)]).norm(),
+        lambda x: ((x * 400).view(2, 2) @ (x * 0.01).view(2, 2)).sum(),
+        lambda x: torch.conv1d(x.view(1, 1, 4) * 400, x[:2].view(1, 1, 2) * 0.01).sum(),
+    ],
+)
+def test_a_jacobian_whose_square_is_beyond_the_range_of_float16(f):
+    x = torch.tensor([0.3, -0.7, 0.9, 0.5], dtype=torch.float16)
+    trace = torch.autograd.functional.hessian(f, x.double()).trace()
+    gradient = torch.autograd.functional.jacobian(f, x.double())
+    for got, want in zip(laplacian_grad_and_value(f)(x), (trace, gradient), strict=False):
+        assert got.dtype == torch.float16
+        assert (got - want).abs().max() <= 0.03 * want.abs().max()
+
+
 def test_arguments_of_different_dtypes():
     x, y = torch.randn(3), torch.randn(3, dtype=torch.float32)
     check(lambda x, y: ((x * y).sin(), y.cos() * x.float()), x, y, tolerance=1e-5)

@@ -1,7 +1,8 @@
 """Has Dynamo trace scan, while_loop, cond and map as our rolled loops, where there is a transform.
 
 torch's own operators for them have no rule for grad or jvp, and their vmap rules take few cases. A
-loop with no transform around it or inside it is left to them. See NOTE [ Rolled loops ].
+forward_ad.dual_level counts as a transform, since they drop its tangents. A loop with no transform
+around it or inside it is left to them. See NOTE [ Rolled loops ].
 """
 
 from __future__ import annotations
@@ -300,7 +301,7 @@ def rolling_loops(call_function: Callable[..., object]) -> Callable[..., object]
                 raise _refusal(f"{name} needs torch 2.13 or later. Leave out fullgraph=True")
             return call_function(tx, callee, args, kwargs)
         place = tx.f_code, tx.instruction_pointer
-        is_inside = bool(_transforms() or is_in_loop(tx.output))
+        is_inside = bool(_transforms() or is_in_loop(tx.output) or internals.has_dual_level())
         if is_inside or _choices(tx).get(place):
             return _push(tx, _trace_ours(tx, name, given, options, None if is_inside else place))
         frame.stocks.append(place)

@@ -13,6 +13,7 @@ from .steps import (
     Found,
     Rule,
     Step,
+    as_factor,
     bilinear,
     each,
     linear,
@@ -20,7 +21,6 @@ from .steps import (
     pull_back,
     results_of,
     selecting,
-    untracked,
 )
 
 
@@ -113,15 +113,15 @@ def _from_backward(step: Step) -> Found:
         if slope is None:
             continue
         if step.is_linear:
-            terms.append(jets.scaled(a, untracked(slope)))
+            terms.append(jets.scaled(a, as_factor(slope)))
             continue
         terms.append(
-            jets.chained(step.for_linear_part(a), step.finite(a, untracked(slope))[0], None)
+            jets.chained(step.for_linear_part(a), step.finite(a, as_factor(slope))[0], None)
         )
         row = pull_back([slope], [ones], edges) if slope.requires_grad else ()
         for b, curvature in zip(sources.values(), row, strict=False):
             if curvature is not None:
-                (weight,) = step.finite(a, untracked(curvature))
+                (weight,) = step.finite(a, as_factor(curvature))
                 (weight,) = (weight,) if b is a else step.finite(b, weight)
                 curvatures.append(jets.dot(a.first, b.first, weight))
     found = jets.total(terms)
@@ -190,7 +190,7 @@ def _loss(step: Step) -> Found:
     """A loss that sums its elements is computed again without the sum, which keeps it sparse."""
     if not (reduction := step.integer("reduction")):
         return _from_backward(step)
-    x, target, name = step.option("self"), step.option("target"), step.node.name()
+    x, target, name = step.tracked("self"), step.tracked("target"), step.node.name()
     if name.startswith("MseLoss"):
         losses = (x - target).square()
     elif name.startswith("HuberLoss"):

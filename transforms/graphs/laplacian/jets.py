@@ -19,6 +19,19 @@ Factor = Tensor | complex
 
 #: A number between this and its inverse is taken to change no Jacobian's order of magnitude.
 _MODEST = 1e4
+#: The jets of a tensor in float16 are held in float32. The square of a Jacobian, or a product of
+#: slopes, soon leaves that type's range, though the Laplacian does not.
+_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+
+
+def dtype_for(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype of the jets of a tensor that has this one."""
+    return _WIDER.get(dtype, dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Returns a tensor of the function in the dtype of its jets."""
+    return x.to(_WIDER[x.dtype]) if x.dtype in _WIDER else x
 
 
 def plus(*terms: Tensor | None) -> Tensor | None:
@@ -72,11 +85,7 @@ class Slots:
 
     def times(self, factor: Factor) -> "Slots":
         fits = not isinstance(factor, Tensor) or factor.dim() < self.rows.dim()
-        return Slots(self.table, self.narrowed((self.rows if fits else self.values) * factor))
-
-    def narrowed(self, product: Tensor) -> Tensor:
-        """Rounds a product with a factor, which for float16 rows is kept in float32."""
-        return product.half() if self.rows.dtype == torch.float16 else product
+        return Slots(self.table, (self.rows if fits else self.values) * factor)
 
     def squares(self) -> Tensor:
         """Returns the sum over the slots of their squares."""
@@ -125,9 +134,6 @@ class Jacobian:
     def scaled(self, factor: Factor, rescales: bool = False) -> "Jacobian":
         if _is_one(factor):
             return self
-        if isinstance(factor, Tensor) and self.base.rows.dtype == torch.float16:
-            # A product of factors soon leaves that type's range, though the Jacobian does not.
-            factor = factor.float()
         factor = factor if _is_one(self.factor) else self.factor * factor
         return Jacobian(self.base, factor, self.rescales or rescales)
 
@@ -196,8 +202,7 @@ def dot(a: Jacobian, b: Jacobian, weight: Factor = 1) -> Tensor | None:
     """Returns for each element the sum, over the inputs, of the product of the two derivatives."""
     if a.base is b.base and not (a.rescales or b.rescales):
         # In this order a huge factor meets a tiny weight before it meets the other factor.
-        found = times(times(a.base.squares(), a.scaled(weight).factor), b.factor)
-        return None if found is None else a.base.narrowed(found)
+        return times(times(a.base.squares(), a.scaled(weight).factor), b.factor)
     if a.multiplied() is b.multiplied():
         return times(a.multiplied().squares(), weight)
     if a.table.slots > b.table.slots:
@@ -233,6 +238,8 @@ def mapped(jet: Jet, function: Callable[[Tensor], Tensor]) -> Jet:
 
 
 def converted(jet: Jet, dtype: torch.dtype, device: torch.device) -> Jet:
+    """Returns the jet for a tensor of that dtype and device."""
+    dtype = dtype_for(dtype)
     for x in jet.laplacian, jet.jacobian.base.rows if jet.jacobian else None:
         if x is not None and (x.dtype != dtype or x.device != device):
             return mapped(jet, lambda x: (x if dtype.is_complex else x.real).to(device, dtype))
@@ -279,9 +286,7 @@ def _added(a: Jacobian, b: Jacobian) -> Jacobian:
     if a.base is b.base:
         return Jacobian(a.base, a.factor + b.factor, a.rescales or b.rescales)
     table = tables.union((a.table, b.table))
-    # addcmul would round the float32 factor of float16 rows.
-    may_fuse = b.table is table and b.is_pending and b.base.rows.dtype != torch.float16
-    if may_fuse and isinstance(b.factor, Tensor):
+    if b.table is table and b.is_pending and isinstance(b.factor, Tensor):
         return Jacobian.of(table, in_slots(a, table).addcmul(b.base.values, b.factor))
     return Jacobian.of(table, in_slots(a, table) + in_slots(b, table))
 

@@ -8,7 +8,7 @@ from ...handlers.repeated_values import clusters
 from ...handlers.repeated_values.refusals import Refusal
 from . import generic, jets, tables
 from .jets import Jacobian, Jet
-from .steps import Found, Rule, Step, bilinear, each, nonlinear, pull_back, untracked
+from .steps import Found, Rule, Step, as_factor, bilinear, each, nonlinear, pull_back
 from .tables import Shape
 
 
@@ -120,7 +120,7 @@ def _gradient(step: Step, place: int) -> Tensor:
     ones = torch.ones(shape, dtype=dtype, device=device)
     (gradient,) = pull_back([(step.node, place)], [ones], step.edges)
     assert gradient is not None
-    return untracked(gradient).conj()
+    return as_factor(gradient).conj()
 
 
 def _first_order(step: Step, gradient: Tensor) -> Jet:

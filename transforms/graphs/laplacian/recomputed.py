@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core import levels
 from . import generic, jets, tables
 from .jets import Jacobian, Jet
-from .steps import Found, Rule, Step, bilinear, each, nonlinear, untracked
+from .steps import Found, Rule, Step, as_factor, bilinear, each, nonlinear, untracked
 
 aten = torch.ops.aten
 
@@ -39,10 +39,12 @@ def _by_jvps(
         return [results[place] for place in step.used]
 
     def slopes(at: tuple[Tensor, ...], direction: tuple[Tensor, ...]) -> list[Tensor]:
+        direction = tuple(v.to(x.dtype) for v, x in zip(direction, at, strict=True))
         found: list[Tensor] = torch.func.jvp(of_moving, at, direction)[1]
         return found
 
     def along(*direction: Tensor) -> tuple[list[Tensor], ...]:
+        direction = tuple(v.to(x.dtype) for v, x in zip(direction, primals, strict=True))
         return torch.func.jvp(lambda *xs: slopes(xs, direction), primals, direction)
 
     seeds = (
@@ -56,14 +58,14 @@ def _by_jvps(
         both = levels.over_directions(torch.func.vmap(along), *rows)
         for i, values, curvatures in zip(step.used, *both, strict=True):
             jacobian = Jacobian.of(generic.table_for(table, len(found[i].shape)), untracked(values))
-            found[i] = found[i]._replace(jacobian=jacobian).adding(untracked(curvatures).sum(0))
+            found[i] = found[i]._replace(jacobian=jacobian).adding(as_factor(curvatures).sum(0))
     return [found.get(i) for i in range(len(step.results))]
 
 
 def _convolution(step: Step) -> Found:
     if not any(step.inputs[1:]):
         return _as_stencil(step) if _is_local(step) else _filtered(step)
-    x, weight = step.option("input"), step.option("weight")
+    x, weight = step.tracked("input"), step.tracked("weight")
     convolve = _convolving(step)
     return _by_jvps(step, lambda *xs: [convolve(*xs)], [x, weight, x.new_zeros(step.shape[1])])
 
@@ -85,7 +87,7 @@ def _is_local(step: Step) -> bool:
 
 def _as_stencil(step: Step) -> Found:
     """Computes the convolution again, as a product with the windows of the input."""
-    x, weight, count = step.option("input"), step.option("weight"), len(step.shape) - 2
+    x, weight, count = step.tracked("input"), step.tracked("weight"), len(step.shape) - 2
     # An option with one number holds for all spatial dimensions.
     names = "stride", "padding", "dilation"
     strides, paddings, dilations = ((step.integers(name) * count)[:count] for name in names)
@@ -112,7 +114,7 @@ def _filtered(step: Step) -> Jet:
 
 
 def _pairwise_distances(step: Step) -> Found:
-    x = step.option("self")
+    x = step.tracked("self")
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
     return step.like(torch.linalg.vector_norm(x[first] - x[second], step.option("p"), dim=-1))
 

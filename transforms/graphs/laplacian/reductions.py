@@ -75,7 +75,7 @@ def _along_dims(step: Step) -> list[Jet | None]:
 
 
 def _distances(step: Step, order: float) -> Found:
-    x, y = step.option("x1").unsqueeze(-2), step.option("x2").unsqueeze(-3)
+    x, y = step.tracked("x1").unsqueeze(-2), step.tracked("x2").unsqueeze(-3)
     return step.like(torch.linalg.vector_norm(x - y, order, dim=-1))
 
 
@@ -88,9 +88,9 @@ def _normalized(x: Tensor, dims: list[int], inverse_deviation: Tensor) -> Tensor
 
 
 def _layer_norm(step: Step) -> Found:
-    x, weight, bias = map(step.option, ("input", "weight", "bias"))
+    x, weight, bias = map(step.tracked, ("input", "weight", "bias"))
     dims = range(-len(step.option("normalized_shape")), 0)
-    y = _normalized(x, list(dims), step.option("result2"))
+    y = _normalized(x, list(dims), step.tracked("result2"))
     y = y if weight is None else y * weight
     return step.like(y if bias is None else y + bias)
 
@@ -98,9 +98,8 @@ def _layer_norm(step: Step) -> Found:
 def _attention(step: Step) -> Found:
     if step.used != [0] or step.option("dropout_p"):
         return generic.by_backward(step)
-    query, key, value, mask, scale = map(
-        step.option, ("query", "key", "value", "attn_mask", "scale")
-    )
+    query, key, value, mask = map(step.tracked, ("query", "key", "value", "attn_mask"))
+    scale = step.option("scale")
     if (group := query.shape[-3] // key.shape[-3]) > 1:
         key, value = key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT

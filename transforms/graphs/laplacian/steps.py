@@ -59,6 +59,11 @@ def untracked(tensor: Tensor) -> Tensor:
     return internals.unwrap_for_grad(tensor, internals.current_level())
 
 
+def as_factor(tensor: Tensor) -> Tensor:
+    """Prepares a tensor of the graph for arithmetic with jets."""
+    return jets.widened(untracked(tensor))
+
+
 def pull_back(
     roots: Sequence[Tensor | Edge], seeds: Sequence[Tensor], edges: Sequence[Edge]
 ) -> list[Tensor | None]:
@@ -138,15 +143,20 @@ class Step:
         """Returns a saved value as it is. A tensor has its history."""
         return internals.saved_by(self.node, name)
 
+    def tracked(self, name: str) -> Any:
+        """Returns a saved tensor, or None, with its history and in the dtype of its jets."""
+        x = self.option(name)
+        return x if x is None else jets.widened(x)
+
     def tensor(self, name: str) -> Tensor:
-        return untracked(self.option(name))
+        return as_factor(self.option(name))
 
     def number(self, name: str) -> Tensor:
-        """Returns a saved operand in the dtype of the result."""
+        """Returns a saved operand in the dtype of the result's jet."""
         x, (_, dtype, device) = self.tensor(name), self.results[0]
+        dtype = jets.dtype_for(dtype)
         if not x.dim() and dtype.itemsize < min(4, x.dtype.itemsize):
-            # The kernels of half precision keep a scalar in float32, where 1e5 is finite. Those of
-            # a GPU do so only if it is on the CPU.
+            # bfloat16's kernels keep a scalar in float32, on a GPU only if it lies on the CPU.
             dtype, device = torch.float32, x.device
         if not x.dim() and (internals.dispatch_mode_count() or (x.is_cpu and device.type != "cpu")):
             # If it wraps a Python number, a mode is given that number, which few operators take.

@@ -164,7 +164,9 @@ def _by_jets(
     arguments, count = {}, 0
     for x in inputs:
         if all(shape := tuple(map(int, x.shape))):
-            ones = torch.ones((1,) * (len(shape) + 1), dtype=x.dtype, device=x.device)
+            ones = torch.ones(
+                (1,) * (len(shape) + 1), dtype=jets.dtype_for(x.dtype), device=x.device
+            )
             jacobian = Jacobian.of(tables.of_argument(shape, count + 1), ones)
             arguments[edge_of(x)] = Jet(shape, jacobian, None)
             count += int(x.numel())
@@ -205,7 +207,7 @@ def _own(x: Tensor | None, shape: Sequence[int], like: Tensor) -> Tensor:
     """Returns a tensor of that shape, which shares memory with nothing."""
     if x is None:
         return torch.zeros(shape, dtype=like.dtype, device=like.device)
-    return jets.expand(x, shape).clone(memory_format=torch.contiguous_format)
+    return jets.expand(x.to(like.dtype), shape).clone(memory_format=torch.contiguous_format)
 
 
 def differentiate(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jvp, vjp
 from torch.utils.checkpoint import checkpoint
 
@@ -37,3 +38,22 @@ def test_a_bad_index(transform, backend):
     assert torch.is_grad_enabled()
     assert_close(jvp(torch.sin, (x,), (x,))[1], x.cos())
     assert_close(plain_grad(lambda x: checkpoint(torch.sum, x, use_reentrant=False))(x), x)
+
+
+@pytest.mark.parametrize("block", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_a_block_of_a_graph_without_a_transform_is_left(block):
+    def f(x, index):
+        with block():
+            return x.gather(0, index) * 2
+
+    x = torch.ones(3, device="cpu")
+    # No back end gets a graph in a dual level.
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(f, without_inductor)(x, torch.tensor([7], device="cpu"))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    # An autocast block that stayed open would keep the first cast of the weight for ever.
+    weight = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+    for want in 1, 4:
+        with torch.autocast("cpu"):
+            assert weight @ weight == want
+        weight.data.fill_(2)

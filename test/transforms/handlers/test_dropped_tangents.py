@@ -1,0 +1,110 @@
+"""cond, scan, while_loop and map on the dual tensors of forward_ad, outside all transforms."""
+
+import functools
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.func import linearize, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from helpers.compiling import compiled, without_inductor
+from helpers.loops import PYTHON, TORCH
+from helpers.oracles import assert_close, plain_jacobian
+
+REFUSAL = "has no forward-mode derivative"
+COMPILES_LOOPS = torch.__version__ >= "2.13"
+
+
+def branch(ops, x):
+    return ops.cond(x.sum() > 0, lambda a: a * a, lambda a: a.sin(), (x,))
+
+
+def captured(ops, x):
+    return ops.cond(x.sum() < 0, lambda a: a * x, lambda a: a + x.sin(), (torch.ones_like(x),))
+
+
+def scanned(ops, x):
+    return ops.scan(lambda state, a: (state * a, state + a), x.new_ones(()), x)[1]
+
+
+def repeated(ops, x):
+    return ops.while_loop(lambda i, a: i < 2, lambda i, a: (i + 1, a * a), (torch.tensor(0), x))[1]
+
+
+def rows(ops, x):
+    return ops.map(lambda a: a * a, x)
+
+
+PROGRAMS = [branch, captured, scanned, repeated, rows]
+
+
+@pytest.fixture
+def point():
+    x = torch.tensor([0.5, 1.5, -0.7], dtype=torch.float64)
+    return x, x.cos()
+
+
+def by_duals(f):
+    def tangent(x, v):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, v))).tangent
+
+    return tangent
+
+
+def expected(program, x, v):
+    return plain_jacobian(functools.partial(program, PYTHON))(x) @ v
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_dual_tensor_keeps_its_tangent(program, point):
+    assert_close(by_duals(lambda x: program(TORCH, x))(*point), expected(program, *point))
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_linearize(program, point):
+    x, v = point
+    y, push = linearize(lambda x: program(TORCH, x), x)
+    assert_close(y, program(PYTHON, x))
+    for tangent in v, -2 * v.flip(0):
+        assert_close(push(tangent), expected(program, x, tangent))
+
+
+def test_linearize_of_a_vmap_whose_samples_share_a_branch(point):
+    def program(ops, x):
+        f = lambda a: ops.cond(x.sum() > 0, torch.exp, torch.sin, (a,))  # noqa: E731
+        return vmap(f)(x) if ops is TORCH else f(x)
+
+    x, v = point
+    assert_close(linearize(lambda x: program(TORCH, x), x)[1](v), expected(program, x, v))
+
+
+@pytest.mark.parametrize("program", [branch, scanned, repeated])
+@pytest.mark.parametrize("has_the_level", [False, True])
+def test_a_compiled_function_is_right_or_refused(program, has_the_level, point):
+    def f(x):
+        return program(TORCH, x)
+
+    tangent = by_duals(compiled(f, without_inductor))
+    tangent = compiled(by_duals(f), without_inductor) if has_the_level else tangent
+    if COMPILES_LOOPS:
+        assert_close(tangent(*point), expected(program, *point))
+    else:
+        with pytest.raises(RuntimeError, match=REFUSAL):
+            tangent(*point)
+
+
+def test_a_traced_graph_refuses_a_tangent(point):
+    graph = make_fx(lambda x: branch(TORCH, x))(point[0])
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        by_duals(graph)(*point)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        make_fx(by_duals(lambda x: branch(TORCH, x)))(*point)
+
+
+def test_a_traced_graph_still_takes_operands_without_a_tangent(point):
+    x, v = point
+    graph = make_fx(lambda x: branch(TORCH, x))(x)
+    assert_close(by_duals(lambda dual: dual * graph(x))(x, v), v * x * x)
+    assert_close(by_duals(lambda dual: dual * graph(dual.detach()))(x, v), v * x * x)
