@@ -16,9 +16,14 @@ Tensor share_of(const Tensor& t, const Tensor& lag, LogBase base) {
   if (!may_be_differentiated()) {
     return quotient(t, lag);
   }
+  if (lag.scalar_type() == at::kHalf) {
+    // Derivatives multiply the power by a tangent, which would soon overflow float16.
+    const auto wide = t.scalar_type() == at::kHalf ? t.to(at::kFloat) : t;
+    return share_of(wide, lag.to(at::kFloat), base).to(at::result_type(t, lag));
+  }
   // From here on the 1 is lost to rounding, so the rest of the power is a factor of its own, which
   // underflows where the divisor would overflow.
-  const double in_bits = lag.scalar_type() == at::kHalf ? 14 : 58;
+  const double in_bits = 58;
   const double limit = base == LogBase::E ? std::round(in_bits * M_LN2) : in_bits;
   const auto beyond = at::real(lag).gt(limit);
   if (at::native::surely_none(beyond)) {

@@ -109,7 +109,7 @@ void fill_out_of_place(const RuleCall& call) {
 // float32. So x / 70000 is right, though 70000 is infinite in float16. The stock rules round the
 // scalar to the half type if the samples have no dimensions, or if the scalar is mapped.
 
-// Whether eager would treat `scalar` so.
+// Whether `scalar` has one element, and the result has the half type of `samples`.
 bool is_kept_in_float32(const Tensor& samples, const Tensor& scalar) {
   const auto type = samples.scalar_type();
   return isReducedFloatingType(type) && scalar.sym_numel().maybe_as_int() == 1 &&
@@ -133,9 +133,10 @@ void with_a_shared_scalar(const RuleCall& call) {
   call.run_rule();
 }
 
-// Whether to compute in float32 because the second operand is a mapped scalar. Only the CPU's
-// kernels keep a scalar that lies on their own device. Rounding matters where it can overflow, in
-// float16, and where the operator may round its quotient to a whole number, which can be off by 1.
+// Whether to compute in float32 because the second operand is a mapped scalar. On a GPU eager
+// rounds a scalar that lies there, so this is for the CPU. Rounding matters where it can overflow,
+// in float16, and where the operator may round its quotient to a whole number, which can be off
+// by 1.
 bool needs_float32(const RuleCall& call) {
   const Tensor &samples = call[0].toTensor(), &scalar = call[1].toTensor();
   if (!is_kept_in_float32(samples, scalar) || !samples.is_cpu() || !is_mapped(scalar)) {
@@ -166,7 +167,8 @@ void with_a_scalar_in_place(const RuleCall& call) {
       samples.dim() == 0 && scalar.dim() == 0 && samples.is_cpu() && is_mapped(samples) &&
       isReducedFloatingType(samples.scalar_type()) && scalar.scalar_type() == kDouble &&
       !scalar.unsafeGetTensorImpl()->is_wrapped_number()) {
-    // Eager computes in float64 here, and the stacked samples will have a dimension.
+    // Eager computes in float64 here. The stacked samples have a dimension, so the scalar needs
+    // one.
     call[1] = scalar.unsqueeze(0);
   }
   call.run_rule();

@@ -1,4 +1,7 @@
-"""Runs torch.func.linearize inside a transform, where torch's traced graph would lose the levels.
+"""Runs torch.func.linearize where torch's traced graph would be wrong.
+
+That graph loses the levels of outer transforms, the class of a tensor, and the tangents in
+inference mode and through a cond or a loop.
 
 The function runs once, under a jvp whose tangents a vjp records. Transposing that record twice
 gives the linear map, which the outer levels can differentiate and map like any other code.
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core import errors, internals, modes, subclasses, wrappers
-from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from ..core.internals import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from ..core.type_names import Function
 from ..handlers import dropped_tangents
 
@@ -94,16 +97,25 @@ def _by_transposing(func: Function, primals: tuple[object, ...]) -> tuple[object
 
 
 def without_tracing(linearize: Function) -> Function:
-    """Decorates linearize, to avoid its tracer under transforms, on subclasses and for loops."""
+    """Decorates linearize, to take the way of this module where its tracer cannot serve."""
 
     @functools.wraps(linearize)
     def run(func: Function, *primals: object) -> object:
-        if not torch.compiler.is_dynamo_compiling() and (
-            internals.are_transforms_active() or subclasses.occur_in(primals)
-        ):
-            return _by_transposing(func, primals)
-        with dropped_tangents.left_at_control_flow():
+        if torch.compiler.is_dynamo_compiling():
             return linearize(func, *primals)
-        return _by_transposing(func, primals)
+        if internals.are_transforms_active() or subclasses.occur_in(primals):
+            return _by_transposing(func, primals)
+        if not torch.is_inference_mode_enabled():
+            with dropped_tangents.watching() as trace:
+                try:
+                    found = linearize(func, *primals)
+                    if not trace.was_refused:
+                        return found
+                except Exception:
+                    # An error that is not due to the cond or the loop is raised again below.
+                    if not trace.has_control_flow:
+                        raise
+        # The linear map must not change if the caller updates the primals.
+        return _by_transposing(func, tree_map_only(Tensor, torch.clone, primals))
 
     return run

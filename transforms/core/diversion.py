@@ -23,7 +23,7 @@ in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def in_transform_or_dual_level() -> bool:
-    """The `when` for a function that drops the tangents of torch.autograd.forward_ad too."""
+    """Whether a transform is running, or a block of torch.autograd.forward_ad.dual_level."""
     return in_transform() or torch.autograd.forward_ad._current_level >= 0
 
 

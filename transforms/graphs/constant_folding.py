@@ -33,12 +33,23 @@ def _varying_nodes(graph: fx.Graph, aliasing: Aliasing) -> set[fx.Node]:
     return varying
 
 
+def _snapshot(value: object, keeps_offset: bool) -> object:
+    """Copies a tensor with its strides. Keeping its offset also copies the memory before it."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or (value.is_contiguous() and not keeps_offset):
+        return value.clone()
+    return internals.clone_preserve_strides(value)
+
+
 def fold_constants(traced: fx.GraphModule) -> fx.GraphModule:
     """Returns a module that runs only the nodes that depend on the inputs of `traced`."""
     aliasing = Aliasing(traced.graph)
     varying = _varying_nodes(traced.graph, aliasing)
     root, graph, interpreter = torch.nn.Module(), fx.Graph(), fx.Interpreter(traced)
     copies: dict[fx.Node, fx.Node] = {}
+    snapshots: dict[object, object] = {}
+    reads_storage = any("strided" in str(node.target) for node in traced.graph.nodes)
     users_left = {node: len(node.users) for node in traced.graph.nodes}
 
     def in_new_graph(node: fx.Node, reader: fx.Node) -> fx.Node:
@@ -51,10 +62,15 @@ def fold_constants(traced: fx.GraphModule) -> fx.GraphModule:
 
     for node in traced.graph.nodes:
         if node.op == "get_attr":
-            # The graph must not write into the caller's tensor, nor into an earlier call's.
+            # The graph must not write into the caller's tensor, nor into an earlier call's. Nor may
+            # it see a later update by the caller, which the folded constants would miss.
             value = interpreter.run_node(node)
-            is_written = bool(aliasing.writers(node))
-            interpreter.env[node] = internals.clone_preserve_strides(value) if is_written else value
+            if aliasing.writers(node):
+                interpreter.env[node] = internals.clone_preserve_strides(value)
+            else:
+                if node.target not in snapshots:
+                    snapshots[node.target] = _snapshot(value, reads_storage)
+                interpreter.env[node] = snapshots[node.target]
             if node in varying:
                 copies[node] = graph.call_function(torch.clone, (in_new_graph(node, node),))
         elif node in varying:

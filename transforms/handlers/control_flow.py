@@ -25,9 +25,9 @@ from . import dropped_tangents
 
 
 def _is_traced() -> bool:
-    """Whether a graph is being made, which must keep both ways."""
+    """Whether a graph is being made, which must keep both ways. If so, linearize is told."""
     if tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack()):
-        dropped_tangents.before_tracing()
+        dropped_tangents.note_control_flow()
         return True
     return False
 
@@ -151,7 +151,7 @@ def while_loop(stock: Function, cond_fn: Function, body_fn: Function, carried_in
 @functools.cache
 def _scan_layout(stock: Any) -> tuple[bool, bool]:
     """Releases differ on whether the steps' results go along `dim`, and in the order of `xs`."""
-    with levels.outside(), torch.no_grad():
+    with levels.outside(), torch.no_grad(), internals.DisableTorchFunction():
         xs = torch.arange(6.0, device="cpu").view(3, 2)
         ys = stock(lambda c, x: (c.clone(), x.clone()), xs[0], xs, dim=1, reverse=True)[1]
         return ys.shape == xs.shape, bool(ys[0, 0] == 0)

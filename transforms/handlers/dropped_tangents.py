@@ -1,12 +1,13 @@
 """Refuses the tangents of forward_ad where torch's control flow operators would drop them.
 
 torch.cond, scan, while_loop and map reach those operators only in a traced graph, such as that of
-make_fx or of an exported program. Elsewhere `control_flow` runs them as Python.
+make_fx, of linearize or of an exported program. Elsewhere `control_flow` runs them as Python.
 """
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,31 +16,31 @@ from torch import Tensor
 from ..core import internals, modes
 from ..core.type_names import Function
 
-_is_linearizing = ContextVar("is_linearizing", default=False)
+
+@dataclass
+class Trace:
+    """What has happened while linearize traces a function."""
+
+    has_control_flow: bool = False
+    #: It is noted, since the function may have caught the error.
+    was_refused: bool = False
 
 
-class _MetControlFlow(BaseException):
-    """Ends the block of `left_at_control_flow`. A user's `except Exception` does not catch it."""
+_trace = ContextVar[Trace | None]("trace", default=None)
 
 
 @contextlib.contextmanager
-def left_at_control_flow() -> Iterator[None]:
-    """Ends the block, without an error, if it is about to trace a cond or a loop.
-
-    linearize tries torch's tracer in such a block, and goes on without tracing if it ends so.
-    """
-    token = _is_linearizing.set(True)
+def watching() -> Iterator[Trace]:
+    token = _trace.set(trace := Trace())
     try:
-        with contextlib.suppress(_MetControlFlow):
-            yield
+        yield trace
     finally:
-        _is_linearizing.reset(token)
+        _trace.reset(token)
 
 
-def before_tracing() -> None:
-    """Is called before a cond or a loop goes into a graph as one of torch's operators."""
-    if _is_linearizing.get():
-        raise _MetControlFlow
+def note_control_flow() -> None:
+    if trace := _trace.get():
+        trace.has_control_flow = True
 
 
 def _has_tangent(x: object) -> bool:
@@ -51,17 +52,16 @@ def _has_tangent(x: object) -> bool:
 
 def refuse(stock: Function, operator: Any, /, *args: object, **kwargs: object) -> object:
     """Handles the `__call__` of a control flow operator."""
-    # The operator calls itself again below each transform, and below autograd. Only the call
-    # between those two can read the tangents of forward_ad.
-    is_between = not internals.are_transforms_active() and not internals.is_below_autograd()
-    if (
-        is_between
-        and modes.in_forward_mode()
-        and any(map(_has_tangent, internals.tree_leaves((args, kwargs))))
-    ):
+    # One call of the operator comes here several times: under each running transform, then with
+    # plain tensors, and last below autograd. Only the call with plain tensors shows their tangents.
+    is_plain = not internals.are_transforms_active() and not internals.is_below_autograd()
+    operands = internals.tree_leaves((args, kwargs)) if is_plain and modes.in_forward_mode() else ()
+    if any(map(_has_tangent, operands)):
+        if trace := _trace.get():
+            trace.was_refused = True
         raise RuntimeError(
             f"torch's operator {operator.name()} has no forward-mode derivative, and would drop "
             "the tangent of an operand. Call torch.cond, scan, while_loop or map in a function "
-            "that is not traced or exported, or use reverse mode."
+            "that is not traced, exported or functionalized, or use reverse mode."
         )
     return stock(operator, *args, **kwargs)

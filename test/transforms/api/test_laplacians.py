@@ -128,6 +128,8 @@ def test_a_sum_in_float16_with_a_term_whose_factor_is_tiny():
         lambda x: nn.functional.layer_norm(x * 300, (4,))[:3].sum(),
         lambda x: nn.functional.layer_norm(x * 1e-3, (4,))[:3].sum(),
         lambda x: nn.functional.softplus(x * 400).sum() / 400 + x.square().sum(),
+        lambda x: (x * 512).sin().var() * 1e-3,
+        lambda x: (x * 512).sin().cumprod(0).sum() * 1e-3,
         lambda x: torch.cat([x * 400, x.new_ones(1)]).norm(),
         lambda x: ((x * 400).view(2, 2) @ (x * 0.01).view(2, 2)).sum(),
         lambda x: torch.conv1d(x.view(1, 1, 4) * 400, x[:2].view(1, 1, 2) * 0.01).sum(),

@@ -71,3 +71,21 @@ def test_a_write_into_one_of_several_constant_results_does_not_last():
     folded = fold_constants(make_fx(f)(torch.randn(3)))
     for tangent in torch.randn(2, 3):
         assert_close(folded(tangent), f(tangent))
+
+
+@pytest.mark.parametrize("rows", [slice(2, 4), slice(0, 4, 2)])
+def test_linearize_keeps_the_point_and_the_weights_that_it_was_given(rows):
+    x, weight, v = torch.randn(4, 3)[rows], torch.randn(3), torch.randn(2, 3)
+    want = (x.sin() + x * x.cos()) * weight * v
+    linear = linearize(lambda x: x * x.sin() * weight, x)[1]
+    x.add_(1), weight.add_(1)
+    assert_close(linear(v), want)
+
+
+@pytest.mark.parametrize("is_made_there", [False, True])
+def test_linearize_in_inference_mode(is_made_there):
+    x, v = torch.randn(2, 3)
+    with torch.inference_mode():
+        y, linear = linearize(lambda x: x * x, x.clone() if is_made_there else x)
+        assert_close((y, linear(v)), (x * x, 2 * x * v))
+    assert_close(linear(v), 2 * x * v)

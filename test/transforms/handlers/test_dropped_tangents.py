@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from helpers.compiling import compiled, without_inductor
 from helpers.loops import PYTHON, TORCH
 from helpers.oracles import assert_close, plain_jacobian
+from torch_batchrules.transforms.handlers import control_flow
 
 REFUSAL = "has no forward-mode derivative"
 COMPILES_LOOPS = torch.__version__ >= "2.13"
@@ -67,8 +68,40 @@ def test_linearize(program, point):
     x, v = point
     y, push = linearize(lambda x: program(TORCH, x), x)
     assert_close(y, program(PYTHON, x))
+    before = x.clone()
+    x.add_(1)
     for tangent in v, -2 * v.flip(0):
-        assert_close(push(tangent), expected(program, x, tangent))
+        assert_close(push(tangent), expected(program, before, tangent))
+
+
+def test_linearize_of_the_first_reversed_scan_in_a_process(point):
+    def program(ops, x):
+        return ops.scan(lambda state, a: (state * a, state + a), x.new_ones(()), x, reverse=True)[0]
+
+    control_flow._scan_layout.cache_clear()
+    x, v = point
+    assert_close(linearize(lambda x: program(TORCH, x), x)[1](v), expected(program, x, v))
+
+
+def test_linearize_still_traces_a_branch_that_no_tangent_enters(point):
+    x, v = point
+    constant = torch.ones_like(x)
+
+    def f(x):
+        with torch.no_grad():
+            return x * x * branch(TORCH, constant)
+
+    assert_close(linearize(f, x)[1](v), 2 * x * v)
+
+
+def test_linearize_of_a_function_that_catches_errors(point):
+    def f(x):
+        try:
+            return branch(TORCH, x)
+        except RuntimeError:
+            return x
+
+    assert_close(linearize(f, point[0])[1](point[1]), expected(branch, *point))
 
 
 def test_linearize_of_a_vmap_whose_samples_share_a_branch(point):

@@ -1,4 +1,7 @@
-"""Ends the transforms and modes that a graph of Dynamo's has begun, if it raises while uncompiled.
+"""Ends the transforms and modes that a graph of Dynamo's has begun, if running it raises.
+
+This concerns graphs that no back end has rewritten: with backend="eager", or where one of our hooks
+skips the back end.
 
 The graph has a call for each entry and exit of a `with` block, and an error skips the exits. Every
 later jvp in the process would then fail, or `no_grad` or autocast would stay on.
@@ -48,7 +51,7 @@ def _unwinding_autocast(devices: Iterable[str]) -> Iterator[None]:
 
 
 def unwinding_after_errors(call_backend: Callable[..., object]) -> Callable[..., object]:
-    """Decorates OutputGraph.call_user_compiler. It must wrap the hooks that skip the back end."""
+    """Decorates OutputGraph.call_user_compiler, last, so as to see what our other hooks return."""
 
     @functools.wraps(call_backend)
     def run(

@@ -9,15 +9,15 @@ from h and seeded with v, gives f''(x)[v, v] at u.
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core import internals, levels, wrappers
 from . import jets, tables
-from .jets import Jacobian, Jet
-from .steps import Edge, Step, edge_of, pull_back, untracked
+from .jets import Factor, Jacobian, Jet
+from .steps import Edge, Step, as_factor, edge_of, pull_back
 from .tables import Shape, Table
 
 #: The dimensions along which an operator mixes elements. None is for any mixing at all.
@@ -134,31 +134,37 @@ def _finite(jet: Jet, given: Sequence[Jet], dims: Dims) -> Jet:
     return jets.mapped(jet, functools.partial(jets.finite_where, is_still))
 
 
+def restored(found: Sequence[Tensor | None], scale: Factor) -> list[Any]:
+    """Turns derivatives from autograd into parts of jets, and undoes `jets.shrunk`."""
+    return [x if x is None else jets.times(as_factor(x), scale) for x in found]
+
+
 def from_record(step: Step, backward: Backward, dims: Dims) -> list[Jet | None]:
     given, ends = list(backward.sources.values()), backward.ends
     seeds = [x.laplacian if x.laplacian is None else x.laplacian.expand(x.shape) for x in given]
-    laplacians = backward.transposed(seeds)
+    recorded = [*backward.cotangents, *backward.gradients]
+    seeds, scale = jets.shrunk(seeds, recorded)
+    laplacians = restored(backward.transposed(seeds), scale)
     jacobians: list[Jacobian | None] = [None] * len(ends)
 
     if step.wants_jacobian or not step.is_linear:
         ndims = [len(step.results[i].shape) for i in step.used]
         table, rows = directions(given, dims, 0 if dims is None else max(ndims))
+        rows, scale = jets.shrunk(rows, recorded)
         edges = ends if step.is_linear else [*ends, *backward.sources]
         pulled = _for_each_slot(backward.gradients, rows, edges)
         jacobians = [
-            None if values is None else Jacobian.of(table_for(table, ndim, dims), untracked(values))
-            for values, ndim in zip(pulled, ndims, strict=False)
+            None if values is None else Jacobian.of(table_for(table, ndim, dims), values)
+            for values, ndim in zip(restored(pulled[: len(ends)], scale), ndims, strict=True)
         ]
         if not step.is_linear:
-            curvatures = _pull_back(pulled[len(ends) :], rows, ends)
+            curvatures = restored(_pull_back(pulled[len(ends) :], rows, ends), scale * scale)
             laplacians = list(map(jets.plus, laplacians, curvatures))
 
     results: list[Jet | None] = [None] * len(step.results)
     for i, jacobian, laplacian in zip(step.used, jacobians, laplacians, strict=True):
         if jacobian or laplacian is not None:
-            jet = Jet(
-                step.results[i].shape, jacobian, None if laplacian is None else untracked(laplacian)
-            )
+            jet = Jet(step.results[i].shape, jacobian, laplacian)
             may_meet_pole = step.follows_selection and not step.is_linear
             results[i] = _finite(jet, given, dims) if may_meet_pole else jet
     return results

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,19 @@ def dtype_for(dtype: torch.dtype) -> torch.dtype:
 def widened(x: Tensor) -> Tensor:
     """Returns a tensor of the function in the dtype of its jets."""
     return x.to(_WIDER[x.dtype]) if x.dtype in _WIDER else x
+
+
+def shrunk(parts: Sequence[Tensor | None], beside: Iterable[Tensor | None]) -> tuple[Any, Factor]:
+    """Returns parts of jets, divided by a number so that they fit the tensors `beside`, and that.
+
+    It is 1 unless one of those is in float16, as in an operator's own backward. The parts are then
+    brought to at most 1, so that their squares are finite there.
+    """
+    sizes = [x.detach().abs() for x in parts if x is not None]
+    if not sizes or not any(x is not None and x.dtype in _WIDER for x in beside):
+        return parts, 1
+    largest = torch.stack([x.nan_to_num(0, 0).amax().float() for x in sizes]).amax().clamp(min=1)
+    return [x if x is None else x / largest for x in parts], largest
 
 
 def plus(*terms: Tensor | None) -> Tensor | None:

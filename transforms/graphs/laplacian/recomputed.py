@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core import levels
 from . import generic, jets, tables
 from .jets import Jacobian, Jet
-from .steps import Found, Rule, Step, as_factor, bilinear, each, nonlinear, untracked
+from .steps import Found, Rule, Step, bilinear, each, nonlinear, untracked
 
 aten = torch.ops.aten
 
@@ -47,18 +47,21 @@ def _by_jvps(
         direction = tuple(v.to(x.dtype) for v, x in zip(direction, primals, strict=True))
         return torch.func.jvp(lambda *xs: slopes(xs, direction), primals, direction)
 
-    seeds = (
+    laplacians = [
         torch.zeros_like(x) if jet.laplacian is None else jet.laplacian.expand_as(x).contiguous()
         for x, jet in zip(primals, moving.values(), strict=True)
-    )
-    pairs = zip(step.used, slopes(primals, tuple(seeds)), strict=True)
-    found = {i: Jet(step.results[i].shape, None, untracked(laplacian)) for i, laplacian in pairs}
+    ]
+    seeds, scale = jets.shrunk(laplacians, primals)
+    pairs = zip(step.used, generic.restored(slopes(primals, tuple(seeds)), scale), strict=True)
+    found = {i: Jet(step.results[i].shape, None, laplacian) for i, laplacian in pairs}
     if step.wants_jacobian or not step.is_linear:
         table, rows = generic.directions(list(moving.values()))
-        both = levels.over_directions(torch.func.vmap(along), *rows)
+        rows, scale = jets.shrunk(rows, primals)
+        firsts, seconds = levels.over_directions(torch.func.vmap(along), *rows)
+        both = generic.restored(firsts, scale), generic.restored(seconds, scale * scale)
         for i, values, curvatures in zip(step.used, *both, strict=True):
-            jacobian = Jacobian.of(generic.table_for(table, len(found[i].shape)), untracked(values))
-            found[i] = found[i]._replace(jacobian=jacobian).adding(as_factor(curvatures).sum(0))
+            jacobian = Jacobian.of(generic.table_for(table, len(found[i].shape)), values)
+            found[i] = found[i]._replace(jacobian=jacobian).adding(curvatures.sum(0))
     return [found.get(i) for i in range(len(step.results))]
 
 
