@@ -106,14 +106,13 @@ def without_tracing(linearize: Function) -> Function:
         if internals.are_transforms_active() or subclasses.occur_in(primals):
             return _by_transposing(func, primals)
         if not torch.is_inference_mode_enabled():
-            with dropped_tangents.watching() as trace:
+            with dropped_tangents.collecting_failures() as failures:
                 try:
                     found = linearize(func, *primals)
-                    if not trace.was_refused:
+                    if not failures:
                         return found
                 except Exception:
-                    # An error that is not due to the cond or the loop is raised again below.
-                    if not trace.has_control_flow:
+                    if not failures:
                         raise
         # The linear map must not change if the caller updates the primals.
         return _by_transposing(func, tree_map_only(Tensor, torch.clone, primals))

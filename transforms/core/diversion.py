@@ -1,6 +1,7 @@
 """Decorators that send a function of torch to a handler while a torch.func transform is running.
 
-torch's own files import this module before most of torch exists, so it imports nothing of ours.
+torch's own files import this module before most of torch exists, so it begins by importing nothing
+of ours.
 """
 
 import functools
@@ -24,7 +25,9 @@ in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 def in_transform_or_dual_level() -> bool:
     """Whether a transform is running, or a block of torch.autograd.forward_ad.dual_level."""
-    return in_transform() or torch.autograd.forward_ad._current_level >= 0
+    from . import internals
+
+    return in_transform() or internals.has_dual_level()
 
 
 def under_transforms(

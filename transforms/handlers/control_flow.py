@@ -21,15 +21,12 @@ from ..core.internals import tree_leaves, tree_map, tree_map_only
 from ..core.type_names import Function, PyTree
 from ..runs import ways
 from ..runs.run import running, unchecked
-from . import dropped_tangents
+from .dropped_tangents import call_stock
 
 
-def _is_traced() -> bool:
-    """Whether a graph is being made, which must keep both ways. If so, linearize is told."""
-    if tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack()):
-        dropped_tangents.note_control_flow()
-        return True
-    return False
+def is_traced() -> bool:
+    """Whether a graph is being made, which must keep both ways."""
+    return tracing.is_traced() or any(v.kind == levels.FUNCTIONALIZE for v in levels.stack())
 
 
 def _note_use() -> None:
@@ -99,8 +96,8 @@ def cond(
 ) -> Any:
     """Handles torch.cond."""
     is_valid = isinstance(pred, Tensor) and pred.numel() == 1 and isinstance(operands, tuple | list)
-    if not is_valid or _is_traced():
-        return stock(pred, true_fn, false_fn, operands)
+    if not is_valid or is_traced():
+        return call_stock(stock, pred, true_fn, false_fn, operands)
     _note_use()
     pred, scopes, results = _as_flag(pred), ways.Scopes(), dict[bool, PyTree]()
     # Samples may leave the run during a way, so the others vote again after each.
@@ -121,8 +118,8 @@ def cond(
 
 def while_loop(stock: Function, cond_fn: Function, body_fn: Function, carried_inputs: Any) -> Any:
     """Handles torch.while_loop. It goes on until all samples have stopped."""
-    if not isinstance(carried_inputs, tuple | list) or _is_traced():
-        return stock(cond_fn, body_fn, carried_inputs)
+    if not isinstance(carried_inputs, tuple | list) or is_traced():
+        return call_stock(stock, cond_fn, body_fn, carried_inputs)
 
     def step(state: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
         state = tuple(body_fn(*state))
@@ -163,8 +160,8 @@ def scan(stock: Any, combine_fn: Any, init: Any, xs: Any, **options: Any) -> Any
     # From 2.14 scan also takes a length, which must be that of the inputs.
     lengths |= {options.get("length")} - {None}
     is_known = bool(leaves) and options.keys() <= {"dim", "reverse", "length"}
-    if len(lengths) != 1 or 0 in lengths or not is_known or _is_traced():
-        return stock(combine_fn, init, xs, **options)
+    if len(lengths) != 1 or 0 in lengths or not is_known or is_traced():
+        return call_stock(stock, combine_fn, init, xs, **options)
     _note_use()
     dim %= leaves[0].dim()
     along_dim, as_given = _scan_layout(stock) if dim or reverse else (False, True)
@@ -186,8 +183,8 @@ def map_rows(stock: Function, f: Function, xs: PyTree, *args: PyTree) -> PyTree:
     """Handles torch's map, which calls `f` on each row of `xs` and stacks the results."""
     leaves, spec = internals.tree_flatten(xs)
     lengths = {len(x) if isinstance(x, Tensor) and x.dim() else 0 for x in leaves}
-    if len(lengths) != 1 or 0 in lengths or _is_traced():
-        return stock(f, xs, *args)
+    if len(lengths) != 1 or 0 in lengths or is_traced():
+        return call_stock(stock, f, xs, *args)
     _note_use()
     rows = zip(*(x.unbind() for x in leaves), strict=True)
     results = [f(internals.tree_unflatten(row, spec), *args) for row in rows]

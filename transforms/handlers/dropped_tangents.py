@@ -7,7 +7,6 @@ make_fx, of linearize or of an exported program. Elsewhere `control_flow` runs t
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,31 +15,31 @@ from torch import Tensor
 from ..core import internals, modes
 from ..core.type_names import Function
 
-
-@dataclass
-class Trace:
-    """What has happened while linearize traces a function."""
-
-    has_control_flow: bool = False
-    #: It is noted, since the function may have caught the error.
-    was_refused: bool = False
-
-
-_trace = ContextVar[Trace | None]("trace", default=None)
+_failures = ContextVar[list[str] | None]("failures", default=None)
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Trace]:
-    token = _trace.set(trace := Trace())
+def collecting_failures() -> Iterator[list[str]]:
+    """Yields the names of the conds and loops that torch has failed to trace in the block.
+
+    linearize asks, since the traced function may catch their errors and go on in another way.
+    """
+    failures: list[str] = []
+    token = _failures.set(failures)
     try:
-        yield trace
+        yield failures
     finally:
-        _trace.reset(token)
+        _failures.reset(token)
 
 
-def note_control_flow() -> None:
-    if trace := _trace.get():
-        trace.has_control_flow = True
+def call_stock(stock: Function, /, *args: object, **kwargs: object) -> Any:
+    """Calls torch's own cond or loop, and reports a failure to `collecting_failures`."""
+    try:
+        return stock(*args, **kwargs)
+    except Exception:
+        if (failures := _failures.get()) is not None:
+            failures.append(stock.__name__)
+        raise
 
 
 def _has_tangent(x: object) -> bool:
@@ -57,8 +56,6 @@ def refuse(stock: Function, operator: Any, /, *args: object, **kwargs: object) -
     is_plain = not internals.are_transforms_active() and not internals.is_below_autograd()
     operands = internals.tree_leaves((args, kwargs)) if is_plain and modes.in_forward_mode() else ()
     if any(map(_has_tangent, operands)):
-        if trace := _trace.get():
-            trace.was_refused = True
         raise RuntimeError(
             f"torch's operator {operator.name()} has no forward-mode derivative, and would drop "
             "the tangent of an operand. Call torch.cond, scan, while_loop or map in a function "

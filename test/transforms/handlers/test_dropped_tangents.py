@@ -14,7 +14,6 @@ from helpers.oracles import assert_close, plain_jacobian
 from torch_batchrules.transforms.handlers import control_flow
 
 REFUSAL = "has no forward-mode derivative"
-COMPILES_LOOPS = torch.__version__ >= "2.13"
 
 
 def branch(ops, x):
@@ -121,18 +120,22 @@ def test_a_compiled_function_is_right_or_refused(program, has_the_level, point):
 
     tangent = by_duals(compiled(f, without_inductor))
     tangent = compiled(by_duals(f), without_inductor) if has_the_level else tangent
-    if COMPILES_LOOPS:
-        assert_close(tangent(*point), expected(program, *point))
-    else:
+    if torch.__version__ < "2.13":
         with pytest.raises(RuntimeError, match=REFUSAL):
             tangent(*point)
+    elif torch.__version__ >= "2.14" and not has_the_level:
+        with pytest.raises(RuntimeError, match="dual tensor input"):
+            tangent(*point)
+    else:
+        assert_close(tangent(*point), expected(program, *point))
 
 
 def test_a_traced_graph_refuses_a_tangent(point):
     graph = make_fx(lambda x: branch(TORCH, x))(point[0])
     with pytest.raises(RuntimeError, match=REFUSAL):
         by_duals(graph)(*point)
-    with pytest.raises(RuntimeError, match=REFUSAL):
+    # From 2.14 torch's own tracer refuses first.
+    with pytest.raises(RuntimeError, match=f"{REFUSAL}|dual tensor input"):
         make_fx(by_duals(lambda x: branch(TORCH, x)))(*point)
 
 

@@ -1,7 +1,7 @@
 """Ends the transforms and modes that a graph of Dynamo's has begun, if running it raises.
 
-This concerns graphs that no back end has rewritten: with backend="eager", or where one of our hooks
-skips the back end.
+A back end runs the graph to trace it. Each call runs it too, with backend="eager" or where one of
+our hooks skips the back end.
 
 The graph has a call for each entry and exit of a `with` block, and an error skips the exits. Every
 later jvp in the process would then fail, or `no_grad` or autocast would stay on.
@@ -60,10 +60,12 @@ def unwinding_after_errors(call_backend: Callable[..., object]) -> Callable[...,
         *args: object,
         **kwargs: object,
     ) -> object:
-        compiled = call_backend(output, module, *args, **kwargs)
-        is_uncompiled = getattr(compiled, "__self__", compiled) is module
         entries = [node for node in module.graph.nodes if function_name(node) in _ENTRIES]
-        if not is_uncompiled or not entries:
+        if not entries:
+            return call_backend(output, module, *args, **kwargs)
+        with compiler_internals.unwinding_transforms():
+            compiled = call_backend(output, module, *args, **kwargs)
+        if getattr(compiled, "__self__", compiled) is not module:
             return compiled
         devices = {str(x.args[0]) for x in entries if function_name(x) == "_enter_autocast"}
 

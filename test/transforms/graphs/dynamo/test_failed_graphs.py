@@ -57,3 +57,16 @@ def test_a_block_of_a_graph_without_a_transform_is_left(block):
         with torch.autocast("cpu"):
             assert weight @ weight == want
         weight.data.fill_(2)
+
+
+def test_a_graph_that_fails_while_the_back_end_traces_it():
+    def f(x, index):
+        return jvp(lambda x: x.gather(0, index), (x,), (x,))
+
+    def with_a_bad_index(module, inputs):
+        return module(*(x if x.is_floating_point() else x + 7 for x in inputs))
+
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(f, with_a_bad_index)(x, torch.tensor([0]))
+    assert_close(jvp(torch.sin, (x,), (x,))[1], x.cos())
