@@ -149,8 +149,8 @@ _RECURRENT = "gru* lstm* rnn_* _rnn_scan"
 _OF_EAGER = [
     Difference(
         Calls(
-            f"_embedding_bag embedding_bag* *_norm_backward gelu_backward logaddexp logcumsumexp "
-            f"special_i1 {_DETS}",
+            f"_embedding_bag embedding_bag* *_norm_backward gelu_backward logaddexp logaddexp2 "
+            f"logcumsumexp special_i1 {_DETS}",
             "^eager",
         ),
         "gradients with create_graph differ from stock's in the last bits",
