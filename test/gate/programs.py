@@ -293,6 +293,13 @@ def _resampling():
         yield functools.partial(resize, mode="lanczos", antialias=True), leaf(2, 2, 3, 5)
 
 
+@reaches("grid_sampler_3d_backward")
+def _volumes():
+    for mode in "bilinear", "nearest":
+        sample = functools.partial(F.grid_sample, mode=mode, align_corners=False)
+        yield sample, leaf(2, 1, 3, 4, 2), leaf(2, 2, 1, 3, 3)
+
+
 @reaches("affine_grid_generator affine_grid_generator_backward")
 def _grids():
     yield F.affine_grid, leaf(2, 2, 3), (2, 1, 3, 4), False
