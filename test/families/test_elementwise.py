@@ -66,14 +66,14 @@ def test_logaddexp_far_apart(f, order):
         assert_derivative(lambda p: f(p[0], p[1]), order, x, torch.zeros([2] * order), 1e-6)
 
 
-@pytest.mark.parametrize("f", [torch.logaddexp, torch.logaddexp2])
-def test_logaddexp_in_float16_along_a_long_tangent(f):
+@pytest.mark.parametrize("f, log", [(torch.logaddexp, 1), (torch.logaddexp2, math.log(2))])
+def test_logaddexp_in_float16_along_a_long_tangent(f, log):
     def product(x):
         gradient = torch.func.grad(lambda x: f(x, torch.zeros_like(x)).sum())
         return torch.func.jvp(gradient, (x,), (torch.full_like(x, 100),))[1]
 
     x = torch.arange(-16.0, 17)
-    got, want = product(x.half()), product(x.double())
+    got, want = product(x.half()), 100 * log * (log * x).sigmoid() * (-log * x).sigmoid()
     assert got.dtype == torch.float16 and ((got - want).abs() <= 0.01 * want + 1e-6).all()
 
 
